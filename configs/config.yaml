@@ -1,0 +1,125 @@
+# Every setting and its default. Override any of them: python train.py loader.num_workers=4
+# ${if_set:${data.root},A,B} is A on your own folder and B on the generated demo.
+defaults:
+  - _self_
+  - data: folder
+  - model: densenet121
+  - experiment: null
+  - optional local: default # configs/local/default.yaml, for this machine; git ignores it
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+data:
+  source: folder # folder, stream, or your own package.module.function
+  root: null # class folders, or train/val/test folders of them; null is the generated demo
+  labels: null # a table of file names and labels, for a flat folder
+  image_size: ${if_set:${data.root},224,32} # the side of the square that the model sees
+  storage: mmap # how the index is held: mmap, numpy, tensor, or list (the trap)
+  cache: none # keep reduced pixels once for all workers: none, ram or disk
+  cache_dir: null # for the disk cache and the demo; null is ~/.cache/leanloop
+  repeat_to: null # repeat the training index to this many entries, to rehearse a large data set
+  val_fraction: 0.1 # the share held out when there is no val folder
+  split_seed: 0 # with each file's path, decides which files are held out
+  value_range: null # [black,white] for 16-bit and float images; null is 0 to 65535, or 0 to 1
+  on_error: skip # an unreadable image: skip it, or fail
+  max_skipped: 0.2 # stop anyway when more than this share of a split is unreadable
+  function: demo # data=stream: your package.module.function that makes one (input, label)
+  num_classes: 4 # data=stream: how many labels the function makes
+  train_samples: 1024 # data=stream: how many samples count as an epoch
+  val_samples: 256 # data=stream: how many are kept apart for validation
+  options: {} # anything that your own source reads
+
+loader:
+  sampling: epoch # epoch: each sample once an epoch; infinite: one stream with no boundary
+  balanced: false # draw every class equally often
+  batch_size: 32 # per process
+  num_workers: auto # 0 to 64; auto is this rank's share of the cores, at most 8
+  prefetch_factor: 2 # batches that each worker keeps ready
+  start_method: auto # fork, spawn or forkserver; auto is fork on Linux and spawn elsewhere
+  pin_memory: auto # true or false; auto pins on CUDA
+  timeout: 600 # seconds without a batch before a worker counts as hung
+
+memory:
+  preallocate: zeros # big buffers: zeros commits now, empty reserves now, none waits for the need
+  limit: auto # the machine's budget of held memory, such as 8GiB; auto is what is available
+  keep_freed: true # have glibc reuse large blocks: faster steps on a CPU, for a higher peak
+
+model:
+  builder: densenet # densenet, timm, or your own package.module.function
+  name: densenet121 # the architecture
+  pretrained: ${if_set:${data.root},true,false} # ImageNet weights; the demo's are random
+  weights: null # start from this file or run instead, with a new head if the classes differ
+  freeze: false # train the head only
+  activations: auto # lean, checkpoint or standard; auto is lean on a CPU and standard elsewhere
+  dropout: 0.0 # after each dense layer; in a timm model, before the head
+  options: {} # keyword arguments for timm, or anything that your own builder reads
+
+task:
+  name: classification # or your own package.module.Class
+  label_smoothing: 0.1 # the share of each target spread over all classes
+  options: {} # anything that your own task reads
+
+augment:
+  crop_scale: 0.35 # a random crop covers at least this share of the picture
+  flip: horizontal # none, horizontal or both
+  color_jitter: 0.0 # how far brightness, contrast and saturation vary
+  policy: none # trivial for TrivialAugment, rand for RandAugment
+  mixup: 0.0 # mixup's alpha, such as 0.2; 0 is off
+  transforms: [] # your own torchvision transforms, each with a _target_, run on the uint8 crop
+  eval_crop: 0.875 # evaluation's centre crop, as a share of the shorter side
+
+optimizer:
+  name: adamw # any optimizer in torch.optim
+  lr: ${if_set:${data.root},4.0e-4,1.0e-3} # the peak learning rate
+  head_lr_factor: ${if_set:${data.root},10.0,1.0} # a new head has further to go than the rest
+  weight_decay: 0.05 # not applied to norms and biases
+  momentum: 0.9 # for the optimizers that take one, such as sgd
+  clip_norm: null # clip the gradient to this norm
+  options: {} # further keyword arguments, as in +optimizer.options.nesterov=true
+
+schedule:
+  name: cosine # the decay after the warm-up: cosine, linear or constant
+  warmup: 0.25 # the share of the run over which the rate rises
+  final_factor: 0.0 # the last rate, as a share of the peak
+
+trainer:
+  epochs: ${if_set:${data.root},6,3} # the length in passes over the training data
+  max_steps: null # the length in optimizer steps; wins over epochs
+  eval_every: null # steps between validations; null is an epoch's worth
+  log_every: 10 # steps between rows in the logs
+  checkpoint_every: null # steps between saves, besides those at each validation
+  checkpoint_minutes: 5 # and at least this often
+  stop_after: null # pause at this step with exit status 75, leaving the schedule alone
+  patience: null # stop early after this many validations without a new best
+  ema: null # validate and keep an average of the weights with this decay, such as 0.99
+  accumulate_steps: 1 # batches in each optimizer step
+  precision: auto # fp32, bf16 or fp16; auto is bf16 only where the hardware has it
+  device: auto # cpu, cuda:N or mps; auto is the visible GPU with the most free memory
+  threads: auto # compute threads; auto is OMP_NUM_THREADS, or this rank's share of the cores
+  compile: false # torch.compile the model
+  tensorboard: false # also log to TensorBoard, in the run directory
+  report: true # write report.html at the end
+
+evaluate:
+  split: auto # train, val, test or all; auto is test, else val, and all of a new unsplit folder
+
+predict:
+  save: none # also write logits or embeddings to a .npy
+
+export:
+  onnx: auto # true or false; auto writes ONNX if the extra is installed
+
+compare:
+  steps: 20 # the length of each run
+  loader_only: false # time the loader without a model; with data.repeat_to, over a whole pass
+
+seed: 0 # decides the initial weights, the order and the augmentation
+run_dir: null # where to write; null is a new folder under outputs/
+resume: null # go on in this run directory, with its own settings
+checkpoint: null # for evaluate, predict and export: a file, or a run directory for its best
+
+# leanloop makes and locks its own run directory, so Hydra writes nothing for a single run.
+hydra:
+  output_subdir: null
+  sweep:
+    dir: outputs/sweep_${now:%Y-%m-%d_%H-%M-%S}

@@ -1,0 +1,2 @@
+# Image files, decoded lazily. docs/data.md lists the layouts.
+source: folder

@@ -1,0 +1,2 @@
+# A new sample from data.function at every position.
+source: stream

@@ -1,0 +1,2 @@
+# 7 million parameters.
+name: densenet121

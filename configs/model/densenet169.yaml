@@ -1,0 +1,2 @@
+# 12 million parameters.
+name: densenet169

@@ -1,0 +1,2 @@
+# 18 million parameters.
+name: densenet201

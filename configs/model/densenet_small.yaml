@@ -1,0 +1,3 @@
+# Nine dense layers, for tests and quick trials.
+name: densenet_small
+pretrained: false # no weights exist

@@ -1,0 +1,103 @@
+"""leanloop VERB [KEY=VALUE ...]
+
+  train      train a model; the same as python train.py
+  evaluate   score checkpoint=RUN, class by class
+  predict    label the images at data.root=PATH with checkpoint=RUN
+  export     write checkpoint=RUN as safetensors and ONNX
+  check      read every image under data.root and report what is wrong
+  plan       predict a training run's peak memory without doing it
+  compare    run KEY=a,b side by side, each in a fresh process
+  report     rebuild report.html for run_dir=RUN
+
+  --cfg job          print the settings and stop
+  --multirun         train once for each combination of KEY=a,b
+  --config-dir DIR   also look for config groups in DIR
+"""
+
+import argparse
+import os
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from leanloop import __version__
+from leanloop.console import log, log_to_terminal
+from leanloop.errors import Failure, OutOfMemory, Stop, UserError
+from leanloop.overrides import CONFIG_DIR, load_config, quoted, to_yaml
+from leanloop.signals import StopRequests, exit_on_signals
+from leanloop.sweep import sweep
+
+VERBS = ("train", "evaluate", "predict", "export", "check", "plan", "compare", "report")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status."""
+    exit_on_signals()
+    log_to_terminal()
+    try:
+        return _dispatch(_parser().parse_intermixed_args(arguments))
+    except Stop as stop:
+        log.error(stop)
+        return stop.exit_code
+    except MemoryError as error:
+        log.error(str(error) or "Out of memory. Lower loader.batch_size or loader.num_workers.")
+        return OutOfMemory.exit_code
+
+
+def _dispatch(options: argparse.Namespace) -> int:
+    overrides: list[str] = options.overrides
+    if options.config_dir:
+        overrides = [f"hydra.searchpath=[{quoted(os.path.abspath(options.config_dir))}]", *overrides]
+    if options.help or options.verb is None:
+        defaults = (CONFIG_DIR / "config.yaml").read_text("utf-8")
+        print(__doc__, defaults[defaults.index("\ndata:") : defaults.index("\n\n# leanloop")])
+    elif options.cfg:
+        print(to_yaml(load_config(*overrides)), end="")
+    elif options.verb == "train":
+        return sweep(overrides) if options.multirun else _train(overrides)
+    elif options.multirun:
+        raise UserError("--multirun goes with train. Run the other verbs one at a time.")
+    else:
+        if options.verb != "compare":  # which takes lists of values
+            load_config(*overrides)  # fail before the slow imports
+        tool = _tool(options.verb)
+        with StopRequests().listening():
+            tool(overrides)
+    return 0
+
+
+def _train(overrides: list[str]) -> int:
+    cfg = load_config(*overrides)
+    from leanloop.training.run import train
+
+    def write_report(run_dir: Path) -> None:
+        if cfg.trainer.report and find_spec("leanloop.tools"):
+            with suppress(OSError):  # a full disk has been reported already
+                import_module("leanloop.tools.report").write_report(run_dir)
+
+    train(cfg, afterwards=write_report)
+    return 0
+
+
+def _tool(verb: str) -> Callable[[list[str]], Any]:
+    if not find_spec("leanloop.tools"):
+        raise Failure(f"{verb} lives in tools/, which this copy does not have.")
+    tool: Callable[[list[str]], Any] = import_module(f"leanloop.tools.{verb}").main
+    return tool
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("leanloop", usage="%(prog)s VERB [KEY=VALUE ...]", add_help=False)
+    parser.add_argument("verb", nargs="?", choices=VERBS)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--help", "-h", action="store_true")
+    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("--cfg", "-c", choices=["job"])
+    parser.add_argument("--resolve", action="store_true")  # Hydra's flag; --cfg always resolves
+    parser.add_argument("--multirun", "-m", action="store_true")
+    parser.add_argument("--config-dir", "-cd")
+    return parser

@@ -1,0 +1,52 @@
+"""What the terminal shows: log lines, progress bars, and users' names as plain text."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tqdm import tqdm
+
+log = logging.getLogger("leanloop")
+
+
+def plain(text: str) -> str:
+    """Spell out control characters and undecodable bytes, which a file name may hold."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def some(names: Sequence[str], most: int = 5) -> str:
+    """The first few names, for a message."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(plain, names[:most])) + more
+
+
+def progress(label: str, items: Iterable[Any] | None = None, **options: Any) -> "tqdm[Any]":
+    """A bar on the first rank only. In a log file it is redrawn rarely."""
+    defaults = {"leave": False, "delay": 0.5, "mininterval": 0.2 if sys.stderr.isatty() else 10}
+    return tqdm(items, label, disable=_rank() > 0, dynamic_ncols=True, **defaults | options)
+
+
+def log_to_terminal() -> None:
+    log.handlers = [_AboveTheBar()]
+    log.propagate = False
+    log.setLevel(logging.WARNING if _rank() else logging.INFO)
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        rank = f"[rank {_rank()}] " if _rank() else ""
+        level = "Warning: " if record.levelno == logging.WARNING else ""
+        stream = sys.stderr if record.levelno >= logging.ERROR else sys.stdout
+        text = "\n".join(map(plain, (rank + level + self.format(record)).split("\n")))
+        encoding = stream.encoding or "utf-8"
+        try:
+            tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), stream)
+            stream.flush()
+        except OSError:  # a closed terminal or a full disk must not end the run
+            self.handleError(record)
+
+
+def _rank() -> int:
+    return int(os.environ.get("RANK", 0)) if "WORLD_SIZE" in os.environ else 0

@@ -1,0 +1,1 @@
+"""Folder, index, order, decoding, augmentation, batch."""

@@ -1,0 +1,105 @@
+"""What a worker does: turn a range of positions into a batch."""
+
+import threading
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import Dataset, get_worker_info
+
+from leanloop.console import log
+from leanloop.data.seeding import like_a_worker, seed_position
+from leanloop.data.source import Data, DataWarning, Unreadable
+from leanloop.errors import Failure, OutOfMemory
+
+
+class Request(NamedTuple):
+    split: str
+    positions: range
+
+
+@dataclass
+class Batch:
+    data: Any = None  # the collated samples; None if there are none
+    indices: list[int] = field(default_factory=list)
+    skipped: list[Unreadable] = field(default_factory=list)
+    notes: list[DataWarning] = field(default_factory=list)
+    error: Failure | None = None  # carried, since torch would wrap a raised one in a traceback
+
+    pinning_failed: ClassVar[threading.Event] = threading.Event()
+
+    @property
+    def size(self) -> int:
+        return len(self.indices)
+
+    def pin_memory(self) -> "Batch":
+        """Called by the DataLoader, which would drop the batch if this raised."""
+        if not self.pinning_failed.is_set():
+            try:
+                return replace(self, data=tree_map_only(Tensor, lambda t: t.pin_memory(), self.data))
+            except RuntimeError as error:
+                self.pinning_failed.set()
+                log.warning(
+                    f"Pinning memory failed ({str(error).splitlines()[0]}), so the run goes on "
+                    "without it. loader.pin_memory=false skips the attempt."
+                )
+        return self
+
+    def to(self, device: torch.device) -> Any:
+        # Only from pinned memory is a copy that does not block both safe and useful.
+        return tree_map_only(
+            Tensor, lambda t: t.to(device, non_blocking=device.type == "cuda"), self.data
+        )
+
+
+@dataclass
+class BatchMaker(Dataset[Batch]):
+    """Holds no state: a batch depends on the seed and its positions alone."""
+
+    data: Data
+    seed: int
+    order: Callable[[int], int]  # from a training position to an index
+
+    def __getitem__(self, request: Request) -> Batch:
+        try:
+            with like_a_worker(), warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", DataWarning)
+                batch = self._load(*request)
+            batch.notes = [w.message for w in caught if isinstance(w.message, DataWarning)]
+        except Failure as error:
+            return Batch(error=error)
+        except StopIteration as error:  # the DataLoader would take it for the end of the data
+            raise RuntimeError("Loading a sample raised StopIteration.") from error
+        return batch
+
+    def _load(self, split: str, positions: range) -> Batch:
+        source, batch, samples = self.data.splits[split], Batch(), []
+        for position in positions:
+            index = self.order(position) if split == "train" else position
+            try:
+                samples.append(source.load(index, seed_position(self.seed, _apart(split, position))))
+                batch.indices.append(index)
+            except Unreadable as problem:
+                batch.skipped.append(problem.with_traceback(None))
+        if samples:
+            try:
+                batch.data = self.data.collate(samples)
+                if get_worker_info():
+                    # Left to the queue's thread, a full /dev/shm would hang the run, not raise.
+                    tree_map_only(Tensor, lambda tensor: tensor.share_memory_(), batch.data)
+            except RuntimeError as error:
+                if not any(sign in str(error) for sign in ("shared memory", "No space left")):
+                    raise
+                raise OutOfMemory(
+                    "/dev/shm is full. Raise Docker's --shm-size, or lower loader.num_workers."
+                ) from None
+        return batch
+
+
+def _apart(split: str, position: int) -> int:
+    """Training counts up from 0. The other splits count down, so none shares its seeds."""
+    return position if split == "train" else -1 - 2 * position - (split != "val")

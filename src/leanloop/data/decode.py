@@ -1,0 +1,234 @@
+"""The one image reader: any supported file to upright 8-bit RGB, or `Unreadable` with the reason."""
+
+import errno
+import io
+import math
+import os
+import re
+import stat
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import TypeVar
+
+import numpy as np
+import simplejpeg
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageFile, ImageOps, PngImagePlugin, UnidentifiedImageError
+
+from leanloop.data.colour import to_rgb
+from leanloop.data.source import DataWarning, Unreadable
+from leanloop.errors import Failure
+
+T = TypeVar("T")
+Pixels = NDArray[np.uint8]
+
+MAX_PIXELS = 2**28  # 268 megapixels
+MAX_FILE_BYTES = 2**30
+RETRY_SECONDS = (0.1, 0.5, 2.0, 5.0)
+
+# Pillow knows many more formats, some of which start other programs. Only these are tried.
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "JPEG2000")
+_HEIC = rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)"
+SIGNATURE = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|....ftypavi[fs]|BM.{12}[\x0c-\x7c]\0\0\0|GIF8[79]a"
+    rb"|II[*+]\0|MM\0[*+]|\0\0\0\x0cjP  |\xff\x4f\xff\x51|" + _HEIC,
+    re.DOTALL,
+)
+_LASTING_ERRORS = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENOTDIR)
+# What libjpeg says when it had to make pixels up. Its other warnings are harmless quirks.
+_LOST_PIXELS = re.compile(r"[Pp]remature end|bad Huffman|bad arithmetic|instead of RST")
+
+
+def read_image(
+    path: str | os.PathLike[str], value_range: Sequence[float] | None = None
+) -> Pixels:
+    """Upright RGB at full size, as a uint8 array of height x width x 3.
+
+    Transparency is put on white. `value_range` is (black, white) for 16-bit and float files.
+    A file that cannot be read raises `ValueError`.
+    """
+    return Picture(os.fspath(path), value_range).decode(shrink=1)[0]
+
+
+class Picture:
+    """A file whose upright `size` is known, so that a crop can be chosen before decoding."""
+
+    size: tuple[int, int]  # height, width
+
+    def __init__(self, path: str, value_range: Sequence[float] | None = None) -> None:
+        self._path, self._value_range = path, value_range
+        # All reading comes first, so that a failing disk is never taken for a broken image.
+        self._content = read_file(path)
+        self._image: Image.Image | None = None
+        with self._blaming_the_file():
+            if not self._open_as_jpeg():
+                self._image = self._decode_with_pillow()
+                self.size = self._image.height, self._image.width
+
+    def decode(self, shrink: float) -> tuple[Pixels, float]:
+        """The pixels, and the factor by which they are smaller than `size`: at most `shrink`."""
+        factor = max(1, int(shrink))
+        with self._blaming_the_file():
+            if image := self._image:
+                return np.array(image.reduce(factor) if factor > 1 else image), factor
+            factor = max(n for n in (1, 2, 4, 8) if n <= factor)  # libjpeg's fast sizes
+            pixels = self._decode_jpeg(factor)
+            return np.array(self._decode_with_pillow(factor)) if pixels is None else pixels, factor
+
+    def _open_as_jpeg(self) -> bool:
+        try:
+            height, width, colours, _ = simplejpeg.decode_jpeg_header(self._content, strict=False)
+        except (ValueError, KeyError):
+            return False
+        _check_size(height, width)
+        self._stored_size, self._is_cmyk = (height, width), colours in ("CMYK", "YCCK")
+        self._orientation = _jpeg_orientation(self._content)
+        self.size = (width, height) if self._orientation in (5, 6, 7, 8) else (height, width)
+        return True
+
+    def _decode_jpeg(self, factor: int) -> Pixels | None:
+        """libjpeg-turbo, which unlike Pillow notices missing data. None leaves it to Pillow."""
+        height, width = (math.ceil(side / factor) for side in self._stored_size)
+        smaller = {"min_height": height, "min_width": width} if factor > 1 else {}
+        try:
+            colours = "CMYK" if self._is_cmyk else "RGB"
+            pixels: Pixels = simplejpeg.decode_jpeg(self._content, colours, **smaller)
+        except ValueError as error:
+            if _LOST_PIXELS.search(str(error)):
+                raise
+            return None
+        if self._is_cmyk:
+            return None
+        if self._orientation == 1:
+            return pixels
+        image = Image.fromarray(pixels)
+        image.getexif()[ExifTags.Base.Orientation] = self._orientation
+        return np.array(ImageOps.exif_transpose(image))
+
+    def _decode_with_pillow(self, factor: int = 1) -> Image.Image:
+        with _our_pillow_limits():
+            image = Image.open(io.BytesIO(self._content), formats=_formats())
+            _check_size(image.height, image.width)
+            if image.format == "TIFF" and getattr(image, "is_animated", False):
+                self._note("only the first of several pages is used")
+            if factor > 1:
+                image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
+            rgb = to_rgb(image, self._content, self._value_range, self._note)
+            with suppress(SyntaxError, TypeError, ValueError):  # damaged EXIF, good pixels
+                # Read after loading: Pillow has turned a TIFF by then, and removed the tag.
+                orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+                rgb.getexif()[ExifTags.Base.Orientation] = orientation
+                ImageOps.exif_transpose(rgb, in_place=True)
+        return rgb
+
+    def _note(self, note: str) -> None:
+        warnings.warn(DataWarning(self._path, note), stacklevel=2)
+
+    @contextmanager
+    def _blaming_the_file(self) -> Iterator[None]:
+        try:
+            yield
+        except (MemoryError, DataWarning):
+            raise
+        except UnidentifiedImageError:
+            raise Unreadable(self._path, _what_instead(self._content)) from None
+        except _TooLarge as error:
+            raise Unreadable(self._path, str(error)) from None
+        except Exception as error:  # decoders raise almost anything on damaged input
+            raise Unreadable(self._path, f"damaged or cut short ({error})") from None
+
+
+def read_file(path: str, size: int = -1) -> bytes:
+    def read() -> bytes:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):  # opening a pipe would hang
+            raise Unreadable(path, "not a regular file")
+        if size < 0 and status.st_size > MAX_FILE_BYTES:
+            raise Unreadable(path, f"over the limit of {MAX_FILE_BYTES >> 30} GiB a file; shrink it")
+        with open(path, "rb", buffering=0) as file:
+            return file.read(size)
+
+    return with_retries(path, read)
+
+
+def with_retries(path: str, action: Callable[[], T]) -> T:
+    """A missing or forbidden file is `Unreadable`. Any other I/O error may pass, and is retried."""
+    pauses = iter(RETRY_SECONDS)
+    while True:
+        try:
+            return action()
+        except OSError as error:
+            if error.errno in _LASTING_ERRORS:
+                reason = "a link to nothing" if os.path.islink(path) else error.strerror
+                raise Unreadable(path, str(reason)) from None
+            if (pause := next(pauses, None)) is None:
+                raise Failure(
+                    f"Reading {path} keeps failing ({error}). Check the disk or the network share."
+                ) from None
+            time.sleep(pause)
+
+
+class _TooLarge(ValueError):
+    pass
+
+
+def _check_size(height: int, width: int) -> None:
+    if height * width > MAX_PIXELS:
+        raise _TooLarge(
+            f"{width}x{height} is over the limit of {MAX_PIXELS // 10**6} megapixels; shrink it"
+        )
+
+
+def _jpeg_orientation(content: bytes) -> int:
+    """Opening with Pillow costs a tenth of a small decode, so it is done only for EXIF or XMP."""
+    start = 2
+    while content[start : start + 1] == b"\xff" and content[start + 1] not in (0xE1, 0xFF):
+        if content[start + 1] == 0xDA:  # the pixels begin
+            return 1
+        start += 2 + int.from_bytes(content[start + 2 : start + 4])
+    with suppress(OSError, SyntaxError, TypeError, ValueError), _our_pillow_limits():
+        exif = Image.open(io.BytesIO(content), formats=["JPEG"]).getexif()
+        if (orientation := exif.get(ExifTags.Base.Orientation)) in range(2, 9):
+            return int(orientation)
+    return 1
+
+
+@contextmanager
+def _our_pillow_limits() -> Iterator[None]:
+    """Pillow's limits are globals, which the program around us may have set its own way."""
+    ours = [
+        (Image, "MAX_IMAGE_PIXELS", None),  # _check_size stands in for it
+        (ImageFile, "LOAD_TRUNCATED_IMAGES", False),
+        (PngImagePlugin, "MAX_TEXT_CHUNK", PngImagePlugin.MAX_TEXT_MEMORY),
+    ]
+    theirs = [(module, name, getattr(module, name)) for module, name, _ in ours]
+    try:
+        for setting in ours:
+            setattr(*setting)
+        yield
+    finally:
+        for setting in theirs:
+            setattr(*setting)
+
+
+@cache
+def _formats() -> tuple[str, ...]:
+    Image.init()
+    with suppress(ImportError):
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+    return tuple(name for name in (*_FORMATS, "HEIF") if name in Image.OPEN)
+
+
+def _what_instead(content: bytes) -> str:
+    if not content:
+        return "an empty file"
+    if re.match(_HEIC, content, re.DOTALL) and "HEIF" not in _formats():
+        return "HEIC needs the heic extra: pip install pillow-heif"
+    if re.match(rb"(\xef\xbb\xbf)?\s*<", content):
+        return "a web page or other markup, not an image"
+    return "a damaged header" if SIGNATURE.match(content) else "not in a supported image format"

@@ -1,0 +1,165 @@
+"""An image folder as a source: an index of paths, decoded lazily in the workers."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count, islice
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from leanloop.config import Config
+from leanloop.console import log
+from leanloop.data.cache import PixelCache, Reduced, fit_area
+from leanloop.data.decode import Picture
+from leanloop.data.index import Census, list_files, take_census
+from leanloop.data.packed import PackedList
+from leanloop.data.source import Data, Machine
+from leanloop.data.transforms import TrainTransform, center_crop
+from leanloop.errors import UserError
+from leanloop.files import cache_folder
+from leanloop.memory.buffers import require_room
+from leanloop.memory.sizes import format_size
+
+Index = PackedList[tuple[str, int]]  # path below the base, class number
+
+
+@dataclass
+class ImageFiles:
+    base: str
+    index: Index
+    side: int
+    eval_crop: float
+    value_range: Sequence[float] | None
+    fingerprint: str = ""
+    distinct: int = 0  # fewer than the index holds under data.repeat_to
+    augment: TrainTransform | None = None
+    cache: PixelCache | None = None
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def labels(self) -> Iterator[int]:
+        return (label for _, label in self.index)
+
+    def load(self, index: int, rng: np.random.Generator) -> tuple[torch.Tensor, int]:
+        name, label = self.index[index]
+        path = f"{self.base}/{name}"
+        if self.cache:
+            kept = self.cache.get(index % self.distinct, path, lambda: self._reduce(path))
+            return self.augment(kept, rng) if self.augment else torch.from_numpy(kept.stored), label
+        picture = Picture(path, self.value_range)
+        if self.augment:
+            return self.augment(picture, rng), label
+        return center_crop(picture, self.side, self.eval_crop), label
+
+    @property
+    def cached_area(self) -> int:
+        """Evaluation keeps its final crop. Training keeps a 4:3 picture's worth to crop from."""
+        return round(self.side / self.eval_crop) ** 2 * 4 // 3 if self.augment else self.side**2
+
+    def _reduce(self, path: str) -> Reduced:
+        picture = Picture(path, self.value_range)
+        if self.augment:
+            return fit_area(picture, self.cached_area)
+        return Reduced(center_crop(picture, self.side, self.eval_crop).numpy(), picture.size)
+
+
+def open_folder(cfg: Config, machine: Machine) -> Data:
+    data = cfg.data
+    shared = data.storage == "mmap"
+    base, census, indexes = machine.once(lambda: _index(cfg)) if shared else _index(cfg)
+    splits = {
+        split: ImageFiles(
+            str(base),
+            index,
+            data.image_size,
+            cfg.augment.eval_crop,
+            data.value_range,
+            census.fingerprints[split],
+            distinct=min(len(index), census.counts[split].total()),
+            augment=TrainTransform(cfg.augment, data.image_size) if split == "train" else None,
+        )
+        for split, index in indexes.items()
+    }
+    cache_bytes = 0 if data.cache == "none" else _attach_caches(cfg, machine, base, splits)
+    return Data(splits, census.classes, indexes=list(indexes.values()), cache_bytes=cache_bytes)
+
+
+def cache_size(sources: Sequence[ImageFiles]) -> int:
+    return sum(PixelCache.bytes_for(source.distinct, source.cached_area) for source in sources)
+
+
+def _index(cfg: Config) -> tuple[Path, Census, dict[str, Index]]:
+    listing = list_files(cfg.data)
+    census = take_census(listing)
+    for warning in listing.warnings:
+        log.warning(warning)
+    numbers = {name: number for number, name in enumerate(census.classes)}
+
+    def entries(split: str) -> Iterator[tuple[str, int]]:
+        return ((f.path, numbers[f.label]) for f, _ in listing.entries() if f.split == split)
+
+    indexes = {}
+    for split in census.counts:
+        items = entries(split)
+        if split == "train" and cfg.data.repeat_to:
+            # Each lap unpacks new objects, so a list costs what that many real files would.
+            lap = PackedList(items)
+            items = islice((item for _ in count() for item in lap), cfg.data.repeat_to)
+        indexes[split] = PackedList(items, cfg.data.storage)
+    return listing.base, census, indexes
+
+
+def _attach_caches(cfg: Config, machine: Machine, base: Path, splits: dict[str, ImageFiles]) -> int:
+    size = cache_size(list(splits.values()))
+    files: dict[str, Path] = {}
+    if cfg.data.cache == "ram":
+        mend = "Use data.cache=disk or data.cache=none."
+        machine.once(lambda: require_room(size * machine.ranks, cfg.memory.limit, "The image cache", mend))
+        each = f" for each of {machine.ranks} ranks (data.cache=disk is shared)" * (machine.ranks > 1)
+        reserved = 0 if cfg.memory.preallocate == "none" else size
+        resident = size if cfg.memory.preallocate == "zeros" else 0
+        log.info(
+            f"RAM cache: up to {format_size(size)}{each}; {format_size(reserved)} reserved, "
+            f"{format_size(resident)} resident (memory.preallocate={cfg.memory.preallocate})."
+        )
+    else:
+        folder = _cache_folder_outside(cfg, Path(cfg.data.root or base))
+        files = machine.once(lambda: {name: _cache_file(folder, name, s) for name, s in splits.items()})
+        state = "reused" if all(file.exists() for file in files.values()) else "filled as it is read"
+        log.info(f"Disk cache: {format_size(size)} in {folder}, {state}.")
+    for name, source in splits.items():
+        try:
+            source.cache = PixelCache(
+                source.distinct, source.cached_area, files.get(name), cfg.memory.preallocate
+            )
+        except OSError as error:
+            raise UserError(
+                f"Cannot make the cache: {error}. Change data.cache_dir, or use data.cache=none."
+            ) from None
+    return size
+
+
+def _cache_folder_outside(cfg: Config, root: Path) -> Path:
+    chosen = cfg.data.cache_dir
+    folder = Path(chosen) if chosen else cache_folder(None)
+    if folder.resolve().is_relative_to(root.resolve()):
+        raise UserError(f"The cache would be inside {root}. Set data.cache_dir to another place.")
+    return cache_folder(chosen)
+
+
+def _cache_file(folder: Path, split: str, source: ImageFiles) -> Path:
+    """Named for the settings and the list of files. One for an earlier list is removed."""
+    settings = (source.base, split, source.side, source.eval_crop, source.value_range)
+    family = "pixels-v1-" + hashlib.sha256(ascii(settings).encode()).hexdigest()[:16]
+    names = hashlib.sha256()
+    for name, _ in islice(source.index, source.distinct):
+        names.update(ascii(name).encode())
+    file = folder / f"{family}-{names.hexdigest()[:16]}.bin"
+    for outdated in set(folder.glob(f"{family}-*.bin")) - {file}:
+        with suppress(OSError):
+            outdated.unlink()
+    return file

@@ -1,0 +1,35 @@
+"""Making any code a pure function of (seed, position), whichever process runs it."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+def seed_position(seed: int, position: int) -> np.random.Generator:
+    """Seed the three global generators for this position, and return one of its own."""
+    words = [seed % 2**32, seed >> 32 & 0xFFFFFFFF, position % 2**32, position >> 32 & 0xFFFFFFFF]
+    random.seed(seed << 64 | position % 2**64)
+    np.random.seed(words)
+    # torch keeps 32 bits of a seed. A hash would repeat within 100,000 positions; a sum cannot.
+    torch.default_generator.manual_seed((seed * 0x9E3779B1 + position) % 2**32)
+    return np.random.Generator(np.random.Philox(key=seed % 2**64 << 64 | position % 2**64))
+
+
+@contextmanager
+def like_a_worker() -> Iterator[None]:
+    """One thread, since the count changes rounding, and the global generators put back after."""
+    threads = torch.get_num_threads()
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    if threads > 1:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        if threads > 1:
+            torch.set_num_threads(threads)
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])

@@ -1,0 +1,68 @@
+"""What the loop asks of data. A fork's own source implements `Source` and returns `Data`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+from torch.utils.data import default_collate
+
+from leanloop.data.packed import PackedList
+
+T = TypeVar("T")
+
+
+class Source(Protocol):
+    """One split. It is sent to the workers, so keep anything long in a `PackedList`."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes when the samples do. A run refuses to resume on another."""
+
+    def __len__(self) -> int: ...
+
+    def load(self, index: int, rng: np.random.Generator) -> Any:
+        """Any nest of tensors. Raise `Unreadable` to leave the sample out."""
+
+
+@dataclass
+class Data:
+    splits: Mapping[str, Source]  # "train", and "val" and "test" if there are any
+    classes: list[str]
+    collate: Callable[[list[Any]], Any] = default_collate
+    # For the memory log and the plan: what the splits keep, and what a cache will come to hold.
+    indexes: list[PackedList[Any]] = field(default_factory=list)
+    cache_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The ranks that share this machine. Alone, a process is its own machine."""
+
+    ranks: int = 1
+
+    def once(self, build: Callable[[], T]) -> T:
+        """Run `build` on one rank and give its result to all. Mapped lists stay shared."""
+        return build()
+
+
+class Unreadable(ValueError):
+    """A sample that can never be loaded, as opposed to a passing failure."""
+
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(name, reason)
+        self.name, self.reason = name, reason
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.reason}"
+
+
+class DataWarning(UserWarning):
+    """A sample was loaded, but perhaps not as meant. Training logs each `note` once."""
+
+    def __init__(self, name: str, note: str) -> None:
+        super().__init__(name, note)
+        self.name, self.note = name, note
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.note}"

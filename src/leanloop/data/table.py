@@ -1,0 +1,214 @@
+"""Labels from a table, as spreadsheets and people write them."""
+
+import codecs
+import csv
+import os
+import re
+from array import array
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from leanloop.console import some
+from leanloop.data.layout import Labelled, split_named
+from leanloop.data.walk import IMAGE_SUFFIXES, images_under, nfc
+from leanloop.errors import UserError
+
+# Header words, without case or punctuation. Earlier ones win.
+_LABEL_WORDS = (
+    *("label", "labels", "labelname", "classname", "class", "category", "species", "breed"),
+    *("diagnosis", "target", "classid", "labelid", "categoryid", "y"),
+)
+_SPLIT_WORDS = ("split", "set", "subset", "partition", "dataset", "usage")
+_UNLISTED, _CONFLICT = -1, -2
+_PREVIEW_ROWS = 200
+
+
+def read_table(table: Path, base: Path, warnings: list[str]) -> Iterator[Labelled]:
+    """The images under `base` that the table labels, in sorted order."""
+    files = _Files(base)
+    columns = _find_columns(table, files)
+    # A number a file, not a dict of rows: a million files then cost 4 MB on top of their names.
+    meanings: dict[tuple[str, str], int] = {}
+    assigned = array("i", [_UNLISTED]) * len(files.paths)
+    problems = _Problems()
+    for line, row in islice(_rows(table, columns.delimiter), columns.rows_above, None):
+        name, label, said = (_cell(row, n) for n in (columns.file, columns.label, columns.split))
+        split = split_named(said) or ""
+        if said and not split:
+            raise UserError(f"{table.name}, line {line}: {said!r} is not train, val or test.")
+        matches = files.find(name, prefer=(split or split_named(table.stem), label))
+        if not matches:
+            problems.add("rows name no image and are left out", name or f"line {line}")
+        elif len(matches) > 1:
+            paths = some([files.paths[n] for n in matches])
+            raise UserError(f"{table.name}, line {line}: {name} could be {paths}. Give its path.")
+        elif label:
+            meaning = meanings.setdefault((nfc(label), split), len(meanings))
+            agrees = assigned[matches[0]] in (_UNLISTED, meaning)
+            assigned[matches[0]] = meaning if agrees else _CONFLICT
+
+    labels = list(meanings)
+    for path, meaning in zip(files.paths, assigned, strict=True):
+        if meaning == _UNLISTED:
+            problems.add("images have no label and are left out", path)
+        elif meaning == _CONFLICT:
+            problems.add("images have conflicting rows and are left out", path)
+        else:
+            label, split = labels[meaning]
+            yield Labelled(path, label, split or ("/" in path and split_named(path.split("/")[0])) or "")
+    warnings += [f"{table.name}: {sentence}" for sentence in problems.sentences()]
+
+
+class _Files:
+    """The images under a folder, found by path, by name, or by name without its extension."""
+
+    def __init__(self, base: Path) -> None:
+        self.paths = list(images_under(base))
+        self.paths.sort(key=_stem)
+
+    def find(self, name: str, prefer: tuple[str | None, str] = (None, "")) -> list[int]:
+        name = nfc(name.replace("\\", "/"))
+        for stem in (_stem(name), _stem(name + ".jpg")):
+            start = stop = bisect_left(self.paths, stem, key=_stem)
+            while stop < len(self.paths) and _stem(self.paths[stop]) == stem:
+                stop += 1
+            if stop - start == 1:
+                if self._closeness(start, name, prefer)[0]:
+                    return [start]
+            elif stop > start:
+                scores = {n: self._closeness(n, name, prefer) for n in range(start, stop)}
+                best = max(scores.values())
+                return [n for n, score in scores.items() if score == best and best[0]]
+        return []
+
+    def _closeness(self, n: int, name: str, prefer: tuple[str | None, str]) -> tuple[int, ...]:
+        """Ranks files that share a stem. The first number is 0 if the folders contradict."""
+        *folders, file = nfc(self.paths[n]).split("/")
+        *named_folders, named_file = [part for part in name.split("/") if part != "."] or [""]
+        agree = [a == b for a, b in zip(folders[::-1], named_folders[::-1], strict=False)]
+        in_split = prefer[0] is not None and prefer[0] in map(split_named, folders)
+        exact = (file == named_file, os.path.splitext(file)[0] == named_file)
+        return all(agree), sum(agree), *exact, in_split, folders == named_folders
+
+
+def _stem(path: str) -> str:
+    """Without folders, extension, case or the leading zeros that a spreadsheet drops."""
+    name = nfc(path[path.rfind("/") + 1 :]).lower()
+    if name.endswith(IMAGE_SUFFIXES):
+        name = name[: name.rfind(".")]
+    return name.lstrip("0") or "0" if name.isdecimal() else name
+
+
+@dataclass
+class _Columns:
+    delimiter: str
+    rows_above: int
+    file: int
+    label: int
+    split: int | None
+
+
+def _find_columns(table: Path, files: _Files) -> _Columns:
+    """The file column is the one that names files. That also shows where the data starts."""
+    best: tuple[tuple[int, ...], str, int, list[list[str]]] | None = None
+    for delimiter in ",;\t| ":
+        rows = [row for _, row in islice(_rows(table, delimiter), _PREVIEW_ROWS)]
+        for column in range(min(50, max(map(len, rows), default=0))):
+            cells = {_cell(row, column) for row in rows if len(row) > 1}
+            found = [(cell, files.find(cell)) for cell in cells if cell]
+            # Row numbers can match files named 001.jpg too, but not to the letter.
+            exact = sum(bool(hits) and cell in files.paths[hits[0]] and cell.lower() != _stem(cell) for cell, hits in found)
+            named = any(re.search(r"(?i)file|im(age|g)|path|id$", cell) for cell in cells)
+            score = (exact, named, sum(bool(hits) for _, hits in found))
+            if score[2] and (best is None or score > best[0]):
+                best = score, delimiter, column, rows
+    if best is None:
+        raise UserError(
+            f"No column of {table.name} names the images beside a label. It needs a file name and "
+            "a label in each row; data.labels chooses another table."
+        )
+    _, delimiter, column, rows = best
+    first = next(n for n, row in enumerate(rows) if files.find(_cell(row, column)))
+    above, header = _header(rows, first, column)
+    others = [n for n in range(max(map(len, rows))) if n != column]
+    filled = {n: cells for n in others if (cells := {_cell(row, n) for row in rows[above:]} - {""})}
+
+    split = _column_named(header, _SPLIT_WORDS, list(filled))
+    if split is None or (header[split] != "split" and not all(map(split_named, filled[split]))):
+        unnamed = [n for n in filled if _cell(header, n) not in _LABEL_WORDS and len(filled) > 1]
+        split = next((n for n in unnamed if all(map(split_named, filled[n]))), None)
+    candidates = [n for n in filled if n != split]
+    label = _column_named(header, _LABEL_WORDS, candidates)
+    if label is None and len(candidates) != 1:
+        raise UserError(f"Cannot tell which column of {table.name} holds the labels. Head it 'label'.")
+    return _Columns(delimiter, above, column, candidates[0] if label is None else label, split)
+
+
+def _header(rows: list[list[str]], first: int, column: int) -> tuple[int, list[str]]:
+    """How many rows precede the data, and the header's words. The first files may be missing."""
+    words = [[re.sub(r"[\W_]", "", cell.lower()) for cell in row] for row in rows[:first]]
+    for n in reversed(range(first)):
+        if len(words[n]) > 1 and set(words[n]) & set(_LABEL_WORDS):
+            return n + 1, words[n]
+    looks_like_data = (n for n in range(first) if re.search(r"\d|\.\w", _cell(rows[n], column)))
+    above = next((n for n in looks_like_data if len(rows[n]) == len(rows[first])), first)
+    return above, words[above - 1] if above else []
+
+
+def _column_named(header: list[str], words: Sequence[str], among: list[int]) -> int | None:
+    return next((n for word in words for n in among if _cell(header, n) == word), None)
+
+
+def _cell(row: list[str], column: int | None) -> str:
+    return row[column] if column is not None and column < len(row) else ""
+
+
+def _rows(table: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """The rows that hold anything, with their line numbers."""
+    try:
+        with table.open(newline="", encoding=_encoding(table), errors="replace") as file:
+            reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
+            for row in reader:
+                if any(cells := [cell.strip().strip("\ufeff\u200b\x1a") for cell in row]):
+                    yield reader.line_num, cells
+    except (OSError, csv.Error) as error:
+        raise UserError(f"Cannot read the table {table} ({error}). Save it as CSV.") from None
+
+
+def _encoding(table: Path) -> str:
+    with table.open("rb") as file:
+        head = file.read(4)
+        if head.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
+            raise UserError(f"{table.name} is a workbook. Save it as CSV.")
+        if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            return "utf-16"
+        if b"\0" in head[:2]:
+            return "utf-16-le" if head[0] else "utf-16-be"
+        file.seek(0)
+        try:
+            for _ in codecs.iterdecode(iter(lambda: file.read(2**16), b""), "utf-8"):
+                pass
+        except UnicodeDecodeError:
+            return "cp1252"
+    return "utf-8-sig"
+
+
+class _Problems:
+    """A count and a few examples of each kind."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._examples: dict[str, list[str]] = {}
+
+    def add(self, kind: str, example: str) -> None:
+        self._counts[kind] += 1
+        if self._counts[kind] <= 5:
+            self._examples.setdefault(kind, []).append(example)
+
+    def sentences(self) -> Iterator[str]:
+        for kind, count in self._counts.items():
+            yield f"{count:,} {kind}: {some(self._examples[kind])}{', ...' * (count > 5)}."

@@ -1,0 +1,98 @@
+"""Finding the images under a folder: sorted, without clutter, and without following a loop."""
+
+import os
+import unicodedata
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from leanloop.data.decode import SIGNATURE, read_file
+from leanloop.data.source import Unreadable
+from leanloop.errors import UserError
+
+MAX_DEPTH = 64
+# These count as images whatever they hold, so that a broken one is reported and not passed over.
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".bmp", ".gif"),
+    *(".tif", ".tiff", ".jp2", ".j2k", ".heic", ".heif"),
+)
+# Camera raw files start like a TIFF, and Pillow would read their thumbnail as the picture.
+_RAW_SUFFIXES = (".dng", ".nef", ".cr2", ".arw", ".pef", ".srw")
+# What archivers, desktops and NAS boxes leave behind, besides names that start with a dot.
+_CLUTTER = {
+    *("__macosx", "__pycache__", "thumbs.db", "ehthumbs.db", "desktop.ini", "lost+found"),
+    *("$recycle.bin", "system volume information", "@eadir", "#recycle", "#snapshot"),
+    *("@recycle", "@recently-snapshot", "@__thumb", "paxheader", "paxheaders"),
+}
+
+
+@dataclass
+class Contents:
+    folders: list[str]
+    images: list[str]
+    others: list[str]
+
+
+def nfc(name: str) -> str:
+    """macOS spells accented names with combining marks; everyone else does not."""
+    return unicodedata.normalize("NFC", name)
+
+
+def contents(folder: str | Path) -> Contents:
+    found = Contents([], [], [])
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if not entry.name.startswith(".") and entry.name.lower() not in _CLUTTER:
+                    _kind(entry, found).append(entry.name)
+    except OSError as error:
+        raise UserError(
+            f"Cannot list {folder} ({error.strerror}). Make it readable, or move it away."
+        ) from None
+    for names in (found.folders, found.images, found.others):
+        names.sort(key=nfc)
+    return found
+
+
+def images_under(folder: Path, others: list[str] | None = None) -> Iterator[str]:
+    """Relative paths with forward slashes. The first few other files are added to `others`."""
+    # A link back to the folder above, or above that, would pull in every other class.
+    visited = {_identity(parent) for parent in (*folder.parents, *folder.resolve().parents)}
+
+    def walk(prefix: str) -> Iterator[str]:
+        if (identity := _identity(folder / prefix)) in visited:
+            return
+        visited.add(identity)
+        if prefix.count("/") > MAX_DEPTH:
+            raise UserError(f"{folder} is over the limit of {MAX_DEPTH} folders deep. Flatten it.")
+        found = contents(folder / prefix)
+        if others is not None and len(others) < 6:
+            others.extend(prefix + name for name in found.others[:6])
+        yield from (prefix + name for name in found.images)
+        for name in found.folders:
+            yield from walk(f"{prefix}{name}/")
+
+    return walk("")
+
+
+def has_images(folder: Path) -> bool:
+    return next(images_under(folder), None) is not None
+
+
+def _kind(entry: os.DirEntry[str], found: Contents) -> list[str]:
+    with suppress(OSError):  # a link to itself
+        if entry.is_dir():
+            return found.folders
+    name = entry.name.lower()
+    if name.endswith(IMAGE_SUFFIXES):
+        return found.images
+    with suppress(Unreadable):
+        if not name.endswith(_RAW_SUFFIXES) and SIGNATURE.match(read_file(entry.path, 32)):
+            return found.images
+    return found.others
+
+
+def _identity(folder: Path) -> int:
+    status = folder.stat()
+    return status.st_dev << 64 | status.st_ino if status.st_ino else hash(folder.resolve())

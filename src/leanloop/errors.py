@@ -1,0 +1,34 @@
+"""The ways a command ends early. Each prints as a short message and sets the exit status."""
+
+
+class Stop(BaseException):
+    """Caught by the command line. `status` goes into summary.json."""
+
+    exit_code = 1
+    status = "failed"
+
+
+class Failure(Stop, Exception):
+    """Something outside the settings went wrong, and the message says what."""
+
+
+class UserError(Failure, ValueError):
+    """A bad setting or input. The message names the cause and the mend."""
+
+    exit_code = 2
+
+
+class OutOfMemory(Failure):
+    exit_code = 3
+    status = "out_of_memory"
+
+
+class Diverged(Failure):
+    status = "diverged"
+
+
+class Interrupted(Stop):
+    """Not an `Exception`: a signal can raise it inside a library that swallows those."""
+
+    exit_code = 75
+    status = "interrupted"

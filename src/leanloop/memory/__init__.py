@@ -1,0 +1,1 @@
+"""Measure, preallocate, diagnose. Imports nothing else from the package."""

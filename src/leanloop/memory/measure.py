@@ -1,0 +1,131 @@
+"""One reading of what a process tree holds.
+
+Held memory is `Pss_Anon + Pss_Shmem`. Summed RSS would count a shared page once for each worker,
+and the file part of PSS would make reading a mapped file look like a leak.
+"""
+
+import os
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Bytes of one process, or summed over several."""
+
+    held: int = 0
+    shared: int = 0  # the part of `held` that is shared memory
+    private: int = 0  # written pages that no other process maps
+    rss: int = 0
+    reserved: int = 0  # address space, resident or not
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(**{name: size + getattr(other, name) for name, size in vars(self).items()})
+
+
+@dataclass(frozen=True)
+class Glance:
+    """What /proc/PID/status says, some hundred times cheaper than a true reading."""
+
+    anonymous: int
+    shared: int
+    rss: int
+    highest_rss: int
+    reserved: int
+
+
+@dataclass(frozen=True)
+class Reading:
+    main: Usage
+    workers: Usage  # every descendant
+    worker_count: int
+    measure: str  # "pss"; or "uss" or "rss" where the system offers nothing better
+    glance: Glance
+
+    @property
+    def held(self) -> int:
+        return self.main.held + self.workers.held
+
+    def updated(self, now: Glance) -> "Reading":
+        """An estimate: this reading, plus what the main process has gained since."""
+        anonymous, shared = now.anonymous - self.glance.anonymous, now.shared - self.glance.shared
+        gain = Usage(
+            held=anonymous + shared,
+            shared=shared,
+            private=anonymous,
+            rss=now.rss - self.glance.rss,
+            reserved=now.reserved - self.glance.reserved,
+        )
+        return replace(self, main=self.main + gain, glance=now)
+
+
+def read_tree() -> Reading:
+    me = psutil.Process()
+    workers = []
+    for child in me.children(recursive=True):
+        with suppress(psutil.Error):  # it has just exited
+            workers.append(read_process(child)[0])
+    main, measure = read_process(me)
+    return Reading(main, sum(workers, Usage()), len(workers), measure, glance())
+
+
+def read_process(process: psutil.Process) -> tuple[Usage, str]:
+    info = process.memory_info()
+    pages = _proc_sizes(f"/proc/{process.pid}/smaps_rollup")
+    if "Pss_Anon" in pages:
+        anonymous, shared = pages["Pss_Anon"], pages["Pss_Shmem"]
+        private = min(pages["Private_Dirty"], anonymous)
+        return Usage(anonymous + shared, shared, private, info.rss, info.vms), "pss"
+    try:
+        held, measure = process.memory_full_info().uss, "uss"
+    except psutil.AccessDenied:
+        held, measure = info.rss, "rss"
+    return Usage(held, 0, held, info.rss, info.vms), measure
+
+
+def glance() -> Glance:
+    status = _proc_sizes("/proc/self/status")
+    names = ("RssAnon", "RssShmem", "VmRSS", "VmHWM", "VmSize")
+    if all(name in status for name in names):
+        return Glance(*(status[name] for name in names))
+    info = psutil.Process().memory_info()
+    return Glance(info.rss, 0, info.rss, getattr(info, "peak_wset", 0), info.vms)
+
+
+def open_files() -> int:
+    me: Any = psutil.Process()
+    return int(me.num_fds() if os.name == "posix" else me.num_handles())
+
+
+def read_device() -> dict[str, int]:
+    """The current accelerator's figures, if this process is already using one."""
+    torch = sys.modules.get("torch")
+    with suppress(AttributeError):  # torch is absent, or half imported by another thread
+        if torch and torch.cuda.is_initialized():
+            return {
+                "allocated_bytes": torch.cuda.memory_allocated(),
+                "reserved_bytes": torch.cuda.memory_reserved(),
+                "peak_bytes": torch.cuda.max_memory_allocated(),
+                "pinned_bytes": torch.cuda.host_memory_stats().get("allocated_bytes.current", 0),
+                "limit_bytes": torch.cuda.get_device_properties().total_memory,
+            }
+        if torch and torch.backends.mps.is_available():
+            return {
+                "allocated_bytes": torch.mps.current_allocated_memory(),
+                "reserved_bytes": torch.mps.driver_allocated_memory(),
+                "limit_bytes": torch.mps.recommended_max_memory(),
+            }
+    return {}
+
+
+def _proc_sizes(path: str) -> dict[str, int]:
+    try:
+        with open(path, errors="replace") as file:
+            fields = [line.split() for line in file if line.endswith("kB\n")]
+    except OSError:
+        return {}
+    return {name[:-1]: int(kib) * 1024 for name, kib, _ in fields}

@@ -1,0 +1,21 @@
+"""Sizes as people write and read them."""
+
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+MIB = 2**20
+GIB = 2**30
+
+
+def parse_size(size: str | int) -> int:
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(size))
+    except ValidationError:
+        raise ValueError(f"{size!r} is not a size such as 8GiB or 500MB") from None
+
+
+def format_size(size: float) -> str:
+    if abs(size) >= 10 * GIB:
+        return f"{size / GIB:,.1f} GiB"
+    if abs(size) >= MIB:
+        return f"{size / MIB:,.{int(abs(size) < 10 * MIB)}f} MiB"
+    return f"{size / 1024:.0f} KiB"

@@ -1,0 +1,1 @@
+"""DenseNet, its lean block, and pretrained weights."""

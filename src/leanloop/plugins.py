@@ -1,0 +1,24 @@
+"""Finding the code that a setting names: a built-in, or a fork's `package.module.function`."""
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from hydra.utils import get_object
+
+from leanloop.errors import UserError
+
+
+def locate(setting: str, name: str, built_in: Mapping[str, Any]) -> Any:
+    if name in built_in:
+        return built_in[name]
+    if os.getcwd() not in sys.path:  # an installed command does not look here by itself
+        sys.path.append(os.getcwd())
+    try:
+        return get_object(name)
+    except (ImportError, ValueError) as error:
+        raise UserError(
+            f"{setting}={name} cannot be imported ({error.__cause__ or error}). "
+            f"Use {', '.join(built_in)} or a path such as package.module.function."
+        ) from None

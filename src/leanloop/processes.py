@@ -1,0 +1,35 @@
+"""Running a job in a fresh process, whose memory figures owe nothing to the job before it."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from leanloop.errors import Interrupted
+from leanloop.signals import STOP_SIGNALS
+
+
+def run_module(module: str, arguments: Sequence[str], output: IO[Any] | None = None) -> int:
+    """`python -m module arguments...` on this same source tree. Stop signals are passed on."""
+    paths = [str(Path(__file__).resolve().parents[1]), os.environ.get("PYTHONPATH")]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    command = [sys.executable, "-m", module, *arguments]
+    received = []
+    with subprocess.Popen(command, env=environment, stdout=output, stderr=output) as job:
+
+        def pass_on(number: int, frame: object) -> None:
+            received.append(signal.Signals(number).name)
+            job.terminate()  # not SIGINT: after the terminal's, it would be a second Ctrl-C
+
+        previous = {number: signal.signal(number, pass_on) for number in STOP_SIGNALS}
+        try:
+            job.wait()
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+    if received:
+        raise Interrupted(f"Stopped by {received[0]}.")
+    return job.returncode

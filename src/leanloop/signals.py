@@ -1,0 +1,67 @@
+"""Requests to stop. Before the loop they raise at once; inside it they wait for the step to end."""
+
+import _thread
+import os
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from leanloop.errors import Interrupted, Stop
+
+STOP_SIGNALS = [
+    getattr(signal, name)
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")
+    if hasattr(signal, name)
+]
+
+
+def exit_on_signals() -> None:
+    """For start-up: there is nothing to save yet, and raising inside an import can crash it."""
+
+    def leave(number: int, frame: FrameType | None) -> None:
+        os.write(2, b"Stopped while starting. Run the same command again.\n")
+        os._exit(Interrupted.exit_code)
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, leave)
+
+
+class StopRequests:
+    def __init__(self) -> None:
+        self.received: str | None = None
+        self.deferring = False
+        self._first_at = 0.0
+        self._emergency: Stop | None = None
+
+    @contextmanager
+    def listening(self) -> Iterator["StopRequests"]:
+        previous = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
+        try:
+            yield self
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def abort(self, reason: Stop) -> None:
+        """From another thread: raise `reason` in the main one, even inside a step."""
+        self._emergency = reason
+        _thread.interrupt_main()
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if emergency := self._emergency:
+            self._emergency = None
+            raise emergency
+        if self.received is None:
+            self.received, self._first_at = signal.Signals(number).name, time.monotonic()
+            if not self.deferring:
+                raise Interrupted(f"Stopped by {self.received}.")
+        elif number == signal.SIGINT and not self._is_echo():
+            os.write(2, b"\nStopped at once. The last checkpoint stands.\n")
+            os._exit(Interrupted.exit_code)
+
+    def _is_echo(self) -> bool:
+        # A launcher passes on the Ctrl-C that the terminal has already sent to its whole group.
+        launched = "TORCHELASTIC_RUN_ID" in os.environ
+        return launched and time.monotonic() - self._first_at < 5

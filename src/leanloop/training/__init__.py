@@ -1,0 +1,1 @@
+"""The loop, the task, checkpoints, signals and many devices."""

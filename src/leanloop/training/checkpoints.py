@@ -1,0 +1,85 @@
+"""A run's checkpoints: written whole or not at all, and checked when read."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from leanloop.console import log
+from leanloop.errors import Failure, UserError
+from leanloop.files import replacing
+from leanloop.models.weights import Damaged, read_saved
+
+FORMAT_VERSION = 1
+Checkpoint = dict[str, Any]
+
+
+@dataclass
+class Progress:
+    """Where a run stands. The position in the data and all random state follow from `step`."""
+
+    step: int = 0
+    validated_step: int = 0
+    best_step: int | None = None
+    best: dict[str, float] | None = None  # the validation scores at `best_step`
+    stale: int = 0  # validations since the metric last improved
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    checkpoint = read_saved(path)
+    version = checkpoint.get("format_version")
+    if not isinstance(version, int):
+        raise Damaged(f"{path} is not a leanloop checkpoint. Plain weights go in model.weights.")
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {version}, newer than the {FORMAT_VERSION} that this "
+            "leanloop reads. Upgrade leanloop."
+        )
+    return checkpoint
+
+
+class Checkpoints:
+    def __init__(self, run_dir: Path) -> None:
+        self.folder = run_dir / "checkpoints"
+        self.last, self.previous = self.folder / "last.pt", self.folder / "previous.pt"
+        self.best = self.folder / "best.pt"
+        self._last_is_damaged = False
+
+    def latest(self) -> Checkpoint | None:
+        """The newest that is whole. None if the run has not saved yet."""
+        problems = []
+        for path in filter(Path.exists, (self.last, self.previous, self.best)):
+            try:
+                checkpoint = read_checkpoint(path)
+            except Damaged as problem:
+                problems.append(str(problem))
+                self._last_is_damaged |= path == self.last
+                continue
+            if problems:
+                log.warning(f"{problems[0]} Falling back to {path.name}, step {checkpoint['step']}.")
+            return checkpoint
+        if problems:
+            raise UserError(f"{problems[0]} No earlier one is whole. Start again in a new run_dir.")
+        return None
+
+    def save(self, checkpoint: Checkpoint, is_best: bool) -> None:
+        # Best first: if last.pt never follows, the resumed run arrives at the same best again.
+        if is_best:
+            self._write(checkpoint, self.best, None)
+        self._write(checkpoint, self.last, None if self._last_is_damaged else self.previous)
+        self._last_is_damaged = False
+
+    def _write(self, checkpoint: Checkpoint, path: Path, keep_old_as: Path | None) -> None:
+        try:
+            self.folder.mkdir(exist_ok=True)
+            with replacing(path, keep_old_as) as file:
+                torch.save(checkpoint, file)
+        except (OSError, RuntimeError) as error:
+            cause = error if isinstance(error, OSError) else error.__context__
+            if not isinstance(cause, OSError):  # torch's zip writer raises over the real error
+                raise
+            raise Failure(
+                f"Cannot write {path}: {cause.strerror}. The last good checkpoint is kept. Free "
+                "some disk space, then resume."
+            ) from None

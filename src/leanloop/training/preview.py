@@ -1,0 +1,48 @@
+"""The batches of a run, without the run."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from leanloop.config import Config
+from leanloop.data.loader import Loader, open_data, plan_steps
+from leanloop.data.normalize import Normalize
+from leanloop.data.order import one_pass
+from leanloop.errors import UserError
+from leanloop.models.build import IMAGENET, build_model, input_statistics, without_initial_weights
+
+
+@contextmanager
+def open_batches(cfg: Config, split: str = "train") -> Iterator[Iterator[Any]]:
+    """(normalised images, labels) on the CPU, as the model gets them. The caller owns them.
+
+    "train" gives the first epoch, or never ends under `loader.sampling=infinite`. "val" and "test"
+    give one pass. Leaving the block ends the workers.
+    """
+    data = open_data(cfg)
+    if split not in data.splits:
+        raise UserError(f"There is no {split} split. Use {' or '.join(data.splits)}.")
+    if split == "train":
+        plan = plan_steps(cfg, data)
+        spans = plan.batches(range(plan.steps_in(1)) if plan.by_epoch else count())
+    else:
+        spans = one_pass(len(data.splits[split]), cfg.loader.batch_size)
+    statistics = IMAGENET
+    if cfg.model.builder != "densenet":
+        with torch.device("meta"):
+            statistics = input_statistics(build_model(without_initial_weights(cfg), len(data.classes)))
+    normalize = Normalize(statistics["mean"], statistics["std"])
+
+    def owned(tensor: Tensor) -> Tensor:
+        # A tensor from a worker holds a file open for as long as someone keeps it.
+        out = normalize(tensor)
+        return out.clone() if out.is_shared() else out
+
+    with closing(Loader(cfg, data)) as loader:
+        batches = loader.batches(split, spans)
+        yield (tree_map_only(Tensor, owned, batch.data) for batch in batches if batch.size)

@@ -1,0 +1,122 @@
+"""What a run writes besides checkpoints: its settings, its logs and its summary."""
+
+import json
+import platform
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from leanloop import __version__
+from leanloop.config import Config
+from leanloop.errors import UserError
+from leanloop.files import read_rows, replacing, to_json, write_json, write_text
+from leanloop.memory.monitor import MemoryMonitor
+from leanloop.memory.rows import Row, append_row
+from leanloop.overrides import to_yaml
+from leanloop.training.checkpoints import FORMAT_VERSION, Progress
+from leanloop.training.world import World
+
+_FIRST_STEP_ONLY = ("first_batch", "forward", "backward", "optimizer_step")
+
+
+class Records:
+    """Writes nothing until `begin`, so that a refused resume leaves the run as it was."""
+
+    def __init__(self, folder: Path, monitor: MemoryMonitor, world: World) -> None:
+        self.folder, self.monitor, self._world = folder, monitor, world
+        self.begun = False
+        self.progress = Progress()
+        self.doing = "start"  # the stage to name if memory runs out
+        self.facts: dict[str, Any] = {}  # for the summary
+        self._board: Any = None
+        self._started = time.monotonic()
+
+    def begin(self, cfg: Config) -> None:
+        self._world.from_main(lambda: self._reset_files(cfg, self.progress))
+        self.begun = True
+        self.monitor.step = self.progress.step
+        self.monitor.write_to(self.folder / "memory.jsonl")
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        """Log the memory once the block is done."""
+        self.doing = name
+        yield
+        if name not in _FIRST_STEP_ONLY or name not in self.monitor.stages:
+            self.monitor.mark(name)
+
+    def log(self, split: str, step: int, values: dict[str, float]) -> None:
+        if self._world.is_main:
+            row = {"step": step, "split": split, **values}
+            append_row(self.folder / "metrics.jsonl", json.loads(to_json(row)))
+            if self._board:
+                for name, value in values.items():
+                    self._board.add_scalar(f"{split}/{name}", value, step)
+                self._board.add_scalar("memory/held_bytes", self.monitor.held_bytes, step)
+
+    def write_summary(self, status: str, **results: Any) -> None:
+        progress = self.progress
+        if self._board:
+            self._board.close()
+        if not self._world.is_main:
+            return
+        peaks: dict[int, int] = {self._world.rank: self.monitor.peak_bytes}
+        for row in read_rows(self.folder / "memory.jsonl"):  # other ranks, and earlier starts
+            peaks[row["rank"]] = max(peaks.get(row["rank"], 0), row["peak_bytes"])
+        here = [rank for rank, leader in enumerate(self._world.leaders) if leader == 0]
+        summary = {
+            "format_version": FORMAT_VERSION,
+            "status": status,
+            "steps": progress.step,
+            "best_step": progress.best_step,
+            **{f"val_{name}": value for name, value in (progress.best or {}).items()},
+            "peak_bytes": sum(peaks.get(rank, 0) for rank in here),
+            "findings": self.monitor.findings,
+            **results,
+            "seconds": time.monotonic() - self._started,
+            "sampling_seconds": self.monitor.sampling_seconds,
+            **self.facts,
+            "versions": {"leanloop": __version__, "python": platform.python_version()}
+            | {name: version(name) for name in ("torch", "torchvision", "numpy", "pillow")},
+        }
+        write_json(self.folder / "summary.json", summary)
+
+    def _reset_files(self, cfg: Config, progress: Progress) -> None:
+        """Drop what was logged after the checkpoint: those steps are about to happen again."""
+
+        def stands(row: Row) -> bool:
+            is_score = row.get("split") == "val" or row.get("stage") == "validation"
+            last = progress.validated_step if is_score else progress.step
+            return progress.step > 0 and row.get("split") != "test" and row["step"] <= last
+
+        settings = self.folder / "config.yaml"
+        if settings.exists() and not (self.folder / "memory.jsonl").exists() and not progress.step:
+            raise UserError(f"{self.folder} holds a config.yaml but no run. Choose another run_dir.")
+        if cfg.trainer.tensorboard:
+            self._board = _tensorboard(self.folder, progress.step)
+        (self.folder / "summary.json").unlink(missing_ok=True)  # it describes an ended run
+        for name in ("memory.jsonl", "metrics.jsonl"):
+            _keep_rows(self.folder / name, stands)
+        write_text(settings, to_yaml(cfg))
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError):
+        return dict(json.loads((folder / "summary.json").read_text()))
+    return {}
+
+
+def _keep_rows(path: Path, keep: Callable[[Row], bool]) -> None:
+    with replacing(path) as file:
+        file.writelines(json.dumps(row).encode() + b"\n" for row in read_rows(path) if keep(row))
+
+
+def _tensorboard(folder: Path, step: int) -> Any:
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+    except ImportError:
+        raise UserError("trainer.tensorboard needs its extra: pip install tensorboard") from None
+    return SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)

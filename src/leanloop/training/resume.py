@@ -1,0 +1,67 @@
+"""Whether a run may go on from a checkpoint, and the command that does so."""
+
+import os
+import shlex
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from leanloop.config import Config, settings
+from leanloop.console import some
+from leanloop.data.source import Data
+from leanloop.errors import UserError
+from leanloop.training.checkpoints import Checkpoint
+
+_MEND = "Put that back, or start a new run_dir (model.weights=RUN starts from these weights)."
+
+
+def fixed_settings(cfg: Config) -> dict[str, Any]:
+    return {key: value for key, value, fixed in settings(cfg) if fixed}
+
+
+def fingerprints(data: Data) -> dict[str, str]:
+    return {name: f"{len(source)}:{source.fingerprint}" for name, source in data.splits.items()}
+
+
+def check_settings(saved: Checkpoint, cfg: Config, ranks: int) -> None:
+    before = saved["training"]["settings"]
+    changed = [
+        f"{key} was {before[key]} and is now {value}"
+        for key, value in fixed_settings(cfg).items()
+        if before.get(key, value) != value  # a setting newer than the checkpoint is not a change
+    ]
+    was = saved["training"]["global_batch"]
+    now = cfg.loader.batch_size * cfg.trainer.accumulate_steps * ranks
+    if now != was:
+        product = "loader.batch_size x trainer.accumulate_steps x ranks"
+        changed.append(f"the global batch ({product}) was {was} and is now {now}")
+    if changed:
+        raise UserError(f"This run cannot go on: {'; '.join(changed)}. {_MEND}")
+
+
+def check_data(saved: Checkpoint, data: Data) -> None:
+    if saved["classes"] != data.classes:
+        differing = sorted(set(saved["classes"]) ^ set(data.classes)) or ["their order"]
+        raise UserError(f"This run cannot go on: the classes changed ({some(differing)}). {_MEND}")
+    before, now = saved["training"]["fingerprints"], fingerprints(data)
+    if changed := [name for name in before | now if before.get(name) != now.get(name)]:
+        raise UserError(
+            f"This run cannot go on: the {some(changed)} data changed. Files under data.root were "
+            f"added, removed, renamed or rewritten. {_MEND}"
+        )
+
+
+def resume_command(run_dir: Path) -> str:
+    """This command as it was started, with `resume=` in place of its settings."""
+    words, arguments = sys.orig_argv, sys.argv[1:]
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        with suppress(psutil.Error):
+            words = psutil.Process(os.getppid()).cmdline()
+    start = words[: len(words) - len(arguments)]
+    if start + arguments != words:  # called from someone's own program
+        start, arguments = ["leanloop"], ["train"]
+    verb = ["train"] if "train" in arguments else []
+    return shlex.join([*start, *verb, f"resume={run_dir}"])

@@ -1,0 +1,101 @@
+"""One training run from start to end: set up, fit, test, and account for however it stops."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from leanloop.config import Config
+from leanloop.console import log
+from leanloop.errors import Diverged, Failure, Interrupted, Stop, UserError
+from leanloop.memory.allocator import release_freed_memory
+from leanloop.memory.monitor import MemoryMonitor
+from leanloop.signals import StopRequests
+from leanloop.training.guard import Guard
+from leanloop.training.loop import fit
+from leanloop.training.records import Records, read_summary
+from leanloop.training.resume import resume_command
+from leanloop.training.run_dir import claimed
+from leanloop.training.scoring import final_test
+from leanloop.training.setup import prepare
+from leanloop.training.state import Run
+from leanloop.training.world import World, joined
+
+
+def train(cfg: Config, afterwards: Callable[[Path], None] = lambda run_dir: None) -> float | None:
+    """Returns the best validation metric. `afterwards` runs once the summary is written."""
+    with (
+        StopRequests().listening() as stop,
+        joined(cfg.trainer.device) as world,
+        claimed(cfg.run_dir, world) as run_dir,
+    ):
+        cfg = cfg.model_copy(update={"run_dir": str(run_dir), "resume": None})
+        log.info(f"Run directory: {run_dir}")
+        monitor = MemoryMonitor(limit=cfg.memory.limit, rank=world.rank)
+        records = Records(run_dir, monitor, world)
+        try:
+            with monitor, ExitStack() as stack:
+                _train(cfg, world, records, stop, stack)
+        finally:
+            if records.begun and world.is_main:
+                log.info(f"\n{monitor.table()}\n")
+                release_freed_memory()
+                afterwards(run_dir)
+        best: float | None = read_summary(run_dir).get("best_metric")
+        return best
+
+
+def _train(cfg: Config, world: World, records: Records, stop: StopRequests, stack: ExitStack) -> None:
+    guard, run = Guard(cfg, records, stop, world), None
+    try:
+        run = prepare(cfg, world, records, guard, stack)
+        if run is None:
+            log.info("This run has finished. A larger trainer.epochs or trainer.max_steps extends it.")
+            return
+        stop.deferring = True  # from here on, a signal waits for the step to end
+        fit(run)
+        _finish(run)
+    except (Stop, Exception) as error:
+        stop.deferring = True
+        records.monitor.on_glance = lambda: None
+        reason = guard.explain(error) or _lost_rank(error, stop) or error
+        _stop_early(reason, run, records)
+        if reason is error:
+            raise
+        raise reason from None
+
+
+def _finish(run: Run) -> None:
+    progress, records = run.progress, run.records
+    if progress.step < run.total_steps:
+        log.info(f"Stopped early: no better in {progress.stale} validations (trainer.patience).")
+    test = {f"test_{name}": value for name, value in final_test(run).items()}
+    records.monitor.mark("end")
+    findings = [found for each in run.world.gather(records.monitor.findings) for found in each]
+    best = (progress.best or {}).get(run.learner.task.best_metric)
+    records.write_summary("finished", best_metric=best, findings=findings, **test)
+
+
+def _stop_early(reason: BaseException, run: Run | None, records: Records) -> None:
+    """Save if the state is whole, record why the run ended, and say how to go on."""
+    status = reason.status if isinstance(reason, Stop) else "failed"
+    if run and run.unsaved and not run.inside_step and records.doing != "checkpoint" and not isinstance(reason, Diverged):
+        try:
+            run.save()
+            log.info(f"Saved a checkpoint at step {run.progress.step:,}.")
+        except (Failure, OSError) as problem:
+            log.error(problem)
+    is_refusal = isinstance(reason, UserError)
+    if records.begun or not (is_refusal or read_summary(records.folder).get("status") == "finished"):
+        with suppress(OSError):  # a full disk must not hide the reason
+            records.monitor.mark("end")
+            records.write_summary(status, message=str(reason))
+    if not isinstance(reason, Diverged) and (records.progress.step > 0 and records.begun or not is_refusal):
+        log.info(f"To resume: {resume_command(records.folder)}")
+
+
+def _lost_rank(error: BaseException, stop: StopRequests) -> Stop | None:
+    if isinstance(error, RuntimeError) and "gloo" in str(error) and "onnection" in str(error):
+        if stop.received:
+            return Interrupted(f"Stopped by {stop.received}.")
+        return Failure("Another rank has stopped. Its own message says why.")
+    return None

@@ -1,0 +1,130 @@
+"""Building a run's parts, in the order that keeps memory lowest."""
+
+from contextlib import ExitStack, closing
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from leanloop.config import Config
+from leanloop.console import log
+from leanloop.data.loader import Loader, open_data, plan_steps
+from leanloop.data.normalize import Normalize
+from leanloop.memory.allocator import keep_freed_memory, release_freed_memory
+from leanloop.memory.machine import memory_room
+from leanloop.memory.sizes import format_size
+from leanloop.models.build import (
+    build_model,
+    choose_activations,
+    input_statistics,
+    without_initial_weights,
+)
+from leanloop.training.checkpoints import Checkpoints, Progress
+from leanloop.training.guard import Guard
+from leanloop.training.hardware import set_up_hardware
+from leanloop.training.learner import Learner
+from leanloop.training.meter import Meter
+from leanloop.training.records import Records, read_summary
+from leanloop.training.resume import check_data, check_settings
+from leanloop.training.state import Run, is_finished
+from leanloop.training.task import build_task
+from leanloop.training.world import World
+
+
+def prepare(cfg: Config, world: World, records: Records, guard: Guard, stack: ExitStack) -> Run | None:
+    """The run, at its checkpoint if it has one. None if it has finished already."""
+    with records.stage("start"):
+        hardware = set_up_hardware(cfg.trainer, world.machine.ranks)
+    checkpoints = Checkpoints(records.folder)
+    saved = world.from_main(checkpoints.latest)
+    progress = Progress(**saved["training"]["progress"]) if saved else Progress()
+    records.progress = progress
+    if saved:
+        check_settings(saved, cfg, world.size)
+    else:
+        records.begin(cfg)
+
+    with records.stage("index"):
+        data = open_data(cfg, world.machine)
+    records.monitor.announced_shared_bytes = data.cache_bytes
+    plan = plan_steps(cfg, data, world.rank, world.size)
+    total_steps = cfg.trainer.max_steps or plan.steps_in(cfg.trainer.epochs)
+    sizes = ", ".join(f"{len(source):,} {name}" for name, source in data.splits.items())
+    log.info(f"Data: {sizes}; {len(data.classes)} classes; {cfg.data.image_size} px.")
+    if saved:
+        check_data(saved, data)
+        status = world.from_main(lambda: read_summary(records.folder).get("status"))
+        if status == "finished" and is_finished(cfg, progress, total_steps):
+            return None
+        records.begin(cfg)
+        _announce_resume(progress.step, saved["training"]["total_steps"], total_steps)
+
+    with records.stage("model"):
+        start_from = without_initial_weights(cfg) if saved else cfg
+        model = build_model(start_from, len(data.classes), data.classes)
+        normalize = Normalize(
+            **input_statistics(model), preallocate=cfg.memory.preallocate, limit=cfg.memory.limit
+        )
+        release_freed_memory()
+
+    # Fork before the big buffers exist: workers keep the old copy of each page the trainer writes.
+    with records.stage("workers"):
+        loader = Loader(cfg, data, hardware.device, world.machine, records.folder)
+        stack.enter_context(closing(loader))
+        loader.pool.on_wait = guard.while_waiting
+
+    with records.stage("buffers"):
+        if cfg.memory.keep_freed and hardware.device.type == "cpu":
+            keep_freed_memory()
+        task = build_task(cfg, data.classes, normalize)
+        learner = Learner(cfg, model, task, hardware, world.size)
+        if saved:
+            learner.load_state_dict(saved["model"], saved["training"])
+        _reserve_float_batch(cfg, normalize, loader, hardware.device)
+
+    chosen = {
+        "trainer.device": str(hardware.device),
+        "trainer.precision": hardware.precision,
+        "trainer.threads": hardware.threads,
+        "model.activations": choose_activations(cfg),
+        "loader.num_workers": loader.crew.workers,
+        "loader.prefetch_factor": loader.crew.prefetch,
+        "loader.start_method": loader.crew.start_method,
+        "loader.pin_memory": loader.pinned,
+    }
+    records.facts = {"ranks": world.size, "resolved": chosen, "hardware": hardware.describe()}
+    log.info("Using " + " ".join(f"{key}={str(value).lower()}" for key, value in chosen.items()))
+    log.info(f"Memory limit: {format_size(records.monitor.limit_bytes)} (memory.limit={cfg.memory.limit}).")
+    _warn_of_fallbacks(cfg, records)
+    meter = Meter(hardware.device, records.monitor, world)
+    return Run(
+        cfg, world, data, loader, plan, total_steps, learner, progress, meter, guard, records, checkpoints
+    )
+
+
+def _reserve_float_batch(cfg: Config, normalize: Normalize, loader: Loader, device: torch.device) -> None:
+    sample = tree_leaves(loader.example.data)[0]
+    if isinstance(sample, torch.Tensor):
+        normalize.reserve(sample.to(device).expand(cfg.loader.batch_size, *sample.shape[1:]))
+    if size := normalize.buffer.nbytes:
+        resident = size if cfg.memory.preallocate == "zeros" else 0
+        log.info(
+            f"Float batch: {format_size(size)} reserved, {format_size(resident)} resident "
+            f"(memory.preallocate={cfg.memory.preallocate})."
+        )
+
+
+def _announce_resume(step: int, planned: int, total: int) -> None:
+    log.info(f"Resuming at step {step:,} of {total:,}.")
+    if total != planned:
+        verb = "extended" if total > planned else "shortened"
+        log.info(f"The run is {verb} from {planned:,} steps, so the schedule is recomputed.")
+
+
+def _warn_of_fallbacks(cfg: Config, records: Records) -> None:
+    if cfg.model.activations not in ("auto", choose_activations(cfg)):
+        log.warning(f"model.activations={cfg.model.activations} is for DenseNets without trainer.compile.")
+    start = records.monitor.stages["start"]
+    if start["measure"] != "pss":
+        log.warning(f"This system has no PSS. Memory is {start['measure'].upper()}, which is rougher.")
+    if cfg.memory.limit != "auto" and start["limit_bytes"] > memory_room()[0]:
+        log.warning("memory.limit is more than this machine has, so the guard may not act in time.")

@@ -1,0 +1,125 @@
+"""The ranks of a torchrun job. With one rank, everything here is a plain local call."""
+
+import os
+import pickle
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed, nn
+
+from leanloop.data.source import Machine
+from leanloop.errors import Failure
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int = 0
+    # For each rank, the first rank on its machine.
+    leaders: tuple[int, ...] = (0,)
+
+    @property
+    def size(self) -> int:
+        return len(self.leaders)
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def machine(self) -> Machine:
+        ranks = self.leaders.count(self.leaders[self.rank])
+        return Machine() if self.size == 1 else _SharedMachine(ranks, self)
+
+    def gather(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        distributed.all_gather_object(values, value)
+        return values
+
+    def gather_numbers(self, numbers: Sequence[float]) -> list[list[float]]:
+        """Cheap enough for every step, and on the CPU, so that no device has to catch up."""
+        if self.size == 1:
+            return [list(numbers)]
+        rows = torch.zeros(self.size, len(numbers), dtype=torch.float64)
+        rows[self.rank] = torch.tensor(numbers, dtype=torch.float64)
+        distributed.all_reduce(rows)
+        return rows.tolist()
+
+    def from_main(self, build: Callable[[], T]) -> T:
+        """Run `build` on rank 0. Every rank gets its result, or its failure."""
+        if self.size == 1:
+            return build()
+        outcome = [_attempt(build) if self.is_main else None]
+        distributed.broadcast_object_list(outcome)
+        result: T = _unwrap(outcome[0])
+        return result
+
+    def share_buffers(self, model: nn.Module) -> None:
+        """Each rank has its own BatchNorm statistics. Rank 0's are the ones that are saved."""
+        if self.size > 1:
+            for buffer in model.buffers():
+                distributed.broadcast(buffer, 0)
+
+
+@dataclass(frozen=True)
+class _SharedMachine(Machine):
+    world: World = World()
+
+    def once(self, build: Callable[[], T]) -> T:
+        leader = self.world.leaders[self.world.rank]
+        leads = leader == self.world.rank
+        outcome = _attempt(build) if leads else None
+        sent = self.world.gather(bytes(ForkingPickler.dumps(outcome)))  # mapped files go as paths
+        if not leads:
+            outcome = pickle.loads(sent[leader])
+        for failure in self.world.gather(outcome if isinstance(outcome, Failure) else None):
+            _unwrap(failure)
+        result: T = _unwrap(outcome)
+        return result
+
+
+@contextmanager
+def joined(device: str) -> Iterator[World]:
+    size = int(os.environ.get("WORLD_SIZE", 1))
+    if size == 1 or "RANK" not in os.environ:
+        yield World()
+        return
+    backend = "cpu:gloo,cuda:nccl" if device != "cpu" and torch.cuda.is_available() else "gloo"
+    patience = timedelta(hours=2)  # the others wait while one rank indexes
+    store, rank, _ = next(distributed.rendezvous("env://", timeout=patience))
+    # torchrun's store outlives a restart, and still holds the dead ranks' addresses.
+    attempt = distributed.PrefixStore(f"try{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+    distributed.init_process_group(backend, store=attempt, rank=rank, world_size=size, timeout=patience)
+    try:
+        machines = World(rank, (0,) * size).gather(_machine_name())
+        yield World(rank, tuple(machines.index(name) for name in machines))
+    finally:
+        distributed.destroy_process_group()
+
+
+def _machine_name() -> str:
+    with suppress(OSError):  # containers may share a host name, yet not see each other's processes
+        return socket.gethostname() + os.readlink("/proc/self/ns/pid")
+    return socket.gethostname()
+
+
+def _attempt(build: Callable[[], Any]) -> Any:
+    try:
+        return build()
+    except (Failure, MemoryError) as error:
+        return error
+
+
+def _unwrap(outcome: Any) -> Any:
+    if isinstance(outcome, Failure | MemoryError):
+        raise outcome
+    return outcome
