@@ -42,7 +42,7 @@ loader:
 memory:
   preallocate: zeros # big buffers: zeros commits now, empty reserves now, none waits for the need
   limit: auto # the machine's budget of held memory, such as 8GiB; auto is what is available
-  keep_freed: true # have glibc reuse large blocks: faster steps on a CPU, for a higher peak
+  keep_freed: false # glibc keeps large freed blocks: faster if not lean, but the heap creeps up
 
 model:
   builder: densenet # densenet, timm, or your own package.module.function
@@ -111,7 +111,7 @@ export:
 
 compare:
   steps: 20 # the length of each run
-  loader_only: false # time the loader without a model; with data.repeat_to, over a whole pass
+  loader_only: false # time the loader without the model
 
 seed: 0 # decides the initial weights, the order and the augmentation
 run_dir: null # where to write; null is a new folder under outputs/

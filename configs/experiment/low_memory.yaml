@@ -4,8 +4,6 @@ loader:
   batch_size: 8
   num_workers: 1
   prefetch_factor: 1
-memory:
-  keep_freed: false
 model:
   activations: lean
 trainer:

@@ -1,22 +1,21 @@
 """leanloop VERB [KEY=VALUE ...]
 
-  train      train a model; the same as python train.py
-  evaluate   score checkpoint=RUN, class by class
-  predict    label the images at data.root=PATH with checkpoint=RUN
-  export     write checkpoint=RUN as safetensors and ONNX
-  check      read every image under data.root and report what is wrong
-  plan       predict a training run's peak memory without doing it
-  compare    run KEY=a,b side by side, each in a fresh process
-  report     rebuild report.html for run_dir=RUN
+train      train a model; the same as python train.py
+evaluate   score checkpoint=RUN, class by class
+predict    label the images at data.root=PATH with checkpoint=RUN
+export     write checkpoint=RUN as safetensors and ONNX
+check      read every image under data.root and report what is wrong
+plan       predict a training run's peak memory without doing it
+compare    run KEY=a,b side by side, each in a fresh process
+report     rebuild report.html for run_dir=RUN
 
-  --cfg job          print the settings and stop
-  --multirun         train once for each combination of KEY=a,b
-  --config-dir DIR   also look for config groups in DIR
+--cfg job          print the settings and stop
+--multirun         train once for each combination of KEY=a,b
+--config-dir DIR   also look for config groups in DIR
 """
 
 import argparse
 import os
-
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -27,6 +26,7 @@ from typing import Any
 from leanloop import __version__
 from leanloop.console import log, log_to_terminal
 from leanloop.errors import Failure, OutOfMemory, Stop, UserError
+from leanloop.memory.allocator import prefer_huge_pages
 from leanloop.overrides import CONFIG_DIR, load_config, quoted, to_yaml
 from leanloop.signals import StopRequests, exit_on_signals
 from leanloop.sweep import sweep
@@ -38,6 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
     exit_on_signals()
     log_to_terminal()
+    prefer_huge_pages()
     try:
         return _dispatch(_parser().parse_intermixed_args(arguments))
     except Stop as stop:
@@ -51,7 +52,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _dispatch(options: argparse.Namespace) -> int:
     overrides: list[str] = options.overrides
     if options.config_dir:
-        overrides = [f"hydra.searchpath=[{quoted(os.path.abspath(options.config_dir))}]", *overrides]
+        overrides = [
+            f"hydra.searchpath=[{quoted(os.path.abspath(options.config_dir))}]",
+            *overrides,
+        ]
     if options.help or options.verb is None:
         defaults = (CONFIG_DIR / "config.yaml").read_text("utf-8")
         print(__doc__, defaults[defaults.index("\ndata:") : defaults.index("\n\n# leanloop")])
@@ -91,7 +95,9 @@ def _tool(verb: str) -> Callable[[list[str]], Any]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("leanloop", usage="%(prog)s VERB [KEY=VALUE ...]", add_help=False)
+    parser = argparse.ArgumentParser(
+        "leanloop", usage="%(prog)s VERB [KEY=VALUE ...]", add_help=False
+    )
     parser.add_argument("verb", nargs="?", choices=VERBS)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--help", "-h", action="store_true")

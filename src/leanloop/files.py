@@ -76,6 +76,13 @@ def csv_cell(value: Any) -> Any:
     return "'" + value if is_formula else value
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if the file is missing or torn."""
+    with suppress(OSError, ValueError):
+        return dict(json.loads(path.read_bytes()))
+    return {}
+
+
 def make_folder(path: Path, setting: str) -> Path:
     try:
         path.mkdir(parents=True, exist_ok=True)

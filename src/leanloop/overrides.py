@@ -22,7 +22,9 @@ from leanloop.errors import UserError
 
 # A wheel carries configs/ inside the package; a clone keeps it at the top.
 _PACKAGE = Path(__file__).resolve().parent
-CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parents[1] / "configs"
+CONFIG_DIR = (
+    _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parents[1] / "configs"
+)
 
 OmegaConf.register_new_resolver("if_set", lambda value, yes, no: yes if value else no, replace=True)
 

@@ -40,7 +40,9 @@ class Batch:
         """Called by the DataLoader, which would drop the batch if this raised."""
         if not self.pinning_failed.is_set():
             try:
-                return replace(self, data=tree_map_only(Tensor, lambda t: t.pin_memory(), self.data))
+                return replace(
+                    self, data=tree_map_only(Tensor, lambda t: t.pin_memory(), self.data)
+                )
             except RuntimeError as error:
                 self.pinning_failed.set()
                 log.warning(
@@ -81,7 +83,9 @@ class BatchMaker(Dataset[Batch]):
         for position in positions:
             index = self.order(position) if split == "train" else position
             try:
-                samples.append(source.load(index, seed_position(self.seed, _apart(split, position))))
+                samples.append(
+                    source.load(index, seed_position(self.seed, _apart(split, position)))
+                )
                 batch.indices.append(index)
             except Unreadable as problem:
                 batch.skipped.append(problem.with_traceback(None))

@@ -1,4 +1,4 @@
-"""The one image reader: any supported file to upright 8-bit RGB, or `Unreadable` with the reason."""
+"""The one image reader: any supported file to upright 8-bit RGB, or `Unreadable` and why."""
 
 import errno
 import io
@@ -37,14 +37,13 @@ SIGNATURE = re.compile(
     rb"|II[*+]\0|MM\0[*+]|\0\0\0\x0cjP  |\xff\x4f\xff\x51|" + _HEIC,
     re.DOTALL,
 )
+_END_MARKER = b"\xff\xd9"
 _LASTING_ERRORS = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENOTDIR)
 # What libjpeg says when it had to make pixels up. Its other warnings are harmless quirks.
 _LOST_PIXELS = re.compile(r"[Pp]remature end|bad Huffman|bad arithmetic|instead of RST")
 
 
-def read_image(
-    path: str | os.PathLike[str], value_range: Sequence[float] | None = None
-) -> Pixels:
+def read_image(path: str | os.PathLike[str], value_range: Sequence[float] | None = None) -> Pixels:
     """Upright RGB at full size, as a uint8 array of height x width x 3.
 
     Transparency is put on white. `value_range` is (black, white) for 16-bit and float files.
@@ -61,7 +60,7 @@ class Picture:
     def __init__(self, path: str, value_range: Sequence[float] | None = None) -> None:
         self._path, self._value_range = path, value_range
         # All reading comes first, so that a failing disk is never taken for a broken image.
-        self._content = read_file(path)
+        self.content = read_file(path)
         self._image: Image.Image | None = None
         with self._blaming_the_file():
             if not self._open_as_jpeg():
@@ -80,12 +79,12 @@ class Picture:
 
     def _open_as_jpeg(self) -> bool:
         try:
-            height, width, colours, _ = simplejpeg.decode_jpeg_header(self._content, strict=False)
+            height, width, colours, _ = simplejpeg.decode_jpeg_header(self.content, strict=False)
         except (ValueError, KeyError):
             return False
         _check_size(height, width)
         self._stored_size, self._is_cmyk = (height, width), colours in ("CMYK", "YCCK")
-        self._orientation = _jpeg_orientation(self._content)
+        self._orientation = _jpeg_orientation(self.content)
         self.size = (width, height) if self._orientation in (5, 6, 7, 8) else (height, width)
         return True
 
@@ -95,8 +94,11 @@ class Picture:
         smaller = {"min_height": height, "min_width": width} if factor > 1 else {}
         try:
             colours = "CMYK" if self._is_cmyk else "RGB"
-            pixels: Pixels = simplejpeg.decode_jpeg(self._content, colours, **smaller)
+            pixels: Pixels = simplejpeg.decode_jpeg(self.content, colours, **smaller)
         except ValueError as error:
+            if "end of JPEG file" in str(error) and not self.content.endswith(_END_MARKER):
+                self.content += _END_MARKER  # some cameras leave out nothing else
+                return self._decode_jpeg(factor)
             if _LOST_PIXELS.search(str(error)):
                 raise
             return None
@@ -110,13 +112,13 @@ class Picture:
 
     def _decode_with_pillow(self, factor: int = 1) -> Image.Image:
         with _our_pillow_limits():
-            image = Image.open(io.BytesIO(self._content), formats=_formats())
+            image = Image.open(io.BytesIO(self.content), formats=_formats())
             _check_size(image.height, image.width)
             if image.format == "TIFF" and getattr(image, "is_animated", False):
                 self._note("only the first of several pages is used")
             if factor > 1:
                 image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
-            rgb = to_rgb(image, self._content, self._value_range, self._note)
+            rgb = to_rgb(image, self.content, self._value_range, self._note)
             with suppress(SyntaxError, TypeError, ValueError):  # damaged EXIF, good pixels
                 # Read after loading: Pillow has turned a TIFF by then, and removed the tag.
                 orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
@@ -134,7 +136,7 @@ class Picture:
         except (MemoryError, DataWarning):
             raise
         except UnidentifiedImageError:
-            raise Unreadable(self._path, _what_instead(self._content)) from None
+            raise Unreadable(self._path, _what_instead(self.content)) from None
         except _TooLarge as error:
             raise Unreadable(self._path, str(error)) from None
         except Exception as error:  # decoders raise almost anything on damaged input
@@ -147,7 +149,9 @@ def read_file(path: str, size: int = -1) -> bytes:
         if not stat.S_ISREG(status.st_mode):  # opening a pipe would hang
             raise Unreadable(path, "not a regular file")
         if size < 0 and status.st_size > MAX_FILE_BYTES:
-            raise Unreadable(path, f"over the limit of {MAX_FILE_BYTES >> 30} GiB a file; shrink it")
+            raise Unreadable(
+                path, f"over the limit of {MAX_FILE_BYTES >> 30} GiB a file; shrink it"
+            )
         with open(path, "rb", buffering=0) as file:
             return file.read(size)
 

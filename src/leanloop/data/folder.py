@@ -118,8 +118,12 @@ def _attach_caches(cfg: Config, machine: Machine, base: Path, splits: dict[str, 
     files: dict[str, Path] = {}
     if cfg.data.cache == "ram":
         mend = "Use data.cache=disk or data.cache=none."
-        machine.once(lambda: require_room(size * machine.ranks, cfg.memory.limit, "The image cache", mend))
-        each = f" for each of {machine.ranks} ranks (data.cache=disk is shared)" * (machine.ranks > 1)
+        machine.once(
+            lambda: require_room(size * machine.ranks, cfg.memory.limit, "The image cache", mend)
+        )
+        each = f" for each of {machine.ranks} ranks (data.cache=disk is shared)" * (
+            machine.ranks > 1
+        )
         reserved = 0 if cfg.memory.preallocate == "none" else size
         resident = size if cfg.memory.preallocate == "zeros" else 0
         log.info(
@@ -128,8 +132,12 @@ def _attach_caches(cfg: Config, machine: Machine, base: Path, splits: dict[str, 
         )
     else:
         folder = _cache_folder_outside(cfg, Path(cfg.data.root or base))
-        files = machine.once(lambda: {name: _cache_file(folder, name, s) for name, s in splits.items()})
-        state = "reused" if all(file.exists() for file in files.values()) else "filled as it is read"
+        files = machine.once(
+            lambda: {name: _cache_file(folder, name, s) for name, s in splits.items()}
+        )
+        state = (
+            "reused" if all(file.exists() for file in files.values()) else "filled as it is read"
+        )
         log.info(f"Disk cache: {format_size(size)} in {folder}, {state}.")
     for name, source in splits.items():
         try:

@@ -67,7 +67,9 @@ class Stream:
 def open_stream(cfg: Config, machine: Machine) -> Data:
     data = cfg.data
     if data.function == "demo" and data.num_classes != len(demo.CLASSES):
-        raise UserError(f"The demo makes {len(demo.CLASSES)} classes. Set data.num_classes to that.")
+        raise UserError(
+            f"The demo makes {len(demo.CLASSES)} classes. Set data.num_classes to that."
+        )
     built_in = {"demo": partial(demo.draw_sample, size=data.image_size)}
     make = _taking_rng(locate("data.function", data.function, built_in))
     lengths = {"train": data.train_samples, "val": data.val_samples}

@@ -55,7 +55,9 @@ class Census:
 def list_files(data: DataConfig) -> Listing:
     root = Path(data.root) if data.root else demo_folder(cache_folder(data.cache_dir))
     layout = find_layout(root, Path(data.labels) if data.labels else None)
-    found = read_table(layout.table, layout.base, layout.warnings) if layout.table else layout.files()
+    found = (
+        read_table(layout.table, layout.base, layout.warnings) if layout.table else layout.files()
+    )
     given: set[str] = set()
 
     def with_sizes() -> Iterator[tuple[str, str, str, int]]:
@@ -84,7 +86,9 @@ def take_census(listing: Listing) -> Census:
     held_out = [] if "val" in listing.given_splits else counts.get("val", [])
     classes = sorted({*counts.get("train", []), *held_out})
     if "train" not in counts:
-        raise UserError(f"{listing.root} leaves no training images. Add some, or lower data.val_fraction.")
+        raise UserError(
+            f"{listing.root} leaves no training images. Add some, or lower data.val_fraction."
+        )
     if len(classes) < 2:
         raise UserError(
             f"{listing.root} has a single class, {some(classes)}. Point data.root at the folder "

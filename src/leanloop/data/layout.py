@@ -164,10 +164,16 @@ def _add_splits(layout: Layout, level: _Level) -> None:
         if split == "train":
             classes = names
         elif len(names) < 2 and not names & classes:
-            problem = f"{folders[split]}/ has no class folders" + (f", only {some([*names])}/" * len(names))
+            problem = f"{folders[split]}/ has no class folders" + (
+                f", only {some([*names])}/" * len(names)
+            )
             if split == "val":
-                raise UserError(f"{problem}. Sort it as {folders['train']}/ is, or use data.labels.")
-            layout.warnings.append(f"{problem}, so it is not scored. leanloop predict can label it.")
+                raise UserError(
+                    f"{problem}. Sort it as {folders['train']}/ is, or use data.labels."
+                )
+            layout.warnings.append(
+                f"{problem}, so it is not scored. leanloop predict can label it."
+            )
             continue
         _add_classes(layout, inner, split)
 

@@ -70,10 +70,10 @@ class Loader:
         data: Data,
         device: torch.device = CPU,
         machine: Machine = ALONE,
-        run_dir: Path | None = None,
+        skipped_list: Path | None = None,
     ) -> None:
         self._data = data
-        self._skips = SkipLog(cfg.data, run_dir and run_dir / "skipped.csv")
+        self._skips = SkipLog(cfg.data, skipped_list)
         self.example = first_sample(cfg, data)
         self.crew = _choose_crew(cfg, bytes_in(self.example) * cfg.loader.batch_size, machine.ranks)
         _warn_of_copies(cfg, data, self.crew)

@@ -69,14 +69,18 @@ class PackedList(Sequence[T]):
         block = self._bytes
         return (self._unpack(block, index) for index in range(self._length))
 
-    def copy_per_worker(self, forked: bool) -> int:
-        """Roughly the bytes that a worker ends up copying."""
-        if self.storage == "numpy" and not forked:
-            return len(self._bytes)
-        if self.storage == "list" and self._length:
+    @property
+    def held_bytes(self) -> int:
+        """The memory that one copy takes. For a list it is an estimate."""
+        if self.storage == "list":
             sample = self[:: max(1, self._length // 100)]
-            return sum(map(_footprint, sample)) * self._length // len(sample)
-        return 0
+            return sum(map(_footprint, sample)) * self._length // max(1, len(sample))
+        return 0 if self.storage == "mmap" else len(self._bytes)
+
+    def copy_per_worker(self, forked: bool) -> int:
+        """The bytes that each worker ends up copying."""
+        copied = self.storage == "list" or (self.storage == "numpy" and not forked)
+        return self.held_bytes if copied else 0
 
     @property
     def _bytes(self) -> memoryview:

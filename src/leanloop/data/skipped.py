@@ -13,6 +13,15 @@ from leanloop.files import csv_cell
 NAMED_IN_LOG = 50
 
 
+def refuse_many(data: DataConfig, share: float, files: int, size: int, what: str) -> None:
+    # A share means little until several different files have failed.
+    if share > data.max_skipped and files >= max(3, min(10, size / 2)):
+        raise UserError(
+            f"{share:.0%} of {what} are unreadable. Mend the files that leanloop check lists, "
+            "or raise data.max_skipped."
+        )
+
+
 class SkipLog:
     def __init__(self, data: DataConfig, path: Path | None) -> None:
         self._data, self._path = data, path
@@ -29,17 +38,17 @@ class SkipLog:
                 log.warning(f"{plain(str(note))}. leanloop check lists every such file.")
         for problem in batch.skipped:
             if self._data.on_error == "fail":
-                raise UserError(f"Cannot read {plain(str(problem))}. Mend it, or use data.on_error=skip.")
+                raise UserError(
+                    f"Cannot read {plain(str(problem))}. Mend it, or use data.on_error=skip."
+                )
             self._record(plain(problem.name), split, plain(problem.reason))
 
         self._seen[split] += batch.size + len(batch.skipped)
         self._skipped[split] += len(batch.skipped)
-        share = self._skipped[split] / max(1, self._seen[split])
-        # A share means little until several different files have failed.
-        if batch.skipped and share > self._data.max_skipped and len(self._names) >= min(10, split_size / 2):
-            raise UserError(
-                f"{share:.0%} of the {split} samples so far are unreadable. Run leanloop check on "
-                "the folder, or raise data.max_skipped."
+        if batch.skipped:
+            share = self._skipped[split] / self._seen[split]
+            refuse_many(
+                self._data, share, len(self._names), split_size, f"the {split} samples so far"
             )
 
     def _record(self, name: str, split: str, reason: str) -> None:
@@ -50,7 +59,7 @@ class SkipLog:
         if len(self._names) <= NAMED_IN_LOG:
             log.warning(f"Skipping {name}: {reason}. data.on_error=fail would stop here.")
         elif len(self._names) == NAMED_IN_LOG + 1:
-            log.warning("Further unreadable files are listed in skipped.csv only.")
+            log.warning("Further unreadable files are listed in the run directory only.")
         if self._path:
             with self._path.open("a", newline="", encoding="utf-8") as file:
                 header = [("path", "split", "reason")] if file.tell() == 0 else []

@@ -59,7 +59,9 @@ def read_table(table: Path, base: Path, warnings: list[str]) -> Iterator[Labelle
             problems.add("images have conflicting rows and are left out", path)
         else:
             label, split = labels[meaning]
-            yield Labelled(path, label, split or ("/" in path and split_named(path.split("/")[0])) or "")
+            yield Labelled(
+                path, label, split or ("/" in path and split_named(path.split("/")[0])) or ""
+            )
     warnings += [f"{table.name}: {sentence}" for sentence in problems.sentences()]
 
 
@@ -121,7 +123,10 @@ def _find_columns(table: Path, files: _Files) -> _Columns:
             cells = {_cell(row, column) for row in rows if len(row) > 1}
             found = [(cell, files.find(cell)) for cell in cells if cell]
             # Row numbers can match files named 001.jpg too, but not to the letter.
-            exact = sum(bool(hits) and cell in files.paths[hits[0]] and cell.lower() != _stem(cell) for cell, hits in found)
+            exact = sum(
+                bool(hits) and cell in files.paths[hits[0]] and cell.lower() != _stem(cell)
+                for cell, hits in found
+            )
             named = any(re.search(r"(?i)file|im(age|g)|path|id$", cell) for cell in cells)
             score = (exact, named, sum(bool(hits) for _, hits in found))
             if score[2] and (best is None or score > best[0]):
@@ -144,7 +149,9 @@ def _find_columns(table: Path, files: _Files) -> _Columns:
     candidates = [n for n in filled if n != split]
     label = _column_named(header, _LABEL_WORDS, candidates)
     if label is None and len(candidates) != 1:
-        raise UserError(f"Cannot tell which column of {table.name} holds the labels. Head it 'label'.")
+        raise UserError(
+            f"Cannot tell which column of {table.name} holds the labels. Head it 'label'."
+        )
     return _Columns(delimiter, above, column, candidates[0] if label is None else label, split)
 
 

@@ -65,7 +65,7 @@ class WorkerPool:
         self.on_wait: Callable[[], None] = lambda: None  # called each second without a batch
         self._requests = _Requests()
         self._timeout = timeout
-        self._iterator: Any = None
+        self._iterator: Any = None  # torch offers no public way to poll, name or end its workers
         options: dict[str, Any] = {}
         if crew.workers:
             context = multiprocessing.get_context(crew.start_method)
@@ -104,6 +104,10 @@ class WorkerPool:
         while (batch := self._receive(lambda: next(self._iterator, None), 1, turn)) is not None:
             yield batch
             turn += 1
+
+    @property
+    def pids(self) -> list[int]:
+        return [] if self._iterator is None else [w.pid for w in self._iterator._workers]
 
     def close(self) -> None:
         """Workers hold nothing worth keeping, and a hung one would not leave when asked."""

@@ -1,17 +1,31 @@
 """Telling glibc what to do with freed memory. Other allocators are left alone."""
 
 import ctypes
+import os
 import platform
+import sys
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+from leanloop.memory.sizes import MIB
+
+LARGE_BLOCK = 8 * MIB
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
-def keep_freed_memory() -> None:
-    """Reuse large blocks. By default each goes back to the kernel, and every step then pays a
-    page fault for each 4 KiB of its activations."""
+def prefer_huge_pages() -> None:
+    """Have torch fault large tensors in 2 MiB at a time. It reads this once, when imported."""
+    if sys.platform == "linux" and os.path.exists("/sys/kernel/mm/transparent_hugepage"):
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+def reuse_freed_memory(large_blocks_too: bool) -> None:
+    """Memory that goes back to the kernel costs a page fault for each page when it is next needed.
+
+    Keeping small blocks is nearly free. Keeping large ones speeds up a model that allocates many,
+    but the holes between them raise the peak.
+    """
     if libc := _glibc():
-        libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(*((_M_MMAP_MAX, 0) if large_blocks_too else (_M_MMAP_THRESHOLD, LARGE_BLOCK)))
 
 
 def release_freed_memory() -> None:

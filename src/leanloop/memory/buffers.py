@@ -57,7 +57,9 @@ def require_room(size: int, limit: str | int, what: str, mend: str) -> None:
     if limit != "auto":
         free = max(0, min(free, parse_size(limit) - read_tree().held))
     if size > free:
-        raise OverBudget(f"{what} needs {format_size(size)} but {format_size(free)} are free. {mend}")
+        raise OverBudget(
+            f"{what} needs {format_size(size)} but {format_size(free)} are free. {mend}"
+        )
 
 
 def reserve_disk(path: Path, size: int) -> None:

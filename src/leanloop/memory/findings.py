@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import TypedDict
 
+from leanloop.memory.rows import Row, held_parts
 from leanloop.memory.sizes import MIB, format_size
 
 WINDOWS = 5  # the history is cut into this many, and the first is warm-up
@@ -45,6 +46,16 @@ class Finding(TypedDict):
 class Sample:
     seconds: float
     parts: dict[str, int]
+
+
+def parts_of(row: Row) -> dict[str, int]:
+    """What is watched for growth. A cache filling to its announced size is not growth."""
+    parts = held_parts(row)
+    return parts | {
+        "shared": max(0, parts["shared"] - row["cache_bytes"]),
+        "open_files": row["open_files"],
+        "device": row["device"].get("allocated_bytes", 0),
+    }
 
 
 def growth(history: Sequence[Sample], room: Mapping[str, int], held: int) -> list[Finding]:

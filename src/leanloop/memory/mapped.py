@@ -44,7 +44,9 @@ class MappedBytes:
 
     def _by_reference(self) -> tuple[Any, ...]:
         on_linux = sys.platform == "linux"
-        return MappedBytes, (f"/proc/{os.getpid()}/fd/{self.descriptor}" if on_linux else self._path,)
+        return MappedBytes, (
+            f"/proc/{os.getpid()}/fd/{self.descriptor}" if on_linux else self._path,
+        )
 
 
 ForkingPickler.register(MappedBytes, MappedBytes._by_reference)

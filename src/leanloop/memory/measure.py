@@ -20,6 +20,7 @@ class Usage:
     held: int = 0
     shared: int = 0  # the part of `held` that is shared memory
     private: int = 0  # written pages that no other process maps
+    anonymous: int = 0  # its resident pages that no file backs, shared by fork or not
     rss: int = 0
     reserved: int = 0  # address space, resident or not
 
@@ -57,6 +58,7 @@ class Reading:
             held=anonymous + shared,
             shared=shared,
             private=anonymous,
+            anonymous=anonymous,
             rss=now.rss - self.glance.rss,
             reserved=now.reserved - self.glance.reserved,
         )
@@ -79,12 +81,14 @@ def read_process(process: psutil.Process) -> tuple[Usage, str]:
     if "Pss_Anon" in pages:
         anonymous, shared = pages["Pss_Anon"], pages["Pss_Shmem"]
         private = min(pages["Private_Dirty"], anonymous)
-        return Usage(anonymous + shared, shared, private, info.rss, info.vms), "pss"
+        return Usage(
+            anonymous + shared, shared, private, pages["Anonymous"], info.rss, info.vms
+        ), "pss"
     try:
         held, measure = process.memory_full_info().uss, "uss"
     except psutil.AccessDenied:
         held, measure = info.rss, "rss"
-    return Usage(held, 0, held, info.rss, info.vms), measure
+    return Usage(held, 0, held, held, info.rss, info.vms), measure
 
 
 def glance() -> Glance:

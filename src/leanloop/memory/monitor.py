@@ -13,7 +13,7 @@ from leanloop.memory import findings
 from leanloop.memory.findings import Finding, Sample
 from leanloop.memory.machine import memory_room
 from leanloop.memory.measure import glance, open_files, read_device, read_tree
-from leanloop.memory.rows import Row, add_to_stages, append_row, breakdown, held_parts, stage_table
+from leanloop.memory.rows import Row, add_to_stages, append_row, breakdown, stage_table
 from leanloop.memory.sizes import parse_size
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class MemoryMonitor:
             self.held_bytes + memory_room()[1] if limit == "auto" else parse_size(limit)
         )
         self.rank, self.step = rank, 0
-        self.announced_shared_bytes = 0  # a cache may fill this much without it being a leak
+        self.cache_bytes = 0  # shared memory may grow this far without it being a leak
         self.sampling_seconds = self.waited_seconds = 0.0
         self.on_glance: Callable[[], None] = lambda: None
         self.stages: dict[str, Row] = {}
@@ -171,18 +171,15 @@ class MemoryMonitor:
             self._next_reading = now + cost / READING_SHARE
         self._glance()
         row = breakdown(self._reading)
-        row |= {"estimated": not exact, "open_files": open_files(), "device": read_device()}
+        row |= {"estimated": not exact, "cache_bytes": self.cache_bytes}
+        row |= {"open_files": open_files(), "device": read_device()}
         self._remember(now - self._started, row)
         return row
 
     def _remember(self, seconds: float, row: Row) -> None:
         if self._history and seconds - self._history[-1].seconds < self._spacing:
             return
-        parts = held_parts(row)
-        parts["shared"] = max(0, parts["shared"] - self.announced_shared_bytes)
-        parts["open_files"] = row["open_files"]
-        parts["device"] = row["device"].get("allocated_bytes", 0)
-        self._history.append(Sample(seconds, parts))
+        self._history.append(Sample(seconds, findings.parts_of(row)))
         if len(self._history) >= HISTORY_LENGTH:  # or the monitor would be the leak
             self._history = self._history[::2]
             self._spacing = (seconds - self._history[0].seconds) / len(self._history)

@@ -29,9 +29,16 @@ def breakdown(reading: Reading) -> Row:
 
 
 def held_parts(row: Row) -> dict[str, int]:
-    """Three parts that add up to the row's `held_bytes`."""
+    """Three parts that add up to `held_bytes`. Pages shared by fork are split among their users."""
     own = {who: row[who]["held_bytes"] - row[who]["shared_bytes"] for who in ("main", "workers")}
     return own | {"shared": row["shared_bytes"]}
+
+
+def added_parts(row: Row) -> dict[str, int]:
+    """The same sum for people: pages shared by fork count as main's, so `workers` is their cost."""
+    unshared = row["held_bytes"] - row["shared_bytes"]
+    main = min(row["main"]["anonymous_bytes"], unshared)
+    return {"main": main, "workers": unshared - main, "shared": row["shared_bytes"]}
 
 
 def append_row(path: Path, row: Row) -> None:
@@ -57,7 +64,7 @@ def stage_table(rows: Iterable[Row], style: str = "simple") -> str:
     for stage, row in stages.items():
         held = row["held_bytes"]
         sizes = {"held": held, "change": held - before, "peak": row["peak_bytes"]}
-        sizes |= held_parts(row) | {"reserved": row["main"]["reserved_bytes"]}
+        sizes |= added_parts(row) | {"reserved": row["main"]["reserved_bytes"]}
         if row["device"]:
             sizes["device"] = row["device"]["allocated_bytes"]
         lines.append({"stage (MiB)": stage} | {k: round(size / MIB) for k, size in sizes.items()})

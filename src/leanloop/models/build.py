@@ -67,7 +67,9 @@ def choose_activations(cfg: Config) -> str:
 def _densenet(cfg: Config, num_classes: int) -> nn.Module:
     name = cfg.model.name
     if name not in ARCHITECTURES:
-        raise UserError(f"model.name={name} is not one of {', '.join(ARCHITECTURES)}. Add model=timm.")
+        raise UserError(
+            f"model.name={name} is not one of {', '.join(ARCHITECTURES)}. Add model=timm."
+        )
     smallest = 2 ** (len(ARCHITECTURES[name][1]) + 1) - 3
     if cfg.data.image_size < smallest:
         raise UserError(f"{name} needs data.image_size={smallest} or more.")

@@ -14,6 +14,7 @@ Forward hooks on those modules do not fire, and a graph can be walked backward o
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,8 +24,9 @@ from torch.nn import functional as F
 
 aten = torch.ops.aten
 
-# On a CPU, temporaries of this size stay in cache and do not grow with the batch.
-TILE_BYTES = 2**20
+# On a CPU, work is done in tiles of this size for each thread. They stay in cache, and they spare
+# the heap a stream of batch-sized temporaries, whose holes would double the memory.
+TILE_BYTES = 2**21
 
 
 def can_run_lean(block: nn.Module, closing_norm: nn.Module) -> bool:
@@ -45,7 +47,7 @@ def can_run_lean(block: nn.Module, closing_norm: nn.Module) -> bool:
 def lean_block(x: Tensor, block: nn.Module, closing_norm: nn.Module, *, pool: bool) -> Tensor:
     """`closing_norm(block(x))`, followed with `pool` by a transition's ReLU and 2x2 average."""
     if x[:, 0].numel() == 1:
-        raise ValueError("BatchNorm needs more than one value a channel. Use a larger batch.")
+        raise ValueError("Expected more than 1 value per channel when training")  # as BatchNorm
     layers = list(block.children())
     weights = [weight for layer in layers for weight in _weights(layer)]
     if torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type):
@@ -65,7 +67,10 @@ class _LeanBlock(torch.autograd.Function):
     ) -> Tensor:
         batch, channels, height, width = x.shape
         total = channels + sum(layer.conv2.out_channels for layer in layers)
-        maps = x.new_empty(batch, height, width, total).permute(0, 3, 1, 2)  # channels last
+        # Two allocations hold all that is saved. Both have their channels last.
+        maps = x.new_empty(batch, height, width, total).movedim(-1, 1)
+        inner = layers[0].conv1.out_channels
+        bottlenecks = x.new_empty(len(layers), batch, height, width, inner).movedim(-1, 2)
         mean, variance, invstd = closing.weight.new_zeros(3, total)
 
         def append(new: Tensor, start: int) -> int:
@@ -78,9 +83,9 @@ class _LeanBlock(torch.autograd.Function):
 
         filled = append(x, 0)
         ctx.kept = []
-        for layer in layers:
+        for layer, bottleneck in zip(layers, bottlenecks, strict=True):
             _track(layer.norm1, mean[:filled], variance[:filled])
-            new, kept = _layer_forward(layer, maps[:, :filled])
+            new, kept = _layer_forward(layer, maps[:, :filled], bottleneck)
             ctx.kept.append(kept)
             filled = append(new, filled)
         _track(closing, mean, variance)
@@ -88,10 +93,13 @@ class _LeanBlock(torch.autograd.Function):
         ctx.layers, ctx.closing, ctx.pool = layers, closing, pool
         ctx.maps, ctx.invstd = maps, invstd
         ctx.save_for_backward(*weights)  # autograd then notices a weight changed in between
-        if not pool:
-            return _affine(maps, *_scale_shift(closing, x.dtype))
         scale, shift = _scale_shift(closing, x.dtype)
-        return torch.cat([F.avg_pool2d(_affine(t, scale, shift).relu_(), 2) for t, in _tiles(maps)])
+        if not pool:
+            return _affine(maps, scale, shift)
+        out = x.new_empty(batch, height // 2, width // 2, total).movedim(-1, 1)
+        for tile, pooled in _tiles(maps, out):
+            pooled.copy_(F.avg_pool2d(_affine(tile, scale, shift).relu_(), 2))
+        return out
 
     @staticmethod
     @once_differentiable
@@ -101,6 +109,7 @@ class _LeanBlock(torch.autograd.Function):
         # Let go as we go, or a loss that someone keeps would keep these alive.
         maps, ctx.maps = ctx.maps, None
         grad_maps = torch.zeros_like(maps)
+        scratch = torch.empty_like(ctx.kept[0].bottleneck)
         closing_grads = _closing_backward(ctx.closing, ctx.pool, maps, grad_out, grad_maps)
 
         def unnormalise(span: slice) -> Tensor:
@@ -109,78 +118,116 @@ class _LeanBlock(torch.autograd.Function):
         layer_grads: list[Tensor] = []
         for layer in reversed(ctx.layers):
             # All the layers that read this one's map are done, so its gradient is complete.
-            start = layer.conv1.in_channels
+            start, kept = layer.conv1.in_channels, ctx.kept.pop()
             grad_new = unnormalise(slice(start, start + layer.conv2.out_channels))
-            layer_grads[:0] = _layer_backward(
-                layer, maps[:, :start], ctx.kept.pop(), grad_new, grad_maps[:, :start]
+            second = _second_half_backward(layer, kept, grad_new, scratch)
+            first = _first_half_backward(
+                layer, kept, second, scratch, maps[:, :start], grad_maps[:, :start]
             )
+            layer_grads[:0] = first + second
+        del kept, scratch
         return unnormalise(slice(0, start)), None, None, None, *closing_grads, *layer_grads
 
 
+@dataclass
+class _Kept:
+    """The little that a layer's backward needs."""
+
+    bottleneck: Tensor  # conv1's output
+    mean: Tensor
+    variance: Tensor  # with eps added
+    survivors: Tensor | None = None  # of dropout
+
+    def normalised(self, tile: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+        return torch.native_batch_norm(tile, scale, shift, self.mean, self.variance, False, 0, 0)[0]
+
+
 def _weights(layer: Any) -> list[Tensor]:
-    norm1, norm2 = layer.norm1, layer.norm2
-    return [
-        *(norm1.weight, norm1.bias, layer.conv1.weight),
-        *(norm2.weight, norm2.bias, layer.conv2.weight),
-    ]
+    first = [layer.norm1.weight, layer.norm1.bias, layer.conv1.weight]
+    return [*first, layer.norm2.weight, layer.norm2.bias, layer.conv2.weight]
 
 
-def _layer_forward(layer: Any, maps: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
-    """The layer's new map, and the little that its backward needs."""
-    batch, _, height, width = maps.shape
+def _layer_forward(layer: Any, maps: Tensor, bottleneck: Tensor) -> tuple[Tensor, _Kept]:
+    """norm1, ReLU and conv1 into `bottleneck`; then norm2, ReLU and conv2 into a new map."""
     scale, shift = _scale_shift(layer.norm1, maps.dtype)
     # With channels last, a 1x1 convolution is a matrix product with a row for each pixel.
     kernel = layer.conv1.weight.flatten(1).to(maps.dtype)
-    bottleneck = maps.new_empty(batch, height, width, len(kernel)).permute(0, 3, 1, 2)
+    norm, pixels = layer.norm2, bottleneck[:, 0].numel()
+    parts = []
     for rows, out in _tiles(_rows(maps), _rows(bottleneck)):
         torch.mm(_affine(rows, scale, shift).relu_(), kernel.T, out=out)
+        _, *moments = torch.native_batch_norm(out, norm.weight, None, None, None, True, 0, norm.eps)
+        parts.append((len(out) / pixels, *moments))
+    # The batch's statistics follow from the tiles', which were taken while each was in cache.
+    mean = torch.stack([share * m for share, m, _ in parts]).sum(0)
+    variance = torch.stack([share * (s**-2 + (m - mean) ** 2) for share, m, s in parts]).sum(0)
+    _track(norm, mean, (variance - norm.eps).clamp_(min=0) * (pixels / (pixels - 1)))
 
-    norm = layer.norm2
-    hidden, mean, invstd = torch.native_batch_norm(
-        bottleneck,
-        *(norm.weight, norm.bias, norm.running_mean, norm.running_var),
-        *(True, _count_batch(norm), norm.eps),
-    )
-    new = F.conv2d(hidden.relu_(), layer.conv2.weight.to(maps.dtype), padding=1)
-    survivors = None
+    kept = _Kept(bottleneck, mean, variance)
+    kernel = layer.conv2.weight.to(maps.dtype)
+    new = torch.empty_like(bottleneck[:, : len(kernel)], memory_format=torch.channels_last)
+    for tile, out in _tiles(bottleneck, new):
+        hidden = kept.normalised(tile, norm.weight, norm.bias).relu_()
+        out.copy_(F.conv2d(hidden, kernel, padding=1))
     if layer.drop_rate > 0:
         noise = F.dropout(torch.ones_like(new), layer.drop_rate)
-        new, survivors = new.mul_(noise), noise.bool()
-    return new, (bottleneck, mean, invstd, survivors)
+        new, kept.survivors = new.mul_(noise), noise.bool()
+    return new, kept
 
 
-def _layer_backward(
-    layer: Any, maps: Tensor, kept: tuple[Any, ...], grad_new: Tensor, grad_maps: Tensor
+def _second_half_backward(layer: Any, kept: _Kept, grad_new: Tensor, out: Tensor) -> list[Tensor]:
+    """Write the gradient of norm2's output to `out`. Returns norm2's and conv2's gradients."""
+    if kept.survivors is not None:
+        grad_new = grad_new * kept.survivors / (1 - layer.drop_rate)
+    norm, kernel = layer.norm2, layer.conv2.weight.to(out.dtype)
+    totals = [torch.zeros_like(weight) for weight in _weights(layer)[3:]]
+    for tile, grad, grad_hidden in _tiles(kept.bottleneck, grad_new, out):
+        hidden = kept.normalised(tile, norm.weight, norm.bias).relu_()
+        grad, grad_kernel, _ = aten.convolution_backward(
+            grad,
+            hidden,
+            kernel,
+            None,
+            [1, 1],
+            [1, 1],
+            [1, 1],
+            False,
+            [0, 0],
+            1,
+            [True, True, False],
+        )
+        aten.threshold_backward.grad_input(grad, hidden, 0, grad_input=grad_hidden)
+        _, *norm_grads = aten.native_batch_norm_backward(
+            *(grad_hidden, tile, norm.weight, None, None, kept.mean, kept.variance.rsqrt()),
+            *(True, 0.0, [False, True, True]),
+        )
+        for total, part in zip(totals, (*norm_grads, grad_kernel), strict=True):
+            total += part
+    return totals
+
+
+def _first_half_backward(
+    layer: Any, kept: _Kept, second: list[Tensor], grad: Tensor, maps: Tensor, grad_maps: Tensor
 ) -> list[Tensor]:
-    """Add to `grad_maps`, and return the gradients of `_weights(layer)`."""
-    bottleneck, mean, invstd, survivors = kept
-    if survivors is not None:
-        grad_new = grad_new * survivors / (1 - layer.drop_rate)
-
-    norm = layer.norm2
-    hidden = torch.native_batch_norm(
-        bottleneck, norm.weight, norm.bias, mean, invstd**-2, False, 0.0, 0.0
-    )[0].relu_()
-    grad, grad_conv2, _ = aten.convolution_backward(
-        *(grad_new, hidden, layer.conv2.weight.to(maps.dtype), None),
-        *([1, 1], [1, 1], [1, 1], False, [0, 0], 1, [True, True, False]),
-    )
-    _relu_backward_(grad, hidden)
-    del hidden
-    grad, *norm2_grads = aten.native_batch_norm_backward(
-        grad, bottleneck, norm.weight, None, None, mean, invstd, True, norm.eps, [True] * 3
-    )
+    """Carry `grad` from norm2's output into `grad_maps`. Returns norm1's and conv1's gradients."""
+    # BatchNorm's backward is gain * (grad - mean(grad) - normalised * mean(grad * normalised)),
+    # and those two means are its shift's and its scale's gradients over the number of pixels.
+    gain = layer.norm2.weight * kept.variance.rsqrt()
+    slope, offset = (-gain * total / grad[:, 0].numel() for total in second[:2])
+    gain = gain.to(grad.dtype)
 
     scale, shift = _scale_shift(layer.norm1, maps.dtype)
     kernel = layer.conv1.weight.flatten(1).to(maps.dtype)
-    grad_conv1 = torch.zeros_like(layer.conv1.weight)
-    norm1_grads = layer.norm1.weight.new_zeros(2, len(scale))
-    for rows, grad_out, grad_rows in _tiles(_rows(maps), _rows(grad), _rows(grad_maps)):
+    grad_kernel = torch.zeros_like(layer.conv1.weight)
+    norm_grads = layer.norm1.weight.new_zeros(2, len(scale))
+    tensors = (maps, grad_maps, kept.bottleneck, grad)
+    for rows, grad_rows, bottleneck, grad_hidden in _tiles(*map(_rows, tensors)):
+        grad_out = kept.normalised(bottleneck, slope, offset).addcmul_(grad_hidden, gain)
         active = _affine(rows, scale, shift).relu_()
-        grad_conv1[:, :, 0, 0] += grad_out.T @ active
+        grad_kernel[:, :, 0, 0].add_(grad_out.T @ active)
         grad_active = _relu_backward_(grad_out @ kernel, active)
-        _affine_backward_(grad_active, rows, scale, grad_rows, norm1_grads)
-    return [*norm1_grads, grad_conv1, *norm2_grads, grad_conv2]
+        _affine_backward_(grad_active, rows, scale, grad_rows, norm_grads)
+    return [*norm_grads, grad_kernel]
 
 
 def _closing_backward(
@@ -214,8 +261,8 @@ def _affine_backward_(
 ) -> None:
     """Add to `grad_rows` and to the scale's and shift's gradients, using up `grad`."""
     grad_rows.addcmul_(grad, scale)
-    norm_grads[1] += grad.sum(0)
-    norm_grads[0] += grad.mul_(rows).sum(0)
+    norm_grads[1].add_(grad.sum(0))
+    norm_grads[0].add_(grad.mul_(rows).sum(0))
 
 
 def _relu_backward_(grad: Tensor, active: Tensor) -> Tensor:
@@ -233,14 +280,10 @@ def _normalise_backward(grad: Tensor, normalised: Tensor, invstd: Tensor) -> Ten
     return result
 
 
-def _count_batch(norm: Any) -> float:
-    """Count a batch as BatchNorm does, and return its weight in the running statistics."""
-    norm.num_batches_tracked += 1
-    return float(1 / norm.num_batches_tracked.item() if norm.momentum is None else norm.momentum)
-
-
 def _track(norm: Any, mean: Tensor, variance: Tensor) -> None:
-    momentum = _count_batch(norm)
+    """Update the running statistics as BatchNorm would."""
+    norm.num_batches_tracked += 1
+    momentum = 1 / norm.num_batches_tracked.item() if norm.momentum is None else norm.momentum
     norm.running_mean.lerp_(mean, momentum)
     norm.running_var.lerp_(variance, momentum)
 
@@ -252,7 +295,7 @@ def _rows(maps: Tensor) -> Tensor:
 
 def _tiles(first: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Matching pieces along the first dimension. Accelerators do best with a single piece."""
-    size = len(first)
+    pieces = 1
     if first.device.type == "cpu":
-        size = max(1, TILE_BYTES * torch.get_num_threads() // first[0].nbytes)
-    return zip(*(tensor.split(size) for tensor in (first, *others)), strict=True)
+        pieces = min(len(first), -(-first.nbytes // (TILE_BYTES * torch.get_num_threads())))
+    return zip(*(tensor.chunk(pieces) for tensor in (first, *others)), strict=True)

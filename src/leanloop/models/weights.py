@@ -62,7 +62,9 @@ def load_weights(model: nn.Module, path: Path, head: str, classes: list[str] | N
     if not isinstance(state, dict):
         raise UserError(f"{path} holds no state dict. Change model.weights.")
     # torchvision's own download still spells "norm1" as "norm.1".
-    state = {re.sub(r"(denselayer\d+\.(?:norm|conv))\.(\d)", r"\1\2", k): v for k, v in state.items()}
+    state = {
+        re.sub(r"(denselayer\d+\.(?:norm|conv))\.(\d)", r"\1\2", k): v for k, v in state.items()
+    }
     own = model.state_dict()
 
     def fits(key: str) -> bool:
@@ -72,7 +74,9 @@ def load_weights(model: nn.Module, path: Path, head: str, classes: list[str] | N
     body = [key for key in own if key not in head_keys and "num_batches_tracked" not in key]
     wrong = [key for key in body if not fits(key)] + [key for key in state if key not in own]
     if wrong:
-        raise UserError(f"{path} is for another model: see {some(wrong, 2)}. Change model or model.weights.")
+        raise UserError(
+            f"{path} is for another model: see {some(wrong, 2)}. Change model or model.weights."
+        )
     same_classes = classes is None or saved.get("classes", classes) == classes
     new_head = not (same_classes and all(map(fits, head_keys)))
     kept = {key: value for key, value in state.items() if not (new_head and key in head_keys)}

@@ -57,7 +57,9 @@ class Checkpoints:
                 self._last_is_damaged |= path == self.last
                 continue
             if problems:
-                log.warning(f"{problems[0]} Falling back to {path.name}, step {checkpoint['step']}.")
+                log.warning(
+                    f"{problems[0]} Falling back to {path.name}, step {checkpoint['step']}."
+                )
             return checkpoint
         if problems:
             raise UserError(f"{problems[0]} No earlier one is whole. Start again in a new run_dir.")

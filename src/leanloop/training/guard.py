@@ -9,7 +9,7 @@ from leanloop.errors import Interrupted, OutOfMemory
 from leanloop.memory.buffers import OverBudget
 from leanloop.memory.findings import PARTS
 from leanloop.memory.machine import memory_room
-from leanloop.memory.rows import held_parts
+from leanloop.memory.rows import added_parts, held_parts
 from leanloop.memory.sizes import MIB, format_size
 from leanloop.models.build import choose_activations
 from leanloop.signals import StopRequests
@@ -62,7 +62,10 @@ class Guard:
         failed = (
             isinstance(error, MemoryError | torch.OutOfMemoryError)
             or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
-            or (isinstance(error, RuntimeError) and any(s in str(error) for s in _ALLOCATION_FAILURES))
+            or (
+                isinstance(error, RuntimeError)
+                and any(s in str(error) for s in _ALLOCATION_FAILURES)
+            )
         )
         where = "device" if isinstance(error, torch.OutOfMemoryError) else "host"
         return self._out_of_memory(f"A {where} allocation failed") if failed else None
@@ -81,14 +84,19 @@ class Guard:
         return OutOfMemory(f"{what} {where}. {self._diagnosis()}")
 
     def _diagnosis(self) -> str:
-        now = held_parts(self._monitor.mark("out_of_memory"))
+        row = self._monitor.mark("out_of_memory")
+        now = held_parts(row)
         warm = self._monitor.stages.get("optimizer_step")
         before = held_parts(warm) if warm else now
         part = max(now, key=lambda name: now[name] - before[name])
         gain = now[part] - before[part]
         if gain < 16 * MIB:
-            parts = ", ".join(f"{name} {format_size(size)}" for name, size in now.items())
-            return f"Nothing grew since the first step ({parts}). Try {' '.join(leaner(self._cfg))}."
+            parts = ", ".join(
+                f"{name} {format_size(size)}" for name, size in added_parts(row).items()
+            )
+            return (
+                f"Nothing grew since the first step ({parts}). Try {' '.join(leaner(self._cfg))}."
+            )
         name, mend = PARTS[part]
         if part == "shared" and self._cfg.data.cache == "ram":
             mend = "The RAM cache is filling."
@@ -103,9 +111,15 @@ def leaner(cfg: Config) -> list[str]:
     advice = []
     if cfg.data.cache == "ram":
         advice.append("data.cache=disk")
+    if cfg.memory.keep_freed:
+        advice.append("memory.keep_freed=false")
     if cfg.data.storage == "list":
         advice.append("data.storage=mmap")
-    if cfg.model.builder == "densenet" and choose_activations(cfg) != "lean" and not cfg.trainer.compile:
+    if (
+        cfg.model.builder == "densenet"
+        and choose_activations(cfg) != "lean"
+        and not cfg.trainer.compile
+    ):
         advice.append("model.activations=lean")
     batch = cfg.loader.batch_size
     if parts := next((n for n in range(2, batch // 2 + 1) if batch % n == 0), None):

@@ -27,7 +27,9 @@ class Hardware:
 
     def autocast(self) -> torch.autocast:
         reduced = self.precision != "fp32"
-        return torch.autocast(self.device.type, DTYPES[self.precision] if reduced else None, reduced)
+        return torch.autocast(
+            self.device.type, DTYPES[self.precision] if reduced else None, reduced
+        )
 
     def describe(self) -> dict[str, Any]:
         is_cuda = self.device.type == "cuda"
@@ -46,7 +48,9 @@ class Hardware:
 def set_up_hardware(cfg: TrainerConfig, ranks_on_machine: int = 1) -> Hardware:
     device = _choose_device(cfg.device)
     if device.type == "cuda":
-        torch.cuda.set_device(device)  # before any pinning, which opens a context on the current one
+        torch.cuda.set_device(
+            device
+        )  # before any pinning, which opens a context on the current one
         torch.backends.cudnn.benchmark = True
     precision = cfg.precision
     if precision == "auto":
@@ -78,7 +82,9 @@ def _choose_device(wanted: str) -> torch.device:
     device = torch.device(wanted)
     present = {"cpu": 1, "cuda": gpus, "mps": torch.backends.mps.is_available()}
     if (device.index or 0) >= present[device.type]:
-        raise UserError(f"There is no {wanted} here. Use trainer.device=auto, with a rank a GPU at most.")
+        raise UserError(
+            f"There is no {wanted} here. Use trainer.device=auto, with a rank a GPU at most."
+        )
     return device
 
 
@@ -91,7 +97,9 @@ def _emptiest_gpu(gpus: int) -> int:
             free = dict(line.removeprefix("GPU-").split(", ") for line in lines)
             uuids = [str(torch.cuda.get_device_properties(n).uuid) for n in range(gpus)]
             return max(range(gpus), key=lambda n: int(free[uuids[n]]))
-        log.warning("nvidia-smi did not tell the free memory, so cuda:0 is used. See trainer.device.")
+        log.warning(
+            "nvidia-smi did not tell the free memory, so cuda:0 is used. See trainer.device."
+        )
     return 0
 
 

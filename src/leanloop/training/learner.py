@@ -123,7 +123,9 @@ class Learner:
             for buffer, before in zip(self.model.buffers(), statistics, strict=True):
                 buffer.copy_(before)
         if not self._takes_one and self._cfg.loader.batch_size == 1:
-            raise UserError("BatchNorm cannot train on one image this small. Raise loader.batch_size.")
+            raise UserError(
+                "BatchNorm cannot train on one image this small. Raise loader.batch_size."
+            )
         return self._takes_one
 
 

@@ -18,11 +18,15 @@ NON_FINITE_STEPS = 5  # in a row, before the run counts as diverged
 
 def fit(run: Run) -> None:
     pause = run.cfg.trainer.stop_after or 0
-    with progress("Training", total=run.total_steps, initial=run.progress.step, unit=" steps") as bar:
+    with progress(
+        "Training", total=run.total_steps, initial=run.progress.step, unit=" steps"
+    ) as bar:
         while not run.finished:
             start, stop = run.progress.step, run.next_validation
             steps = range(start, pause if start < pause < stop else stop)
-            batches = run.records.monitor.timed(run.loader.batches("train", run.plan.batches(steps)))
+            batches = run.records.monitor.timed(
+                run.loader.batches("train", run.plan.batches(steps))
+            )
             run.learner.start_training()
             run.meter.restart()
             for step in steps:

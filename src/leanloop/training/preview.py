@@ -35,7 +35,9 @@ def open_batches(cfg: Config, split: str = "train") -> Iterator[Iterator[Any]]:
     statistics = IMAGENET
     if cfg.model.builder != "densenet":
         with torch.device("meta"):
-            statistics = input_statistics(build_model(without_initial_weights(cfg), len(data.classes)))
+            statistics = input_statistics(
+                build_model(without_initial_weights(cfg), len(data.classes))
+            )
     normalize = Normalize(statistics["mean"], statistics["std"])
 
     def owned(tensor: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import json
 import platform
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from leanloop import __version__
 from leanloop.config import Config
 from leanloop.errors import UserError
-from leanloop.files import read_rows, replacing, to_json, write_json, write_text
+from leanloop.files import read_json, read_rows, replacing, to_json, write_json, write_text
 from leanloop.memory.monitor import MemoryMonitor
 from leanloop.memory.rows import Row, append_row
 from leanloop.overrides import to_yaml
@@ -94,7 +94,9 @@ class Records:
 
         settings = self.folder / "config.yaml"
         if settings.exists() and not (self.folder / "memory.jsonl").exists() and not progress.step:
-            raise UserError(f"{self.folder} holds a config.yaml but no run. Choose another run_dir.")
+            raise UserError(
+                f"{self.folder} holds a config.yaml but no run. Choose another run_dir."
+            )
         if cfg.trainer.tensorboard:
             self._board = _tensorboard(self.folder, progress.step)
         (self.folder / "summary.json").unlink(missing_ok=True)  # it describes an ended run
@@ -104,9 +106,7 @@ class Records:
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError):
-        return dict(json.loads((folder / "summary.json").read_text()))
-    return {}
+    return read_json(folder / "summary.json")
 
 
 def _keep_rows(path: Path, keep: Callable[[Row], bool]) -> None:

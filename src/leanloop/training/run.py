@@ -44,12 +44,16 @@ def train(cfg: Config, afterwards: Callable[[Path], None] = lambda run_dir: None
         return best
 
 
-def _train(cfg: Config, world: World, records: Records, stop: StopRequests, stack: ExitStack) -> None:
+def _train(
+    cfg: Config, world: World, records: Records, stop: StopRequests, stack: ExitStack
+) -> None:
     guard, run = Guard(cfg, records, stop, world), None
     try:
         run = prepare(cfg, world, records, guard, stack)
         if run is None:
-            log.info("This run has finished. A larger trainer.epochs or trainer.max_steps extends it.")
+            log.info(
+                "This run has finished. A larger trainer.epochs or trainer.max_steps extends it."
+            )
             return
         stop.deferring = True  # from here on, a signal waits for the step to end
         fit(run)
@@ -78,18 +82,28 @@ def _finish(run: Run) -> None:
 def _stop_early(reason: BaseException, run: Run | None, records: Records) -> None:
     """Save if the state is whole, record why the run ended, and say how to go on."""
     status = reason.status if isinstance(reason, Stop) else "failed"
-    if run and run.unsaved and not run.inside_step and records.doing != "checkpoint" and not isinstance(reason, Diverged):
+    if (
+        run
+        and run.unsaved
+        and not run.inside_step
+        and records.doing != "checkpoint"
+        and not isinstance(reason, Diverged)
+    ):
         try:
             run.save()
             log.info(f"Saved a checkpoint at step {run.progress.step:,}.")
         except (Failure, OSError) as problem:
             log.error(problem)
     is_refusal = isinstance(reason, UserError)
-    if records.begun or not (is_refusal or read_summary(records.folder).get("status") == "finished"):
+    if records.begun or not (
+        is_refusal or read_summary(records.folder).get("status") == "finished"
+    ):
         with suppress(OSError):  # a full disk must not hide the reason
             records.monitor.mark("end")
             records.write_summary(status, message=str(reason))
-    if not isinstance(reason, Diverged) and (records.progress.step > 0 and records.begun or not is_refusal):
+    if not isinstance(reason, Diverged) and (
+        (records.progress.step > 0 and records.begun) or not is_refusal
+    ):
         log.info(f"To resume: {resume_command(records.folder)}")
 
 

@@ -16,7 +16,7 @@ from leanloop.training.state import Run, diverged
 def validate(run: Run) -> bool:
     """Score the current weights and note the result. Returns whether they are the best so far."""
     state, task = run.progress, run.learner.task
-    scores = None
+    scores = {}
     if "val" in run.data.splits:
         with run.records.stage("validation"):
             scores = score(run, "val")
@@ -63,13 +63,18 @@ def score(run: Run, split: str) -> dict[str, float]:
     for batch in progress(split, run.loader.batches(split, spans), total=len(spans)):
         if batch.size:
             with torch.no_grad(), learner.hardware.autocast():
-                totals = _added([totals, learner.task.totals(model, batch.to(learner.hardware.device))])
+                totals = _added(
+                    [totals, learner.task.totals(model, batch.to(learner.hardware.device))]
+                )
             samples += batch.size
         run.guard.check()
 
-    counts, parts = zip(*world.gather((samples, {k: v.cpu() for k, v in totals.items()})), strict=True)
+    counts, parts = zip(
+        *world.gather((samples, {k: v.cpu() for k, v in totals.items()})), strict=True
+    )
     if not (samples := sum(counts)):
-        raise UserError(f"None of the {split} samples can be read. Run leanloop check on the folder.")
+        log.warning(f"None of the {size} {split} samples can be read, so there is no score.")
+        return {}
     scores = {name: float(v) for name, v in learner.task.metrics(_added(parts), samples).items()}
     return scores | {"samples": samples, "skipped": size - samples}
 
@@ -83,8 +88,12 @@ def _added(parts: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:
 
 
 def _announce(run: Run, split: str, scores: dict[str, float]) -> None:
+    if not scores:
+        return
     run.records.log(split, run.progress.step, scores)
     shown = ", ".join(f"{k} {v:.4f}" for k, v in scores.items() if k not in ("samples", "skipped"))
     left_out = f"; {scores['skipped']:,} unreadable left out" if scores["skipped"] else ""
-    when = f"Step {run.progress.step:,} of {run.total_steps:,}" if split == "val" else "Best weights"
+    when = (
+        f"Step {run.progress.step:,} of {run.total_steps:,}" if split == "val" else "Best weights"
+    )
     log.info(f"{when}: {split} {shown} ({scores['samples']:,} samples{left_out})")

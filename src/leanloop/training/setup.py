@@ -9,7 +9,7 @@ from leanloop.config import Config
 from leanloop.console import log
 from leanloop.data.loader import Loader, open_data, plan_steps
 from leanloop.data.normalize import Normalize
-from leanloop.memory.allocator import keep_freed_memory, release_freed_memory
+from leanloop.memory.allocator import release_freed_memory, reuse_freed_memory
 from leanloop.memory.machine import memory_room
 from leanloop.memory.sizes import format_size
 from leanloop.models.build import (
@@ -30,7 +30,9 @@ from leanloop.training.task import build_task
 from leanloop.training.world import World
 
 
-def prepare(cfg: Config, world: World, records: Records, guard: Guard, stack: ExitStack) -> Run | None:
+def prepare(
+    cfg: Config, world: World, records: Records, guard: Guard, stack: ExitStack
+) -> Run | None:
     """The run, at its checkpoint if it has one. None if it has finished already."""
     with records.stage("start"):
         hardware = set_up_hardware(cfg.trainer, world.machine.ranks)
@@ -45,7 +47,7 @@ def prepare(cfg: Config, world: World, records: Records, guard: Guard, stack: Ex
 
     with records.stage("index"):
         data = open_data(cfg, world.machine)
-    records.monitor.announced_shared_bytes = data.cache_bytes
+    records.monitor.cache_bytes = data.cache_bytes
     plan = plan_steps(cfg, data, world.rank, world.size)
     total_steps = cfg.trainer.max_steps or plan.steps_in(cfg.trainer.epochs)
     sizes = ", ".join(f"{len(source):,} {name}" for name, source in data.splits.items())
@@ -68,13 +70,12 @@ def prepare(cfg: Config, world: World, records: Records, guard: Guard, stack: Ex
 
     # Fork before the big buffers exist: workers keep the old copy of each page the trainer writes.
     with records.stage("workers"):
-        loader = Loader(cfg, data, hardware.device, world.machine, records.folder)
+        loader = Loader(cfg, data, hardware.device, world.machine, records.folder / "skipped.csv")
         stack.enter_context(closing(loader))
         loader.pool.on_wait = guard.while_waiting
 
     with records.stage("buffers"):
-        if cfg.memory.keep_freed and hardware.device.type == "cpu":
-            keep_freed_memory()
+        reuse_freed_memory(cfg.memory.keep_freed)
         task = build_task(cfg, data.classes, normalize)
         learner = Learner(cfg, model, task, hardware, world.size)
         if saved:
@@ -93,15 +94,30 @@ def prepare(cfg: Config, world: World, records: Records, guard: Guard, stack: Ex
     }
     records.facts = {"ranks": world.size, "resolved": chosen, "hardware": hardware.describe()}
     log.info("Using " + " ".join(f"{key}={str(value).lower()}" for key, value in chosen.items()))
-    log.info(f"Memory limit: {format_size(records.monitor.limit_bytes)} (memory.limit={cfg.memory.limit}).")
+    log.info(
+        f"Memory limit: {format_size(records.monitor.limit_bytes)} (memory.limit={cfg.memory.limit})."
+    )
     _warn_of_fallbacks(cfg, records)
     meter = Meter(hardware.device, records.monitor, world)
     return Run(
-        cfg, world, data, loader, plan, total_steps, learner, progress, meter, guard, records, checkpoints
+        cfg,
+        world,
+        data,
+        loader,
+        plan,
+        total_steps,
+        learner,
+        progress,
+        meter,
+        guard,
+        records,
+        checkpoints,
     )
 
 
-def _reserve_float_batch(cfg: Config, normalize: Normalize, loader: Loader, device: torch.device) -> None:
+def _reserve_float_batch(
+    cfg: Config, normalize: Normalize, loader: Loader, device: torch.device
+) -> None:
     sample = tree_leaves(loader.example.data)[0]
     if isinstance(sample, torch.Tensor):
         normalize.reserve(sample.to(device).expand(cfg.loader.batch_size, *sample.shape[1:]))
@@ -122,9 +138,13 @@ def _announce_resume(step: int, planned: int, total: int) -> None:
 
 def _warn_of_fallbacks(cfg: Config, records: Records) -> None:
     if cfg.model.activations not in ("auto", choose_activations(cfg)):
-        log.warning(f"model.activations={cfg.model.activations} is for DenseNets without trainer.compile.")
+        log.warning(
+            f"model.activations={cfg.model.activations} is for DenseNets without trainer.compile."
+        )
     start = records.monitor.stages["start"]
     if start["measure"] != "pss":
-        log.warning(f"This system has no PSS. Memory is {start['measure'].upper()}, which is rougher.")
+        log.warning(
+            f"This system has no PSS. Memory is {start['measure'].upper()}, which is rougher."
+        )
     if cfg.memory.limit != "auto" and start["limit_bytes"] > memory_room()[0]:
         log.warning("memory.limit is more than this machine has, so the guard may not act in time.")

@@ -98,7 +98,9 @@ def joined(device: str) -> Iterator[World]:
     store, rank, _ = next(distributed.rendezvous("env://", timeout=patience))
     # torchrun's store outlives a restart, and still holds the dead ranks' addresses.
     attempt = distributed.PrefixStore(f"try{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
-    distributed.init_process_group(backend, store=attempt, rank=rank, world_size=size, timeout=patience)
+    distributed.init_process_group(
+        backend, store=attempt, rank=rank, world_size=size, timeout=patience
+    )
     try:
         machines = World(rank, (0,) * size).gather(_machine_name())
         yield World(rank, tuple(machines.index(name) for name in machines))

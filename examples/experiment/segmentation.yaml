@@ -1,0 +1,10 @@
+# @package _global_
+data:
+  source: examples.segmentation.open_boxes
+  options: { samples: 256 }
+model:
+  builder: examples.segmentation.build_net
+task:
+  name: examples.segmentation.Segmentation
+optimizer:
+  lr: 0.03

@@ -1,0 +1,106 @@
+"""What a large index costs: in each worker, in the sampler, and while it is built."""
+
+import os
+import time
+import tracemalloc
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import MIB, Options, fresh, private_anonymous, proc_bytes, tree_held
+
+IMAGENET = 1_281_167
+
+
+def entries(kind: str, count: int) -> Iterator[Any]:
+    for n in range(count):
+        if kind == "integers":
+            yield 1000 + n
+        elif kind == "paths":
+            yield f"train/n{n % 1000:08}/n{n % 1000:08}_{n}.JPEG", n % 1000
+        else:
+            yield {"file": f"{n}.jpg", "boxes": [[n + 0.5, 1.5, 2.5, 3.5] for _ in range(n % 4)]}
+
+
+class Reader:
+    """Request k of n reads every n-th entry, so that each worker visits the whole index."""
+
+    def __init__(self, items: Any) -> None:
+        self.items = items
+
+    def __getitem__(self, span: range) -> int:
+        return sum(self.items[n] is not None for n in span)
+
+
+def whole_pass(
+    kind: str, count: int, storage: str, workers: int, method: str
+) -> tuple[float, float]:
+    """MiB: the most private anonymous memory in any worker, and what the tree holds."""
+    from leanloop import PackedList
+    from leanloop.data.workers import Crew, WorkerPool
+
+    items = PackedList(entries(kind, count), storage)
+    with closing(WorkerPool(Reader(items), Crew(workers, 2, method), False, 600)) as pool:
+        assert sum(pool.map(range(k, count, 4 * workers) for k in range(4 * workers))) == count
+        return max(map(private_anonymous, pool.pids)) / MIB, tree_held() / MIB
+
+
+def sampler() -> tuple[float, int]:
+    from leanloop import InfiniteSampler
+
+    tracemalloc.start()
+    began = time.perf_counter()
+    indices = iter(InfiniteSampler(2**40))
+    next(indices)
+    seconds = time.perf_counter() - began
+    sum(islice(indices, 10_000))
+    return seconds, tracemalloc.get_traced_memory()[1]
+
+
+def build(root: Path) -> tuple[float, int]:
+    from leanloop import load_config
+    from leanloop.data.loader import open_data
+
+    cfg = load_config(f"data.root={root}")
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before, began = proc_bytes("self", "status", "VmRSS"), time.perf_counter()
+    open_data(cfg)
+    return time.perf_counter() - began, proc_bytes("self", "status", "VmHWM") - before
+
+
+def run(options: Options) -> None:
+    print(f"Private anonymous MiB in a worker after a pass over {IMAGENET:,} entries:")
+    for kind in ("paths", "dicts"):
+        for storage in ("list", "numpy", "tensor", "mmap"):
+            each, tree = fresh(whole_pass, kind, IMAGENET, storage, 16, "fork")
+            print(
+                f"  {kind}, {storage}, 16 forked: {each:.1f} (the tree holds {tree:,.0f})",
+                flush=True,
+            )
+        for storage in ("numpy", "tensor", "mmap"):
+            tiny, large = (
+                fresh(whole_pass, kind, n, storage, 2, "spawn")[0] for n in (100, IMAGENET)
+            )
+            print(
+                f"  {kind}, {storage}, 2 spawned: {large - tiny:+.1f} over a tiny index", flush=True
+            )
+
+    seconds, size = fresh(sampler)
+    print(
+        f"InfiniteSampler(2**40): first index in {seconds * 1e3:.2f} ms, peak {size / 1024:.0f} KiB"
+    )
+
+    made = 0
+    for count in (100_000, 1_000_000):
+        for n in range(made, count):
+            folder = options.scratch / f"class{n % 10}"
+            if n < 10:
+                folder.mkdir()
+            os.mknod(folder / f"image_{n:08}.jpg")
+        made = count
+        seconds, peak = fresh(build, options.scratch)
+        print(
+            f"Indexing {count:,} files: {seconds:.1f} s, {peak / count:.0f} bytes a file at the peak"
+        )

@@ -1,0 +1,30 @@
+"""The memory log against an outside observer, and what the sampling costs."""
+
+import json
+import time
+
+from benchmarks.harness import MIB, Options, start, tree_held
+
+RUNS = (
+    "data.image_size=128 trainer.max_steps=12 trainer.log_every=1",
+    "data.storage=numpy loader.num_workers=16",
+)
+
+
+def run(options: Options) -> None:
+    for number, overrides in enumerate(RUNS):
+        run_dir = options.scratch / str(number)
+        job, seen = start("train", overrides, run_dir), []
+        while job.poll() is None:
+            seen.append((tree_held(job.pid), time.time()))
+            time.sleep(0.05 if number == 0 else 1)
+        summary = json.loads((run_dir / "summary.json").read_text())
+        rows = map(json.loads, (run_dir / "memory.jsonl").read_text().splitlines())
+        row = next(row for row in rows if row["stage"] == "checkpoint")
+        nearest = min(seen, key=lambda sample: abs(sample[1] - row["time"]))[0]
+        print(
+            f"{overrides}\n  peak {summary['peak_bytes'] / MIB:,.0f} MiB, observer {max(seen)[0] / MIB:,.0f}; "
+            f"held at the first checkpoint {row['held_bytes'] / MIB:,.0f}, observer {nearest / MIB:,.0f}; "
+            f"sampling took {summary['sampling_seconds'] / summary['seconds']:.1%} of {summary['seconds']:.0f} s",
+            flush=True,
+        )

@@ -1,0 +1,107 @@
+"""Real leanloop processes that start at once: each is forked from a server that has torch loaded.
+
+For the smoke test, the fault script and the tests. A forked job shares pages with the server, so
+use a fresh interpreter for any figure about memory.
+"""
+
+import hashlib
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing import forkserver
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+SOURCE = str(Path(__file__).resolve().parents[1] / "src")
+sys.path.insert(0, SOURCE)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [SOURCE, os.environ.get("PYTHONPATH")]))
+
+_CAN_FORK = "forkserver" in multiprocessing.get_all_start_methods()
+_CONTEXT = multiprocessing.get_context("forkserver" if _CAN_FORK else "spawn")
+
+
+class Job:
+    """`leanloop ARGUMENTS...` in a process group of its own."""
+
+    def __init__(self, *arguments: object) -> None:
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        words = [str(argument) for argument in arguments]
+        if _CAN_FORK:
+            _CONTEXT.set_forkserver_preload(
+                ["leanloop.cli", "leanloop.training.run", "matplotlib.figure"]
+            )
+        self._process = _CONTEXT.Process(
+            target=_run, args=(words, self._log.name, dict(os.environ), os.getcwd())
+        )
+        self._process.start()
+        self.pid: int = self._process.pid or 0
+
+    @property
+    def output(self) -> str:
+        return Path(self._log.name).read_text(errors="replace")
+
+    @property
+    def running(self) -> bool:
+        return self._process.is_alive()
+
+    def wait(self, timeout: float = 300) -> int:
+        self._process.join(timeout)
+        if self._process.exitcode is None:
+            self._process.kill()
+            raise TimeoutError(f"The job is still running:\n{self.output}")
+        return self._process.exitcode
+
+    def wait_for(self, condition: Callable[[], Any], timeout: float = 120) -> bool:
+        """False if the job ended first."""
+        deadline = time.monotonic() + timeout
+        while not condition():
+            if not self.running:
+                return False
+            if time.monotonic() > deadline:
+                self._process.kill()
+                raise TimeoutError(f"It never happened:\n{self.output}")
+            time.sleep(0.001)
+        return True
+
+    def signal(self, number: int, group: bool = False) -> None:
+        with suppress(ProcessLookupError):
+            (os.killpg if group else os.kill)(self.pid, number)
+
+    def children(self) -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            return psutil.Process(self.pid).children(recursive=True)
+        return []
+
+
+def weights_digest(run_dir: Path, name: str = "last.pt") -> str:
+    import torch
+
+    digest = hashlib.sha256()
+    for tensor in torch.load(run_dir / "checkpoints" / name, "cpu", weights_only=True)[
+        "model"
+    ].values():
+        digest.update(tensor.numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _run(words: list[str], log: str, environment: dict[str, str], cwd: str) -> None:
+    from leanloop.cli import main
+
+    if hasattr(os, "setsid"):
+        os.setsid()
+    output = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(cwd)
+    # This process came from a fork server, and must be able to start one of its own.
+    forkserver._forkserver.__init__()
+    sys.argv = ["leanloop", *words]
+    sys.exit(main(words))

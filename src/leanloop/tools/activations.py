@@ -1,0 +1,78 @@
+"""How much a model's activations take for each sample, found from shapes alone."""
+
+import copy
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from leanloop.config import Config
+from leanloop.data.normalize import Normalize
+from leanloop.models.build import IMAGENET
+from leanloop.training.task import build_task
+
+TRACED_BATCH = 4096  # so large that the weights' gradients vanish beside it
+
+
+class PeakOfTensors(TorchDispatchMode):
+    """The most bytes alive at once in the tensors that operations create."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.alive = self.peak = 0
+        self._known: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._known.update(_storages((args, kwargs)))
+        result = func(*args, **kwargs or {})
+        for storage in _storages(result):
+            if storage not in self._known:
+                self._known.add(storage)
+                self.alive += storage.nbytes()
+                weakref.finalize(storage, self._freed, storage.nbytes())
+        self.peak = max(self.peak, self.alive)
+        return result
+
+    def _freed(self, size: int) -> None:
+        self.alive -= size
+
+
+def activation_bytes(
+    cfg: Config, model: nn.Module, classes: list[str], example: Any, dtype: torch.dtype
+) -> int:
+    """For each sample: the peak of a training step or of an evaluation, whichever is higher."""
+    try:
+        return _trace(cfg, model, classes, example, dtype, "meta", TRACED_BATCH)
+    except (RuntimeError, NotImplementedError):  # it looks at values, so give it a few real ones
+        small, large = (_trace(cfg, model, classes, example, dtype, "cpu", n) for n in (2, 6))
+        return (6 * large - 2 * small) // 4
+
+
+def _trace(
+    cfg: Config,
+    model: nn.Module,
+    classes: list[str],
+    example: Any,
+    dtype: torch.dtype,
+    device: str,
+    size: int,
+) -> int:
+    normalize = Normalize(IMAGENET["mean"], IMAGENET["std"])
+    batch = tree_map_only(
+        Tensor, lambda t: normalize(t.to(device).repeat(size, *[1] * (t.dim() - 1))), example
+    )
+    # Autocast does not act on the meta device. Casting the whole model comes close.
+    model = copy.deepcopy(model).to(device, dtype)
+    task = build_task(cfg, classes, lambda images: images.to(dtype))
+    with PeakOfTensors() as tensors:
+        task.loss(model, batch).backward()
+        with torch.no_grad():
+            task.totals(model.eval(), batch)
+    return tensors.peak // size
+
+
+def _storages(values: Any) -> list[Any]:
+    return [leaf.untyped_storage() for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]

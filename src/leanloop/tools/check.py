@@ -1,0 +1,211 @@
+"""leanloop check: decode every image of a data set and report what is wrong with it."""
+
+import hashlib
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from tabulate import tabulate
+from torch.utils.data import Dataset
+
+from leanloop.config import Config
+from leanloop.console import log, plain, progress, some
+from leanloop.data.decode import Picture
+from leanloop.data.index import Census, Listing, list_files, take_census
+from leanloop.data.layout import Labelled
+from leanloop.data.order import one_pass
+from leanloop.data.packed import PackedList
+from leanloop.data.seeding import like_a_worker, seed_position
+from leanloop.data.skipped import refuse_many
+from leanloop.data.source import DataWarning, Unreadable
+from leanloop.data.transforms import TrainTransform
+from leanloop.data.workers import WorkerPool, wanted_crew
+from leanloop.errors import Failure, UserError
+from leanloop.files import write_csv, write_json
+from leanloop.overrides import load_config
+from leanloop.tools.pictures import sheet, short
+from leanloop.training.run_dir import choose_run_dir
+
+IMBALANCE = 3  # the ratio of the largest class to the smallest that is worth a warning
+LISTED = 20  # warnings of one kind; samples.csv has them all
+SHEET_TILES = 48
+
+
+class Verdict(NamedTuple):
+    ok: bool
+    note: str
+    size: tuple[int, int] = (0, 0)
+    digest: int = 0
+
+
+def main(overrides: list[str]) -> None:
+    cfg = load_config(*overrides)
+    if cfg.data.source != "folder":
+        raise UserError("check reads image folders. Use data=folder.")
+    out = choose_run_dir(cfg.run_dir, "check")
+    report: dict[str, Any] = {"trainable": False, "error": None, "warnings": []}
+    try:
+        _check(cfg, out, report)
+        report["trainable"] = True
+    except UserError as refusal:
+        report["error"] = str(refusal)
+        raise
+    finally:
+        for warning in report["warnings"]:
+            log.warning(warning)
+        write_json(out / "check.json", report)
+        log.info(f"The details are in {out}")
+    log.info("This folder can be trained on.")
+
+
+def _check(cfg: Config, out: Path, report: dict[str, Any]) -> None:
+    listing = list_files(cfg.data)
+    report["warnings"] = found = listing.warnings
+    census = take_census(listing)
+    verdicts = PackedList(_inspect_all(cfg, listing))
+    prefix = "".join(f"{part}/" for part in listing.base.relative_to(listing.root).parts)
+    files = PackedList(file._replace(path=prefix + file.path) for file, _ in listing.entries())
+    twins, report["duplicates"] = _duplicates(files, verdicts, found)
+
+    def rows() -> Iterator[tuple[str, ...]]:
+        for n, (file, verdict) in enumerate(zip(files, verdicts, strict=True)):
+            notes = "; ".join(filter(None, (verdict.note, twins.get(n))))
+            yield *file, "ok" if verdict.ok else "skipped", notes
+
+    write_csv(out / "samples.csv", ("path", "label", "split", "status", "note"), rows())
+    counts, broken = _count(files, verdicts, census, found)
+    report |= {"classes": census.classes, "counts": counts, "skipped": broken}
+    lines = [[plain(name), *(counts[split][name] for split in counts)] for name in census.classes]
+    log.info(tabulate(lines, ["class", *counts], intfmt=",", disable_numparse=[0]))
+
+    refuse_many(cfg.data, broken / len(files), broken, len(files), "the images")
+    if broken and cfg.data.on_error == "fail":
+        raise UserError(f"{broken} images are unreadable. Mend them, or use data.on_error=skip.")
+    per_class = {name: count for name, count in counts["train"].items() if count}
+    if sum(any(counts[split][name] for split in counts) for name in census.classes) < 2:
+        raise UserError("Fewer than two classes have a readable image. Mend the broken files.")
+    if per_class and max(per_class.values()) >= IMBALANCE * min(per_class.values()):
+        rare, *_, common = sorted(per_class, key=per_class.__getitem__)
+        found.append(
+            f"The classes are imbalanced: {plain(common)} has {per_class[common]:,} training images "
+            f"and {plain(rare)} {per_class[rare]:,}. loader.balanced=true evens that out."
+        )
+    report["sizes"] = _sizes(verdicts)
+    log.info(
+        "Sizes: "
+        + "; ".join(
+            f"{side} {s['min']} to {s['max']}, median {s['median']}"
+            for side, s in report["sizes"].items()
+        )
+    )
+    (out / "contact_sheet.png").write_bytes(_contact_sheet(cfg, listing.root, files, verdicts))
+
+
+@dataclass
+class _Inspector(Dataset[list[Verdict] | Failure]):
+    listing: Listing
+    value_range: list[float] | None
+
+    def __getitem__(self, span: range) -> list[Verdict] | Failure:
+        try:
+            return [self._inspect(f"{self.listing.base}/{self.listing.files[n][0]}") for n in span]
+        except Failure as error:
+            return error
+
+    def _inspect(self, path: str) -> Verdict:
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", DataWarning)
+                picture = Picture(path, self.value_range)
+                picture.decode(shrink=8)  # every byte is still decoded
+        except Unreadable as problem:
+            return Verdict(False, problem.reason)
+        notes = [w.message.note for w in caught if isinstance(w.message, DataWarning)]
+        digest = int.from_bytes(hashlib.sha256(picture.content).digest()[:8]) or 1
+        return Verdict(True, "; ".join(notes), picture.size, digest)
+
+
+def _inspect_all(cfg: Config, listing: Listing) -> Iterator[Verdict]:
+    inspector, total = _Inspector(listing, cfg.data.value_range), len(listing.files)
+    with (
+        closing(
+            WorkerPool(inspector, wanted_crew(cfg.loader, 1), False, cfg.loader.timeout)
+        ) as pool,
+        progress("Decoding", total=total, unit=" images") as bar,
+    ):
+        for verdicts in pool.map(one_pass(total, 16)):
+            if isinstance(verdicts, Failure):
+                raise verdicts
+            yield from verdicts
+            bar.update(len(verdicts))
+
+
+def _duplicates(
+    files: PackedList[Labelled], verdicts: PackedList[Verdict], found: list[str]
+) -> tuple[dict[int, str], list[list[str]]]:
+    """A note for each file that has a twin, and the groups that span classes or splits."""
+    digests = np.fromiter((verdict.digest for verdict in verdicts), np.uint64)
+    values, counts = np.unique(digests, return_counts=True)
+    groups = defaultdict(list)
+    for n in np.flatnonzero(np.isin(digests, values[(counts > 1) & (values > 0)])).tolist():
+        groups[int(digests[n])].append(n)
+    notes, harmful = {}, []
+    for members in groups.values():
+        paths, labels, splits = zip(*(files[n] for n in members), strict=True)
+        notes |= {n: f"identical to {paths[n == members[0]]}" for n in members}
+        faults = ["have conflicting labels"] * (len(set(labels)) > 1)
+        faults += ["leak across splits"] * (len(set(splits)) > 1)
+        if faults:
+            harmful.append(list(paths))
+            if len(harmful) <= LISTED:
+                found.append(f"Identical files {' and '.join(faults)}: {some(paths)}.")
+    if len(harmful) > LISTED:
+        found.append(f"{len(harmful) - LISTED:,} more groups of identical files are in check.json.")
+    return notes, harmful
+
+
+def _count(
+    files: PackedList[Labelled], verdicts: PackedList[Verdict], census: Census, found: list[str]
+) -> tuple[dict[str, Counter[str]], int]:
+    """Readable images by split and class, and how many are broken. Adds a warning for each note."""
+    counts: dict[str, Counter[str]] = {split: Counter() for split in census.counts}
+    noted: Counter[bool] = Counter()
+    for file, verdict in zip(files, verdicts, strict=True):
+        counts[file.split][file.label] += verdict.ok
+        if verdict.note:
+            noted[verdict.ok] += 1
+            if noted[verdict.ok] <= LISTED:
+                found.append(
+                    plain(f"{file.path}{' is skipped' * (not verdict.ok)}: {verdict.note}.")
+                )
+    if more := sum(max(0, count - LISTED) for count in noted.values()):
+        found.append(f"{more:,} more files are skipped or have a note in samples.csv.")
+    return counts, noted[False]
+
+
+def _sizes(verdicts: PackedList[Verdict]) -> dict[str, dict[str, int]]:
+    sizes = np.fromiter((verdict.size for verdict in verdicts if verdict.ok), (np.int32, 2))
+    return {
+        name: {"min": int(sides.min()), "median": int(np.median(sides)), "max": int(sides.max())}
+        for name, sides in (("width", sizes[:, 1]), ("height", sizes[:, 0]))
+    }
+
+
+def _contact_sheet(
+    cfg: Config, root: Path, files: PackedList[Labelled], verdicts: PackedList[Verdict]
+) -> bytes:
+    """Augmented training crops, spread evenly over the sorted files and so over the classes."""
+    usable = np.flatnonzero(
+        [v.ok and f.split == "train" for f, v in zip(files, verdicts, strict=True)]
+    )
+    augment, tiles = TrainTransform(cfg.augment, cfg.data.image_size), []
+    with like_a_worker(), warnings.catch_warnings(action="ignore"):
+        for n in usable[:: max(1, -(-len(usable) // SHEET_TILES))].tolist():
+            picture = Picture(str(root / files[n].path), cfg.data.value_range)
+            tiles.append((augment(picture, seed_position(cfg.seed, n)), short(files[n].label)))
+    return sheet(tiles)

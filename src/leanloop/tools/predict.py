@@ -1,0 +1,110 @@
+"""leanloop predict: label a file, or every image under a folder."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from leanloop.config import Config
+from leanloop.console import log, progress
+from leanloop.data.folder import Index
+from leanloop.data.packed import PackedList
+from leanloop.data.walk import images_under
+from leanloop.errors import UserError
+from leanloop.files import replacing, write_csv
+from leanloop.memory.buffers import OverBudget, allocate
+from leanloop.models.build import head_name
+from leanloop.overrides import load_config
+from leanloop.tools.trained import load_trained
+from leanloop.training.run_dir import choose_run_dir
+
+
+def main(overrides: list[str]) -> None:
+    trained = load_trained(load_config(*overrides))
+    trained.require_classifier("predict")
+    cfg, classes = trained.cfg, trained.classes
+    cfg.data.max_skipped = 1.0  # whatever can be read is worth labelling
+    base, index = _find_images(cfg)
+    out = choose_run_dir(cfg.run_dir, "predict")
+    vectors = _Vectors(cfg, len(index), out / f"{cfg.predict.save}.npy")
+    if cfg.predict.save == "embeddings":  # what goes into the head
+        head = trained.model.get_submodule(head_name(trained.model))
+        head.register_forward_pre_hook(lambda _, inputs: vectors.add(inputs[0].flatten(1)))
+    labelled = 0
+
+    def rows() -> Iterator[tuple[str, str, float]]:
+        nonlocal labelled
+        for batch, logits in trained.logits(
+            trained.files(base, index), out / "predict_skipped.csv"
+        ):
+            if cfg.predict.save == "logits":
+                vectors.add(logits)
+            confidences, labels = (part.tolist() for part in logits.softmax(1).max(1))
+            for n, label, confidence in zip(batch.indices, labels, confidences, strict=True):
+                yield index[n][0], classes[label], round(confidence, 6)
+            labelled += batch.size
+
+    write_csv(out / "predictions.csv", ("path", "label", "confidence"), rows())
+    if not labelled:
+        raise UserError(f"No image under {cfg.data.root} can be read. Mend the files named above.")
+    left_out = f"; {len(index) - labelled:,} unreadable left out" * (labelled < len(index))
+    log.info(f"Labelled {labelled:,} images{left_out}: {out / 'predictions.csv'}")
+    vectors.save()
+
+
+def _find_images(cfg: Config) -> tuple[Path, Index]:
+    if not cfg.data.root:
+        raise UserError("Name a file or a folder to label with data.root=PATH.")
+    root = Path(cfg.data.root)
+    names = (
+        progress("Indexing", images_under(root), unit=" files") if root.is_dir() else [root.name]
+    )
+    index = PackedList(((name, 0) for name in names), cfg.data.storage)
+    if not index:
+        raise UserError(f"{root} holds no images. Change data.root.")
+    return root if root.is_dir() else root.parent, index
+
+
+class _Vectors:
+    """A row for each line of predictions.csv, in one buffer. A list and a final `cat` would need
+    twice the memory, and find that out only at the end."""
+
+    def __init__(self, cfg: Config, most: int, path: Path) -> None:
+        self._memory, self._most, self._path = cfg.memory, most, path
+        self._mapped = path.with_suffix(".mapped")
+        self._buffer: Tensor | None = None
+        self._rows = 0
+
+    def add(self, vectors: Tensor) -> None:
+        if self._buffer is None:
+            self._buffer = self._allocate((self._most, vectors.shape[1]))
+        self._buffer[self._rows : self._rows + len(vectors)] = vectors
+        self._rows += len(vectors)
+
+    def save(self) -> None:
+        if self._buffer is None:
+            return
+        is_complete_file = self._mapped.exists() and self._rows == self._most
+        if not is_complete_file:
+            with replacing(self._path) as file:
+                np.save(file, self._buffer[: self._rows].numpy())
+        self._buffer = None
+        if is_complete_file:
+            self._mapped.replace(self._path)
+        self._mapped.unlink(missing_ok=True)
+        log.info(f"A row for each of them: {self._path}")
+
+    def _allocate(self, shape: tuple[int, int]) -> Tensor:
+        self._mapped.unlink(missing_ok=True)
+        try:
+            return allocate(
+                shape, torch.float32, self._memory.preallocate, limit=self._memory.limit
+            )
+        except OverBudget:
+            log.info(f"{self._path.name} does not fit memory.limit, so it goes to a mapped file.")
+        try:
+            return allocate(shape, torch.float32, path=self._mapped)
+        except OSError as error:
+            raise UserError(f"{error}. Choose a run_dir with more room.") from None

@@ -1,0 +1,146 @@
+"""leanloop report: one self-contained page, from whatever a run has left."""
+
+import base64
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from leanloop.console import log, plain
+from leanloop.errors import UserError
+from leanloop.files import read_json, read_rows, write_text
+from leanloop.memory.findings import PARTS, Finding, Sample, growth, parts_of, starvation
+from leanloop.memory.rows import Row, added_parts, stage_table
+from leanloop.memory.sizes import MIB, format_size
+from leanloop.overrides import load_config
+from leanloop.tools.pictures import COLOURS, figure, png
+
+_SETUP = ("start", "index", "model", "workers", "buffers", "first_batch", "forward", "backward")
+
+
+def main(overrides: list[str]) -> None:
+    run_dir = load_config(*overrides).run_dir
+    if not run_dir or not any(
+        Path(run_dir, n).exists() for n in ("memory.jsonl", "evaluation.json")
+    ):
+        raise UserError("report needs run_dir=RUN, a directory with a memory.jsonl.")
+    write_report(Path(run_dir))
+
+
+def write_report(folder: Path) -> None:
+    memory = [row for row in read_rows(folder / "memory.jsonl") if row["rank"] == 0]
+    metrics = list(read_rows(folder / "metrics.jsonl"))
+    summary = read_json(folder / "summary.json")
+    pictures = {"memory": memory_plot(memory)} if memory else {}
+    if metrics:
+        pictures["metrics"] = _metrics_plot(metrics)
+    settings = ""
+    with suppress(OSError):
+        settings = (folder / "config.yaml").read_text("utf-8")
+    for name in ("confusion", "mistakes"):
+        with suppress(OSError):
+            pictures[name] = (folder / f"{name}.png").read_bytes()
+
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"size": format_size, "plain": plain}
+    template = environment.from_string(
+        Path(__file__).with_name("report.html.jinja").read_text("utf-8")
+    )
+    page = template.render(
+        name=folder.name,
+        summary=summary,
+        last=memory[-1] if memory else None,
+        peak=summary.get("peak_bytes") or max((row["peak_bytes"] for row in memory), default=0),
+        findings=summary["findings"] if summary else _findings(memory, metrics),
+        stages=stage_table(memory, "html"),  # tabulate escapes its cells
+        evaluation=read_json(folder / "evaluation.json"),
+        settings=settings,
+        pictures={name: base64.b64encode(content).decode() for name, content in pictures.items()},
+    )
+    write_text(folder / "report.html", page)
+    log.info(f"Report: {folder / 'report.html'}")
+
+
+def _findings(memory: Sequence[Row], metrics: Sequence[Row]) -> list[Finding]:
+    """For a run that was killed before it could write its own."""
+    if not memory:
+        return []
+    restart = max((n for n, row in enumerate(memory) if row["stage"] == "start"), default=0)
+    history = [
+        Sample(row["time"], parts_of(row)) for row in memory[restart:] if row["stage"] == "train"
+    ]
+    last = memory[-1]
+    room = dict.fromkeys(PARTS, last["limit_bytes"] - last["held_bytes"])
+    room["open_files"] = 1024 - last["open_files"]  # the usual limit; the run's is not on record
+    speeds = [row for row in metrics if row["split"] == "train"][1:]
+    elapsed = history[-1].seconds - history[0].seconds if history else 0
+    waited = elapsed * sum(row["data_wait"] for row in speeds) / max(1, len(speeds))
+    return growth(history, room, last["held_bytes"]) + starvation(waited, elapsed)
+
+
+def memory_plot(rows: Sequence[Row]) -> bytes:
+    """Setting up takes seconds and training hours, so each gets a panel of its own."""
+    seconds = [0.0]
+    for before, row in pairwise(rows):  # without the pauses between starts
+        seconds.append(seconds[-1] + (row["time"] - before["time"]) * (row["stage"] != "start"))
+    drawing = figure(10, 3.8)
+    opening, whole = drawing.subplots(1, 2, sharey=True, width_ratios=(2, 3))
+    count = next((n + 1 for n, row in enumerate(rows) if row["stage"] not in _SETUP), len(rows))
+    _stack(opening, range(count), rows[:count])
+    opening.set_xticks(
+        range(count), [row["stage"] for row in rows[:count]], rotation=40, ha="right"
+    )
+    opening.set(ylabel="held MiB", title="Up to the first step")
+    _stack(whole, seconds, rows)
+    whole.set(xlabel="seconds", title="The whole run")
+    for stage, marker in (("validation", "v"), ("checkpoint", "|"), ("start", ">")):
+        times = [time for time, row in zip(seconds, rows, strict=True) if row["stage"] == stage]
+        whole.plot(times, [0] * len(times), marker, color="black", label=stage, clip_on=False)
+
+    limit, peak = rows[-1]["limit_bytes"], max(row["peak_bytes"] for row in rows)
+    visible = limit < 2 * peak  # a distant limit would flatten the rest
+    label = f"limit, {format_size(limit)}" + " (off the chart)" * (not visible)
+    whole.axhline(limit / MIB, color="firebrick", linestyle="--", label=label)
+    whole.set_ylim(0, 1.1 * max(peak, limit * visible) / MIB)
+    drawing.legend(*whole.get_legend_handles_labels(), loc="outside lower center", ncols=8)
+    return png(drawing)
+
+
+def _stack(axes: Any, x: Sequence[float], rows: Sequence[Row]) -> None:
+    parts = [added_parts(row) for row in rows]
+    layers = [[part[name] / MIB for part in parts] for name in parts[0]]
+    axes.stackplot(x, layers, labels=list(parts[0]), colors=COLOURS, alpha=0.85)
+    peaks = [row["peak_bytes"] / MIB for row in rows]
+    axes.step(x, peaks, where="pre", color="black", linewidth=0.8, label="peak")
+    axes.margins(x=0)
+
+
+def _metrics_plot(rows: Sequence[Row]) -> bytes:
+    scores = {key for row in rows if row["split"] == "val" for key in row}
+    scores -= {"step", "split", "loss", "samples", "skipped"}
+    keys = ["loss", *sorted(scores), "samples_per_second", "data_wait"]
+    drawing = figure(10, 2.7)
+    for axes, key in zip(drawing.subplots(1, len(keys)), keys, strict=True):
+        for split, style, colour in zip(
+            ("train", "val", "test"), ("-", "o-", "s"), COLOURS, strict=False
+        ):
+            points = [
+                (r["step"], r[key]) for r in rows if r["split"] == split and r.get(key) is not None
+            ]
+            if points:
+                axes.plot(
+                    *zip(*points, strict=True),
+                    style if points[1:] else "o",
+                    color=colour,
+                    label=split,
+                    markersize=3,
+                )
+        axes.set(title=key.replace("_", " "), xlabel="step")
+        if key not in scores:
+            axes.set_ylim(0, 1 if key == "data_wait" else None)
+        if key in ("loss", *scores) and axes.lines:
+            axes.legend()
+    return png(drawing)

@@ -1,0 +1,103 @@
+"""A checkpoint as a model that is ready to use. Nothing that the file names is ever imported."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from leanloop.config import Config
+from leanloop.console import progress
+from leanloop.data.batch import Batch
+from leanloop.data.folder import ImageFiles, Index
+from leanloop.data.loader import Loader
+from leanloop.data.normalize import Normalize
+from leanloop.data.order import one_pass
+from leanloop.data.source import Data, Source
+from leanloop.errors import UserError
+from leanloop.memory.allocator import reuse_freed_memory
+from leanloop.models.build import BUILDERS, build_model, without_initial_weights
+from leanloop.models.weights import checkpoint_in
+from leanloop.training.checkpoints import Checkpoint, read_checkpoint
+from leanloop.training.hardware import set_up_hardware
+
+# timm options that would make it read a file or a URL.
+_LOADING_OPTIONS = ("pretrained", "checkpoint_path", "cache_dir")
+
+
+@dataclass
+class Trained:
+    cfg: Config  # the caller's, with the checkpoint's architecture and preprocessing
+    path: Path
+    saved: Checkpoint
+    model: nn.Module
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self.saved["classes"])
+
+    def require_classifier(self, verb: str) -> None:
+        if self.saved["training"]["settings"]["task.name"] != "classification":
+            raise UserError(
+                f"{verb} is for classifiers, and {self.path} was trained for another task."
+            )
+
+    def files(self, base: Path, index: Index) -> ImageFiles:
+        data = self.cfg.data
+        return ImageFiles(
+            str(base), index, data.image_size, self.cfg.augment.eval_crop, data.value_range
+        )
+
+    def logits(
+        self, source: Source, skipped_list: Path, split: str = "test"
+    ) -> Iterator[tuple[Batch, Tensor]]:
+        """Each batch with the model's answers, on the CPU."""
+        cfg, preprocessing = self.cfg, self.saved["preprocessing"]
+        hardware = set_up_hardware(cfg.trainer)
+        normalize = Normalize(
+            preprocessing["mean"], preprocessing["std"], cfg.memory.preallocate, cfg.memory.limit
+        )
+        spans = one_pass(len(source), cfg.loader.batch_size)
+        skipped_list.unlink(missing_ok=True)
+        data = Data({split: source}, self.classes)
+        with (
+            closing(Loader(cfg, data, hardware.device, skipped_list=skipped_list)) as loader,
+            progress("Reading", total=len(source), unit=" images") as bar,
+        ):
+            reuse_freed_memory(cfg.memory.keep_freed)
+            model = self.model.to(hardware.device)
+            for batch in loader.batches(split, spans):
+                if batch.size:
+                    with torch.no_grad(), hardware.autocast():
+                        logits = model(normalize(batch.to(hardware.device)[0]))
+                    yield batch, logits.float().cpu()
+                bar.update(batch.size + len(batch.skipped))
+
+
+def load_trained(cfg: Config) -> Trained:
+    if not cfg.checkpoint:
+        raise UserError("Name the weights with checkpoint=RUN or checkpoint=FILE.")
+    path = checkpoint_in(cfg.checkpoint)
+    saved = read_checkpoint(path)
+    architecture: dict[str, Any] = saved["architecture"]
+    if (builder := architecture["builder"]) not in (*BUILDERS, cfg.model.builder):
+        raise UserError(
+            f"{path} was built by your own code. To run it, add model.builder={builder}."
+        )
+    options = {
+        k: v for k, v in architecture["options"].items() if not k.startswith(_LOADING_OPTIONS)
+    }
+
+    cfg = without_initial_weights(cfg)
+    cfg.model = cfg.model.model_copy(
+        update=architecture | {"options": options, "activations": "standard"}
+    )
+    cfg.data.image_size = saved["preprocessing"]["image_size"]
+    cfg.data.value_range = cfg.data.value_range or saved["preprocessing"]["value_range"]
+    cfg.augment.eval_crop = saved["preprocessing"]["eval_crop"]
+    model = build_model(cfg, len(saved["classes"]))
+    model.load_state_dict(saved["model"])
+    return Trained(cfg, path, saved, model.eval())

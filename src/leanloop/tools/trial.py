@@ -1,0 +1,119 @@
+"""One combination of `leanloop compare`, run in a process of its own."""
+
+import hashlib
+import sys
+import time
+from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves
+
+from leanloop.config import Config
+from leanloop.data.folder import ImageFiles, Index, open_folder
+from leanloop.data.loader import Loader, open_data, plan_steps
+from leanloop.data.order import Shuffled, one_pass
+from leanloop.data.source import Data, Machine
+from leanloop.errors import Stop
+from leanloop.files import write_json
+from leanloop.memory.monitor import MemoryMonitor
+from leanloop.overrides import load_config
+from leanloop.tools.rehearsal import bytes_per_worker, rehearsal, take_steps
+
+WARM_UP_STEPS = 2
+ENTRIES_A_VISIT = 1000
+
+
+@dataclass
+class IndexWalk:
+    """Reads each index entry once, in shuffled order, as an epoch would, but decodes nothing."""
+
+    index: Index
+    fingerprint: str = ""
+
+    def __len__(self) -> int:
+        return -(-len(self.index) // ENTRIES_A_VISIT)
+
+    def load(self, index: int, rng: np.random.Generator) -> int:
+        positions = range(len(self.index))[index * ENTRIES_A_VISIT :][:ENTRIES_A_VISIT]
+        return sum(len(self.index[n][0]) for n in map(Shuffled(len(self.index), 0), positions))
+
+
+def open_walkable(cfg: Config, machine: Machine) -> Data:
+    data = open_folder(cfg, machine)
+    train = data.splits["train"]
+    assert isinstance(train, ImageFiles)
+    data.splits = {**data.splits, "index": IndexWalk(train.index)}
+    return data
+
+
+def run_trial(cfg: Config) -> dict[str, Any]:
+    steps = cfg.trainer.max_steps or cfg.compare.steps
+    cfg.trainer.max_steps, cfg.trainer.tensorboard = WARM_UP_STEPS + steps, False
+    if cfg.data.repeat_to and cfg.data.source == "folder":
+        cfg.data.source = "leanloop.tools.trial.open_walkable"
+    return _loader_alone(cfg, steps) if cfg.compare.loader_only else _with_model(cfg, steps)
+
+
+def _with_model(cfg: Config, steps: int) -> dict[str, Any]:
+    with rehearsal(cfg) as run:
+        take_steps(run, WARM_UP_STEPS)
+        run.meter.restart()
+        take_steps(run, steps)
+        speed = run.meter.read()["samples_per_second"]
+        result = _digest(run.learner.model.state_dict().values())
+        return _figures(run.data, run.loader, run.records.monitor, speed, result)
+
+
+def _loader_alone(cfg: Config, steps: int) -> dict[str, Any]:
+    with MemoryMonitor() as monitor:
+        data = open_data(cfg)
+        plan = plan_steps(cfg, data)
+        with closing(Loader(cfg, data)) as loader:
+            # Every worker has started and delivered before the clock does.
+            warm = max(WARM_UP_STEPS, loader.crew.workers)
+            digests = [
+                _digest(tree_leaves(b.data))
+                for b in loader.batches("train", plan.batches(range(warm)))
+            ]
+            began = time.perf_counter()
+            samples = sum(
+                b.size for b in loader.batches("train", plan.batches(range(warm, warm + steps)))
+            )
+            speed = samples / (time.perf_counter() - began)
+            return _figures(data, loader, monitor, speed, "".join(digests[:WARM_UP_STEPS]))
+
+
+def _figures(
+    data: Data, loader: Loader, monitor: MemoryMonitor, speed: float, result: str
+) -> dict[str, Any]:
+    if "index" in data.splits:
+        for _ in loader.batches("index", one_pass(len(data.splits["index"]), 1)):
+            pass
+    return {
+        "steady_bytes": monitor.mark("end")["held_bytes"],
+        "peak_bytes": monitor.peak_bytes,
+        "worker_bytes": bytes_per_worker(loader),
+        "samples_per_second": speed,
+        "result": result,
+    }
+
+
+def _digest(tensors: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        if isinstance(tensor, torch.Tensor):
+            digest.update(tensor.cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
+if __name__ == "__main__":
+    try:
+        figures = run_trial(load_config(*sys.argv[2:]))
+    except (Stop, MemoryError) as error:
+        figures = {"error": str(error)}
+    write_json(Path(sys.argv[1]), figures)

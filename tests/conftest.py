@@ -1,0 +1,38 @@
+import os
+from pathlib import Path
+
+# Before torch is imported. Two processes whose threads spin for the same cores crawl.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    [str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")]
+).rstrip(os.pathsep)
+
+import pytest
+from hypothesis import settings
+from running import make_photos, train
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Three classes: 45 to train on, of which one is broken; 15 val; 9 test."""
+    return make_photos(tmp_path_factory.mktemp("photos"))
+
+
+@pytest.fixture(scope="session")
+def reference(photos, tmp_path_factory):
+    """An unbroken run. Copy it before changing it."""
+    return train(photos, tmp_path_factory.mktemp("reference"), "trainer.report=true")

@@ -1,0 +1,195 @@
+import errno
+import io
+import os
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image, PngImagePlugin
+
+from leanloop import read_image
+from leanloop.data import decode
+from leanloop.data.source import DataWarning, Unreadable
+from leanloop.errors import Failure
+
+ROWS, COLUMNS = np.mgrid[:40, :56]
+PICTURE = np.dstack([20 + 4 * COLUMNS, 30 + 5 * ROWS, 200 - ROWS - COLUMNS]).astype(np.uint8)
+GREY = PICTURE[..., 0]
+FORMATS = ["JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF", "JPEG2000", "GIF"]
+
+
+def encoded(pixels, kind, **options):
+    image = pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **({} if kind == "TIFF" else {"quality": 95}) | options)
+    return buffer.getvalue()
+
+
+def png(width, height, depth, colour_type, rows, *chunks):
+    header = struct.pack(">2I5B", width, height, depth, colour_type, 0, 0, 0)
+    parts = [(b"IHDR", header), *chunks, (b"IDAT", zlib.compress(rows)), (b"IEND", b"")]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        len(body).to_bytes(4) + tag + body + zlib.crc32(tag + body).to_bytes(4)
+        for tag, body in parts
+    )
+
+
+def read(content, **options):
+    with open("file.dat", "wb") as file:
+        file.write(content)
+    return read_image("file.dat", **options)
+
+
+def assert_close(pixels, expected, within=3):
+    expected = np.dstack([expected] * 3) if expected.ndim == 2 else expected
+    assert (pixels.dtype, pixels.shape) == (np.uint8, expected.shape)
+    assert np.abs(pixels.astype(int) - expected).mean() <= within
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_formats_go_by_content(kind):
+    content = encoded(PICTURE, kind)
+    assert decode.SIGNATURE.match(content)
+    assert_close(read(content), PICTURE, 5 if kind == "GIF" else 3)
+
+
+def test_heic_with_and_without_its_extra(monkeypatch):
+    pytest.importorskip("pillow_heif").register_heif_opener()
+    content = encoded(PICTURE, "HEIF")
+    assert_close(read(content), PICTURE)
+    monkeypatch.setattr(decode, "_formats", lambda: ("JPEG", "AVIF"))
+    with pytest.raises(Unreadable, match="heic extra"):
+        read(content)
+
+
+def test_jpeg_variants():
+    whole = encoded(PICTURE, "JPEG")
+    scan = whole.index(b"\xff\xda")
+    assert_close(read(encoded(PICTURE, "JPEG", progressive=True)), PICTURE)
+    assert_close(read(encoded(GREY, "JPEG")), GREY)
+    assert_close(read(encoded(Image.fromarray(PICTURE).convert("CMYK"), "JPEG")), PICTURE)
+    assert_close(read(whole + b"a motion photo's video"), PICTURE)
+    assert_close(read(whole[:scan] + b"\0\0\0" + whole[scan:]), PICTURE)  # stray bytes
+    assert_close(read(whole[:-2]), PICTURE)  # every pixel, but no end marker
+    pair = encoded(PICTURE, "MPO", save_all=True, append_images=[Image.fromarray(~PICTURE)])
+    assert_close(read(pair), PICTURE)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP", "AVIF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_turns_it_upright_once(kind, orientation):
+    flipped = PICTURE[:, ::-1] if orientation in (2, 4, 5, 7) else PICTURE
+    stored = np.rot90(flipped, {1: 0, 2: 0, 3: 2, 4: 2, 5: 1, 6: 1, 7: 3, 8: 3}[orientation])
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    assert_close(read(encoded(stored.copy(), kind, exif=exif)), PICTURE)
+    picture = decode.Picture("file.dat")
+    assert picture.size == (40, 56)
+    assert picture.decode(shrink=2)[0].shape == (20, 28, 3)
+
+
+def test_transparency_is_on_white():
+    alpha = (COLUMNS * 4).astype(np.uint8)[..., None]
+    expected = PICTURE * (alpha / 255) + (255 - alpha)
+    assert_close(read(encoded(np.dstack([PICTURE, alpha]), "PNG")), expected, 0.5)
+    two_greys = png(2, 1, 4, 0, b"\0\x35", (b"tRNS", b"\0\3"))
+    assert read(two_greys)[0, :, 0].tolist() == [255, 85]
+    nearly_equal = b"\0" + struct.pack(">6H", 0x8000, 0, 0, 0x8001, 0, 0)
+    keyed = png(2, 1, 16, 2, nearly_equal, (b"tRNS", struct.pack(">3H", 0x8000, 0, 0)))
+    assert read(keyed)[0].tolist() == [[255, 255, 255], [128, 0, 0]]
+
+
+def test_deep_pixels_are_scaled_not_clipped():
+    for kind in ("PNG", "TIFF"):
+        assert_close(read(encoded(GREY.astype(np.uint16) * 257, kind)), GREY, 0)
+    assert_close(read(encoded(GREY.astype(np.float32) / 255, "TIFF")), GREY, 0)
+    with pytest.warns(DataWarning, match="outside 0 to 1"):
+        assert_close(read(encoded(GREY.astype(np.float32), "TIFF")), GREY * (255 / GREY.max()), 0.5)
+
+
+@pytest.mark.parametrize(("pixels", "colour_type"), [(GREY, 0), (PICTURE, 2)])
+def test_twelve_bits_in_sixteen(pixels, colour_type):
+    rows = b"".join(b"\0" + (row.astype(int) * 16).astype(">u2").tobytes() for row in pixels)
+    content = png(56, 40, 16, colour_type, rows)
+    with pytest.warns(DataWarning, match="data.value_range"):
+        read(content)
+    assert_close(read(content, value_range=(0, 4080)), pixels, 0)
+
+
+def test_long_metadata_and_pages():
+    info = PngImagePlugin.PngInfo()
+    info.add_text("history", "x" * 3_000_000, zip=True)
+    limit = PngImagePlugin.MAX_TEXT_CHUNK
+    assert_close(read(encoded(PICTURE, "PNG", pnginfo=info)), PICTURE, 0)
+    assert limit == PngImagePlugin.MAX_TEXT_CHUNK
+    with pytest.warns(DataWarning, match="first of several pages"):
+        read(encoded(PICTURE, "TIFF", save_all=True, append_images=[Image.fromarray(GREY)]))
+
+
+JPEG = encoded(PICTURE, "JPEG")
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (b"", "empty"),
+        (b"\n<!DOCTYPE html>", "web page"),
+        (JPEG[:-100], "cut short"),
+        (JPEG[:-100] + b"\xff\xd9", "cut short"),
+        (encoded(PICTURE, "PNG")[:-50], "cut short"),
+        (png(60000, 60000, 8, 0, b"\0"), "268 megapixels"),
+        (encoded(PICTURE, "EPS"), "supported"),
+        (encoded(PICTURE, "PPM"), "supported"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_broken_files_are_refused_with_the_reason(content, reason):
+    with pytest.raises(Unreadable, match=reason):
+        read(content)
+
+
+def test_links_pipes_and_huge_files():
+    os.symlink("gone", "link")
+    os.mkfifo("pipe")
+    with open("huge", "wb") as file:
+        file.truncate(2**31)
+    for name, reason in (("link", "link to nothing"), ("pipe", "regular"), ("huge", "1 GiB")):
+        with pytest.raises(Unreadable, match=reason):
+            read_image(name)
+
+
+@pytest.mark.parametrize("failures", [2, 99])
+def test_an_io_error_is_retried_and_never_blamed_on_the_image(monkeypatch, failures):
+    errors = [OSError(errno.EIO, "Input/output error")] * failures
+
+    def failing_disk(*arguments, **options):
+        if errors:
+            raise errors.pop()
+        return open(*arguments, **options)
+
+    monkeypatch.setattr(decode, "open", failing_disk, raising=False)
+    monkeypatch.setattr(decode, "RETRY_SECONDS", (0, 0, 0))
+    if failures == 2:
+        assert_close(read(JPEG), PICTURE)
+    else:
+        with pytest.raises(Failure, match="keeps failing"):
+            read(JPEG)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", FORMATS)
+@settings(max_examples=30)
+@given(data=st.data())
+def test_damage_gives_pixels_or_unreadable(kind, data):
+    content = bytearray(encoded(PICTURE[:16, :16], kind))
+    for _ in range(data.draw(st.integers(1, 5))):
+        content[data.draw(st.integers(0, len(content) - 1))] = data.draw(st.integers(0, 255))
+    try:
+        pixels = read(bytes(content[: data.draw(st.none() | st.integers(0, len(content)))]))
+    except Unreadable as problem:
+        assert problem.reason
+    else:
+        assert (pixels.dtype, pixels.shape[2]) == (np.uint8, 3)

@@ -1,0 +1,164 @@
+import logging
+import os
+import shutil
+from contextlib import closing
+from itertools import islice
+
+import psutil
+import pytest
+import torch
+from running import put_image, settings, snapshot
+
+from leanloop import load_config, open_batches
+from leanloop.data import folder
+from leanloop.data.loader import Loader, open_data
+from leanloop.data.order import one_pass
+
+
+def images(root, split, *overrides):
+    with open_batches(load_config(*settings(root, *overrides)), split) as batches:
+        return torch.cat([batch[0] for batch in list(batches)])
+
+
+@pytest.fixture
+def own_photos(photos, tmp_path):
+    return shutil.copytree(photos, tmp_path / "photos")
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """The files that this process decodes."""
+    paths = []
+
+    class Counted(folder.Picture):
+        def __init__(self, path, *arguments):
+            super().__init__(path, *arguments)
+            paths.append(path)
+
+    monkeypatch.setattr(folder, "Picture", Counted)
+    return paths
+
+
+def test_an_epoch_leaves_out_the_broken_file_and_ends_its_workers(photos, caplog):
+    before = psutil.Process().children()
+    with open_batches(load_config(*settings(photos)), "train") as batches:
+        kept = list(batches)
+    assert torch.cat([labels for _, labels in kept]).bincount().tolist() == [15, 15, 14]
+    assert kept[0][0].shape[1:] == (3, 16, 16)
+    assert not any(tensor.is_shared() for batch in kept for tensor in batch)
+    assert len({batch[0].data_ptr() for batch in kept}) == len(kept)
+    assert caplog.text.count("red/3.jpg") == 1
+    assert psutil.Process().children() == before
+
+
+def test_infinite_sampling_keeps_its_workers_and_replays_nothing(photos):
+    with open_batches(load_config(*settings(photos, "loader.sampling=infinite"))) as batches:
+        workers = psutil.Process().children()
+        sums = [float(batch[0].sum()) for batch in islice(batches, 30)]
+        assert psutil.Process().children() == workers
+    assert len(set(sums)) == 30
+
+
+def test_sample_code_runs_on_one_thread_without_workers(photos):
+    torch.set_num_threads(2)
+    try:
+        alone = images(photos, "train", "loader.num_workers=0")
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(1)
+    assert torch.equal(alone, images(photos, "train", "loader.num_workers=3"))
+
+
+def test_too_many_broken_files_stop_it(own_photos):
+    with pytest.raises(ValueError, match=r"red/3\.jpg.*data\.on_error"):
+        images(own_photos, "train", "data.on_error=fail")
+    for file in own_photos.glob("train/[bg]*/*.jpg"):
+        file.write_bytes(b"")
+    with pytest.raises(ValueError, match=r"data\.max_skipped"):
+        images(own_photos, "train")
+
+
+def test_both_caches_hold_the_same_pixels(photos):
+    ram = images(photos, "train", "data.cache=ram", "memory.preallocate=none")
+    assert torch.equal(ram, images(photos, "train", "data.cache=disk", "data.cache_dir=cache"))
+    assert (ram - images(photos, "train")).abs().mean() < 0.1
+    assert torch.equal(images(photos, "val", "data.cache=ram"), images(photos, "val"))
+
+
+def test_the_ram_cache_is_filled_once_for_all_workers(own_photos):
+    cfg = load_config(*settings(own_photos, "data.cache=ram", "loader.num_workers=2"))
+    with closing(Loader(cfg, open_data(cfg))) as loader:
+        assert sum(batch.size for batch in loader.batches("val", one_pass(15, 1))) == 15
+        shutil.rmtree(own_photos)
+        assert sum(batch.size for batch in loader.batches("val", one_pass(15, 4))) == 15
+
+
+def test_the_disk_cache_is_reused_and_mends_itself(own_photos, tmp_path, decoded):
+    def cached():
+        decoded.clear()
+        return images(
+            own_photos, "val", "data.cache=disk", "data.cache_dir=cache", "loader.num_workers=0"
+        )
+
+    before, first = snapshot(own_photos), cached()
+    assert torch.equal(cached(), first)
+    assert not decoded
+    assert snapshot(own_photos) == before
+
+    changed = put_image(own_photos / "val/blue/0.jpg", (255, 255, 255))
+    assert not torch.equal(cached()[0], first[0])
+    assert decoded == [str(changed)]
+
+    for file in (tmp_path / "cache").glob("*.bin"):  # as after a power cut
+        with file.open("r+b") as torn:
+            torn.seek(1000)
+            torn.write(os.urandom(2000))
+    assert torch.equal(cached()[1:], first[1:])
+
+    put_image(own_photos / "val/blue/new.jpg")
+    assert len(cached()) == 16
+    assert len(list((tmp_path / "cache").glob("*.bin"))) == 3
+
+
+def test_a_cache_is_refused_inside_the_data_or_over_budget(own_photos):
+    with pytest.raises(ValueError, match=r"data\.cache_dir"):
+        images(own_photos, "val", "data.cache=disk", f"data.cache_dir={own_photos}/cache")
+    assert not (own_photos / "cache").exists()
+    with pytest.raises(MemoryError, match=r"data\.cache=disk"):
+        images(own_photos, "val", "data.cache=ram", "data.image_size=4000", "memory.limit=2GiB")
+
+
+@pytest.mark.parametrize(("storage", "warned"), [("list", True), ("numpy", False), ("mmap", False)])
+def test_a_costly_index_is_warned_of(photos, caplog, storage, warned):
+    cfg = load_config(
+        *settings(
+            photos, f"data.storage={storage}", "data.repeat_to=100000", "loader.num_workers=6"
+        )
+    )
+    with open_batches(cfg):
+        assert ("data.storage=mmap" in caplog.text) == warned
+
+
+@pytest.mark.parametrize("fails_at", [0, 3])
+def test_failed_pinning_costs_one_line_and_no_batch(photos, monkeypatch, caplog, fails_at):
+    calls = []
+
+    def pin(tensor):
+        calls.append(tensor)
+        if len(calls) > fails_at:
+            raise RuntimeError("CUDA error: out of memory\nand much advice")
+        return tensor
+
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)
+    cfg = load_config(*settings(photos, "loader.pin_memory=true"))
+    with closing(Loader(cfg, open_data(cfg), torch.device("cuda"))) as loader:
+        indices = [n for batch in loader.batches("val", one_pass(15, 2)) for n in batch.indices]
+    assert indices == list(range(15))
+    assert len(calls) == fails_at + 1
+    assert [r.levelno for r in caplog.records if "pin_memory=false" in r.message] == [
+        logging.WARNING
+    ]

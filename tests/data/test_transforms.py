@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torchvision import transforms
+
+from leanloop import load_config
+from leanloop.data.decode import Picture
+from leanloop.data.normalize import Normalize
+from leanloop.data.transforms import TrainTransform, center_crop
+
+
+def textured(name, height, width):
+    coarse = np.random.default_rng(0).integers(
+        0, 256, (height // 24 + 2, width // 24 + 2, 3), np.uint8
+    )
+    Image.fromarray(coarse).resize((width, height)).save(name, quality=95)
+    return name
+
+
+@pytest.mark.parametrize(
+    ("name", "height", "width", "within"),
+    [
+        ("a.jpg", 384, 512, 1),
+        ("a.jpg", 333, 251, 1),
+        ("a.png", 30, 40, 1),
+        ("a.png", 20, 900, 1),
+        ("a.jpg", 1501, 2003, 2),
+        ("a.png", 803, 1001, 2),
+    ],
+)
+def test_evaluation_pixels_match_torchvision(name, height, width, within):
+    path = textured(name, height, width)
+    expected = transforms.CenterCrop(224)(transforms.Resize(256)(Image.open(path)))
+    ours = center_crop(Picture(path), 224, 0.875).numpy()
+    assert np.abs(ours.astype(int) - np.asarray(expected)).mean() <= within
+
+
+def test_a_reduced_decode_takes_the_same_crop_and_is_never_enlarged():
+    class Watched(Picture):
+        def decode(self, shrink):
+            pixels, self.factor = super().decode(shrink if self.may_shrink else 1)
+            assert self.factor <= shrink
+            return pixels, self.factor
+
+    picture, augment = (
+        Watched(textured("a.jpg", 1200, 1600)),
+        TrainTransform(load_config().augment, 128),
+    )
+    crops = []
+    for picture.may_shrink in (False, True):
+        crops.append(augment(picture, np.random.default_rng(0)).float())
+    assert picture.factor > 1
+    assert np.corrcoef(crops[0].flatten(), crops[1].flatten())[0, 1] > 0.95
+
+
+@pytest.mark.parametrize("size", [(1, 1), (1, 3000), (3000, 2)])
+def test_extreme_shapes(size):
+    Image.new("RGB", size, (9, 99, 199)).save("a.png")
+    augment = TrainTransform(load_config().augment, 32)
+    for crop in (
+        augment(Picture("a.png"), np.random.default_rng(0)),
+        center_crop(Picture("a.png"), 32, 0.875),
+    ):
+        assert torch.equal(crop, torch.tensor([9, 99, 199], dtype=torch.uint8).expand(32, 32, 3))
+
+
+def test_own_transforms_come_from_the_config():
+    def apply(transform):
+        cfg = load_config(f"augment.transforms=[{{_target_:torchvision.transforms.{transform}}}]")
+        return TrainTransform(cfg.augment, 8)(Picture("a.png"), np.random.default_rng(0))
+
+    Image.new("RGB", (8, 8), (10, 20, 30)).save("a.png")
+    assert apply("v2.RandomInvert,p:1.0")[0, 0].tolist() == [245, 235, 225]
+    with pytest.raises(ValueError, match="uint8"):
+        apply("v2.Grayscale")
+    with pytest.raises(ValueError, match="cannot build"):
+        apply("v2.Nothing")
+
+
+@pytest.mark.parametrize("preallocate", ["zeros", "empty", "none"])
+def test_normalize_matches_torchvision_and_reuses_its_buffer(preallocate):
+    images = torch.randint(0, 256, (5, 6, 7, 3), dtype=torch.uint8)
+    statistics = [0.4, 0.5, 0.6], [0.2, 0.3, 0.1]
+    normalize = Normalize(*statistics, preallocate)
+    first = normalize(images)
+    torch.testing.assert_close(
+        first, transforms.Normalize(*statistics)(images.permute(0, 3, 1, 2) / 255)
+    )
+    assert (normalize(images[:2]).data_ptr() == first.data_ptr()) == (preallocate != "none")

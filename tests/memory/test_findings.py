@@ -1,0 +1,33 @@
+import math
+
+import pytest
+
+from leanloop.memory.findings import PARTS, Sample, growth
+
+MIB = 2**20
+
+
+def findings(part, curve):
+    history = [Sample(t, dict.fromkeys(PARTS, 0) | {part: int(curve(t) * MIB)}) for t in range(100)]
+    return growth(history, dict.fromkeys(PARTS, 600 * MIB), 500 * MIB)
+
+
+@pytest.mark.parametrize("part", ["main", "workers", "shared", "device"])
+def test_steady_growth_is_found_under_the_steps_swings(part):
+    (finding,) = findings(part, lambda t: t + 300 * (t % 2))
+    assert finding["kind"] == f"{part}_growth"
+    assert "60 MiB a minute and reaches the limit in about 10 minutes" in finding["message"]
+
+
+@pytest.mark.parametrize(
+    "curve",
+    [
+        lambda t: 900 * (1 - math.exp(-t / 10)),
+        lambda t: 400 * (t > 50),
+        lambda t: 300 * (t % 7),
+        lambda t: t / 50,
+    ],
+    ids=["warm-up", "one jump", "sawtooth", "negligible"],
+)
+def test_what_is_not_a_leak(curve):
+    assert findings("main", curve) == []

@@ -1,0 +1,84 @@
+import json
+import sys
+import time
+
+import pytest
+from running import python, read_rows
+
+from leanloop import MemoryMonitor
+from leanloop.memory import measure
+
+MIB = 2**20
+linux = pytest.mark.skipif(sys.platform != "linux", reason="needs PSS")
+
+SCRIPT = """
+import mmap, os, sys, time
+from leanloop import MemoryMonitor
+MIB = 2**20
+with MemoryMonitor("memory.jsonl") as monitor:
+    monitor.mark("start")
+    block = b"x" * (200 * MIB)
+    del block
+    monitor.mark("spiked")
+    shared = mmap.mmap(-1, 100 * MIB)
+    for n in range(0, 100 * MIB, 4096):
+        shared[n] = 1
+    ready, children = os.pipe(), []
+    for _ in range(3):
+        if not (pid := os.fork()):
+            own = b"x" * (20 * MIB) + shared[::4096]
+            os.write(ready[1], b"!")
+            time.sleep(60)
+        children.append(pid)
+        os.read(ready[0], 1)
+    monitor.mark("forked")
+    with open("file", "w+b") as file:
+        file.truncate(200 * MIB)
+        mapped = mmap.mmap(file.fileno(), 0)
+    mapped[::4096]
+    monitor.mark("mapped")
+    for pid in children:
+        os.kill(pid, 9)
+assert "torch" not in sys.modules
+"""
+
+
+@linux
+def test_it_counts_the_tree_once_and_catches_a_spike(tmp_path):
+    python("-c", SCRIPT)
+    start, spiked, forked, mapped = read_rows(tmp_path / "memory.jsonl")
+    assert spiked["peak_bytes"] - start["held_bytes"] == pytest.approx(200 * MIB, rel=0.1)
+    assert spiked["held_bytes"] - start["held_bytes"] < 10 * MIB
+    assert forked["held_bytes"] - start["held_bytes"] == pytest.approx(160 * MIB, rel=0.1)
+    assert (forked["workers"]["count"], round(forked["shared_bytes"] / MIB)) == (3, 100)
+    assert mapped["held_bytes"] - forked["held_bytes"] < 5 * MIB
+
+
+def test_it_finds_a_leak_in_someone_elses_loop():
+    loop = """
+import json, leanloop
+kept = []
+with leanloop.MemoryMonitor(limit="4GiB") as monitor:
+    for step in range(40):
+        kept.append(b"x" * 2**21)
+        monitor.mark("train", step)
+print(json.dumps(monitor.findings))
+"""
+    (finding,) = json.loads(python("-c", loop).splitlines()[-1])
+    assert finding["kind"] == "main_growth"
+    assert "a minute and reaches the limit in" in finding["message"]
+
+
+def test_it_finds_a_starved_loop():
+    with MemoryMonitor() as monitor:
+        list(monitor.timed(time.sleep(0.12) for _ in range(12)))
+    assert "loader_starved" in [finding["kind"] for finding in monitor.findings]
+
+
+def test_without_proc_it_says_what_it_measured(monkeypatch):
+    monkeypatch.setattr(measure, "_proc_sizes", lambda path: {})
+    with MemoryMonitor() as monitor:
+        row = monitor.mark("loaded")
+    assert row["measure"] in ("uss", "rss")
+    assert row["held_bytes"] > 10 * MIB
+    assert "loaded" in monitor.table()

@@ -1,0 +1,78 @@
+import os
+import socket
+
+import pytest
+import torch
+import torchvision
+from running import python
+from safetensors.torch import save_file
+
+from leanloop import build_model, load_config
+from leanloop.models.build import input_statistics
+
+
+def small(*overrides, classes=("a", "b", "c")):
+    return build_model(load_config("model=densenet_small", *overrides), len(classes), list(classes))
+
+
+def test_the_seed_alone_decides_the_weights():
+    state = torch.get_rng_state()
+    assert torch.equal(small().classifier.weight, small().classifier.weight)
+    assert not torch.equal(small().classifier.weight, small("seed=1").classifier.weight)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(("classes", "keeps_head"), [("abc", True), ("abd", False), ("ab", False)])
+def test_local_weights_get_a_new_head_if_the_classes_differ(classes, keeps_head):
+    source = small("seed=5")
+    torch.save({"model": source.state_dict(), "classes": list("abc")}, "start.pt")
+    model = small("model.weights=start.pt", classes=classes)
+    assert torch.equal(model.features.conv0.weight, source.features.conv0.weight)
+    assert torch.equal(model.classifier.weight, source.classifier.weight) == keeps_head
+
+
+def test_foreign_files_are_refused(tmp_path):
+    torch.save(torch.nn.Linear(2, 2).state_dict(), "other.pt")
+    torch.save({"model": os.getcwd}, "code.pt")
+    (tmp_path / "text.pt").write_text("hello")
+    for name, said in (
+        ("other", "another model"),
+        ("code", "plain weights"),
+        ("text", "damaged"),
+        ("no", "Check the path"),
+    ):
+        with pytest.raises(ValueError, match=said):
+            small(f"model.weights={name}.pt")
+
+
+@pytest.mark.slow
+def test_pretrained_weights_come_from_the_hub_cache(tmp_path):
+    repository = tmp_path / "hub/models--timm--densenet121.tv_in1k"
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs/main").write_text("0" * 40)
+    (repository / "snapshots" / ("0" * 40)).mkdir(parents=True)
+    state = torchvision.models.densenet121().state_dict()
+    state["features.norm5.bias"].fill_(7)
+    save_file(state, repository / "snapshots" / ("0" * 40) / "model.safetensors")
+    script = "import leanloop as l; m = l.build_model(l.load_config('data.root=.'), 6)"
+    script += "; print(m.features.norm5.bias[0].item(), m.classifier.out_features)"
+    assert "7.0 6" in python("-c", script, env=os.environ | {"HF_HUB_CACHE": str(tmp_path / "hub")})
+
+
+@pytest.mark.slow
+def test_a_silent_hub_is_given_up_on(photos, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}", "HF_HUB_OFFLINE": "0"}
+        environment = os.environ | hub | {"HF_HUB_CACHE": str(tmp_path)}
+        output = python("-m", "leanloop", "train", f"data.root={photos}", status=2, env=environment)
+    assert "model.weights" in output
+    assert "model.pretrained=false" in output
+
+
+def test_timm_models_bring_their_normalisation():
+    pytest.importorskip("timm")
+    model = build_model(load_config("model=timm", "model.name=vit_tiny_patch16_224"), 3)
+    assert input_statistics(model)["mean"] == [0.5] * 3
+    assert model(torch.zeros(1, 3, 32, 32)).shape == (1, 3)
+    with pytest.raises(ValueError, match="list_models"):
+        build_model(load_config("model=timm", "model.name=hf-hub:someone/resnet18"), 3)

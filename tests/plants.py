@@ -1,0 +1,93 @@
+"""Faults to plant in a run, named through its settings."""
+
+import os
+import random
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from leanloop.training.task import Classification
+
+
+class Counting(Classification):
+    calls = 0
+
+    def loss(self, model, batch):
+        self.calls += 1
+        return self.spoil(super().loss(model, batch), batch)
+
+
+class KeepsGraphs(Classification):
+    """A history of losses that were never given to backward, so each keeps its activations."""
+
+    history = ()
+
+    def loss(self, model, batch):
+        if not os.environ.get("MENDED"):
+            self.history += (super().loss(model, batch),)
+        return super().loss(model, batch)
+
+
+class KeepsBatches(Counting):
+    kept = ()
+
+    def spoil(self, loss, batch):
+        self.kept += (batch[0],)
+        return loss
+
+
+class Slow(Counting):
+    def spoil(self, loss, batch):
+        time.sleep(float(os.environ.get("STEP_SECONDS", 0)))
+        return loss
+
+    def totals(self, model, batch):
+        if os.environ.get("SLOW_VALIDATION"):
+            Path("validating").touch()
+            time.sleep(0.5)
+        return super().totals(model, batch)
+
+
+class GoesBad(Counting):
+    def spoil(self, loss, batch):
+        if self.calls < 8:
+            return loss
+        match os.environ.get("FAULT"):
+            case "nan":
+                return loss * torch.nan
+            case "one nan" if self.calls == 8:
+                return loss * torch.nan
+            case "bug":
+                raise KeyError("a bug in the task")
+            case "allocation":
+                torch.empty(2**50, dtype=torch.uint8)
+            case "device allocation":
+                raise torch.OutOfMemoryError("CUDA out of memory")
+        return loss
+
+
+class SlowTransform:
+    def __call__(self, image):
+        time.sleep(0.02)
+        return image
+
+
+class HangsOnRequest:
+    def __call__(self, image):
+        while Path("hang").exists():
+            time.sleep(0.1)
+        return image
+
+
+def global_draws():
+    return random.random(), float(np.random.random()), torch.rand((), dtype=torch.float64).item()
+
+
+def sample_from_globals():
+    return torch.tensor(global_draws(), dtype=torch.float64), 0
+
+
+def stops_iteration():
+    return next(iter(()))

@@ -1,0 +1,110 @@
+"""Small data sets, and real runs on them."""
+
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from jobs import Job, weights_digest
+from PIL import Image
+
+ROOT = Path(__file__).resolve().parents[1]
+COLOURS = {"blue": (40, 40, 200), "green": (40, 200, 40), "red": (200, 40, 40)}
+SMALL = [
+    *("model=densenet_small", "data.image_size=16", "loader.batch_size=8", "loader.num_workers=1"),
+    *("trainer.device=cpu", "trainer.precision=fp32", "trainer.report=false", "trainer.epochs=2"),
+    *("model.dropout=0.1", "augment.color_jitter=0.2", "optimizer.lr=0.01", "trainer.log_every=2"),
+]
+STEPS = 12  # of a run with SMALL on the photos
+
+
+def put_image(path, colour=(120, 120, 120), seed=0, size=(24, 32)):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pixels = np.random.default_rng(seed).normal(colour, 20, (*size, 3)).clip(0, 255)
+    Image.fromarray(pixels.astype(np.uint8)).save(path, "PNG" if path.suffix == ".png" else "JPEG")
+    return path
+
+
+def put_files(root, *names):
+    for seed, name in enumerate(names):
+        put_image(root / name, seed=seed)
+    return root
+
+
+def make_photos(root):
+    seeds = iter(range(1000))
+    for split, count in (("train", 15), ("val", 5), ("test", 3)):
+        for name, colour in COLOURS.items():
+            for number in range(count):
+                put_image(root / split / name / f"{number}.jpg", colour, next(seeds))
+    (root / "train/red/3.jpg").write_text("<html>Not found</html>")
+    return root
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@dataclass
+class Result:
+    folder: Path
+    output: str
+
+    def json(self, name):
+        return json.loads((self.folder / name).read_text())
+
+    def rows(self, name):
+        return read_rows(self.folder / name)
+
+    @property
+    def summary(self):
+        return self.json("summary.json")
+
+    @property
+    def weights(self):
+        return weights_digest(self.folder)
+
+
+def command(verb, folder, *overrides, status=0):
+    job = Job(verb, *overrides, f"run_dir={folder}")
+    assert job.wait() == status, job.output
+    assert "Traceback" not in job.output or status == 1, job.output
+    return Result(Path(folder), job.output)
+
+
+def train(root, folder, *overrides, **options):
+    return command("train", folder, *settings(root, *overrides), **options)
+
+
+def settings(root, *overrides):
+    return [*SMALL, *([f"data.root={root}"] if root else []), *overrides]
+
+
+def python(*arguments, status=0, prefix=(), **options):
+    """A fresh interpreter, for when memory figures or start-up matter."""
+    done = subprocess.run(
+        [*prefix, sys.executable, *map(str, arguments)],
+        stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=600,
+        **options,
+    )
+    assert status is None or done.returncode == status, done.stdout
+    return done.stdout
+
+
+def on_small_disk(folder, size):
+    """A command prefix that mounts a tmpfs of this size on `folder`, for that command alone."""
+    import pytest
+
+    script = f'mount -t tmpfs -o size={size} tmpfs "$0" && exec "$@"'
+    prefix = ["unshare", "-rm", "sh", "-c", script, str(folder)]
+    try:
+        subprocess.run([*prefix, "true"], check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip("needs a mount namespace")
+    return prefix
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

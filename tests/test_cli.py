@@ -1,0 +1,32 @@
+import json
+
+import pytest
+import yaml
+from running import ROOT, python, settings
+
+
+def test_help_and_cfg_need_no_torch():
+    output = python("-X", "importtime", ROOT / "train.py", "--help")
+    assert "num_workers: auto" in output
+    assert "| torch\n" not in output
+    shown = yaml.safe_load(python(ROOT / "train.py", "--cfg", "job", "seed=5"))
+    assert (shown["seed"], shown["data"]["image_size"], shown["model"]["pretrained"]) == (
+        5,
+        32,
+        False,
+    )
+
+
+def test_a_typo_exits_2_before_any_work(tmp_path):
+    output = python("-m", "leanloop", "train", "loader.workers=2", status=2)
+    assert output.count("\n") == 1
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_multirun_gives_each_job_a_fresh_process_and_survives_a_failure(photos, tmp_path):
+    sweep = settings(photos, "data.image_size=64,4,16", "trainer.max_steps=2", "run_dir=sweep")
+    python(ROOT / "train.py", "--multirun", *sweep, status=2)
+    first, last = (json.loads((tmp_path / f"sweep/{n}/summary.json").read_text()) for n in (0, 2))
+    assert last["peak_bytes"] < first["peak_bytes"]
+    assert last["best_metric"] == last["val_accuracy"]

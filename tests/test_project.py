@@ -1,0 +1,138 @@
+"""The template as a whole: its layers, its manual, and forking it."""
+
+import ast
+import json
+import os
+import re
+import shutil
+import subprocess
+import zipfile
+
+import pytest
+from running import ROOT, command, python, settings
+
+import leanloop
+from leanloop.config import settings as schema
+
+PACKAGE = ROOT / "src" / "leanloop"
+MAY_IMPORT = {
+    "memory": set(),
+    "data": {"memory"},
+    "models": {"memory"},
+    "training": {"memory", "data", "models"},
+    "tools": {"memory", "data", "models", "training"},
+}
+
+
+@pytest.fixture
+def fork(tmp_path):
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "outputs", "build", "local")
+    return shutil.copytree(ROOT, tmp_path / "fork", ignore=ignored)
+
+
+@pytest.mark.parametrize("layer", MAY_IMPORT)
+def test_imports_point_down(layer):
+    imported = {
+        node.module.split(".")[1]
+        for file in (PACKAGE / layer).glob("*.py")
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("leanloop.")
+    } - {layer}
+    assert imported & {*MAY_IMPORT, "cli"} <= MAY_IMPORT[layer]
+    assert layer != "memory" or not imported
+
+
+def test_every_public_name_exists():
+    assert all(callable(getattr(leanloop, name)) for name in leanloop.__all__)
+
+
+def test_the_settings_page_matches_the_schema(tmp_path):
+    page = (ROOT / "docs/settings.md").read_text()
+    rows = re.findall(r"^\| `([\w.]+)` \| `(.*?)`.*?\| (fixed|free) \|", page, re.MULTILINE)
+    expected = [
+        (key, json.dumps(value).strip('"'), "fixed" if fixed else "free")
+        for key, value, fixed in schema(leanloop.load_config(f"data.root={tmp_path}"))
+    ]
+    assert rows == [(k, "null" if k == "data.root" else v, f) for k, v, f in expected]
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def test_the_segmentation_example_learns_and_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    example = ["--config-dir", "examples", "experiment=segmentation", "trainer.device=cpu"]
+    whole = command("train", tmp_path / "whole", *example)
+    assert whole.summary["val_iou"] > 0.8
+    command("train", tmp_path / "cut", *example, "trainer.stop_after=5", status=75)
+    assert command("train", tmp_path / "cut", *example).weights == whole.weights
+
+
+@pytest.mark.slow
+def test_a_fork_without_tools_trains(fork, photos):
+    shutil.rmtree(fork / "src/leanloop/tools")
+    python(fork / "train.py", *settings(photos, "trainer.report=true", "run_dir=run"))
+    assert os.path.exists("run/checkpoints/best.pt")
+    assert not os.path.exists("run/report.html")
+
+
+@pytest.mark.slow
+def test_a_renamed_fork_passes_its_smoke_test(fork):
+    assert "already" in python(fork / "scripts/rename.py", "torch", status=1)
+    subprocess.run(["make", "rename", "NAME=my_fork"], cwd=fork, check=True)
+    texts = [f for f in fork.rglob("*") if f.suffix in (".py", ".md", ".toml", ".yaml", ".jinja")]
+    assert not [file for file in texts if re.search(r"\bleanloop\b", file.read_text())]
+    assert "The smoke test passed" in python(fork / "scripts/smoke_test.py")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_an_installed_copy_trains_with_its_configs(fork, photos, tmp_path, origin):
+    pip = ["-m", "pip", "-q"]
+    offline = ["--no-deps", "--no-build-isolation", "--no-index"]
+    if origin == "wheel":
+        python(*pip, "wheel", *offline, "-w", "dist", fork)
+        source = next(tmp_path.glob("dist/*.whl"))
+        assert "leanloop/py.typed" in zipfile.ZipFile(source).namelist()
+    else:
+        author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for words in (["init"], ["add", "."], [*author, "commit", "-m", "Fork"]):
+            subprocess.run(["git", *words], cwd=fork, check=True, capture_output=True)
+        source = f"git+{fork.as_uri()}"
+    python(*pip, "install", *offline, "--target", "site", source)
+    shutil.rmtree(fork)
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    where = python("-c", "import leanloop.overrides as o; print(o.CONFIG_DIR)", env=environment)
+    assert where.startswith(str(tmp_path / "site"))
+    arguments = settings(photos, "trainer.report=true", "run_dir=run")
+    python("site/bin/leanloop", "train", *arguments, env=environment)
+    assert (tmp_path / "run/report.html").exists()
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "requeued"),
+    [
+        (None, "interrupted", True),
+        (None, "finished", False),
+        (None, "out_of_memory", False),
+        ("interrupted", None, False),
+    ],
+)
+def test_the_slurm_script_requeues_only_an_interrupted_run(tmp_path, before, now, requeued):
+    def summary(status):
+        return f"echo '{json.dumps({'status': status})}' > summary.json" if status else "true"
+
+    for name, script in {
+        "srun": f"sleep 0.05; {summary(now)}",
+        "scontrol": 'echo "$@" >> calls',
+    }.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    subprocess.run(summary(before), shell=True, check=True)
+    cluster = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n", "SLURM_NNODES": "1", "RUN_DIR": "."}
+    environment = os.environ | cluster | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    subprocess.run(["bash", ROOT / "scripts/slurm.sh"], env=environment, check=True)
+    assert ("requeue 7" in (tmp_path / "calls").read_text()) == requeued

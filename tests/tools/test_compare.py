@@ -1,0 +1,28 @@
+import csv
+
+import pytest
+from running import command, settings
+
+pytestmark = pytest.mark.slow
+
+
+def compare(photos, *overrides):
+    result = command("compare", "out", *settings(photos, "compare.steps=3", *overrides))
+    assert (result.folder / "compare.png").exists()
+    with (result.folder / "compare.csv").open() as file:
+        return list(csv.DictReader(file)), result.output
+
+
+def test_agreement_is_reported_and_a_failure_stops_nothing(photos):
+    rows, output = compare(photos, "data.image_size=16,4,20")
+    assert [row["agrees"] for row in rows] == ["True", "", "False"]
+    assert "data.image_size=13" in rows[1]["error"]
+    assert "Recommended" in output
+
+
+def test_a_small_folder_shows_what_a_long_list_would_do(photos):
+    (listed, mapped), _ = compare(
+        photos, "data.storage=list,mmap", "data.repeat_to=400000", "compare.loader_only=true"
+    )
+    assert int(listed["worker_bytes"]) - int(mapped["worker_bytes"]) > 30 * 2**20
+    assert mapped["agrees"] == "True"

@@ -1,0 +1,33 @@
+import json
+import re
+import shutil
+
+from running import command
+
+
+def test_the_page_is_self_contained_with_findings_first(reference):
+    page = (reference.folder / "report.html").read_text()
+    assert re.findall(r"<h2>(\w+)", page) == ["Findings", "Memory", "Learning", "Settings"]
+    assert {source[:5] for source in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:"}
+
+
+def test_a_killed_runs_leak_is_found_from_its_log(reference, tmp_path):
+    run = shutil.copytree(reference.folder, tmp_path / "<script>")
+    (run / "summary.json").unlink()
+    row = next(row for row in reference.rows("memory.jsonl") if row["stage"] == "train")
+    with (run / "memory.jsonl").open("a") as log:
+        for _ in range(60):
+            row["time"] += 10
+            row["held_bytes"] += 2**23
+            row["workers"]["held_bytes"] += 2**23
+            log.write(json.dumps(row) + "\n")
+        log.write('{"stage": "tra')
+    command("report", run)
+    page = (run / "report.html").read_text()
+    assert "killed" in page
+    assert "private memory grows by 48 MiB a minute" in page
+    assert "<script>" not in page
+
+
+def test_a_folder_without_a_run_is_refused():
+    assert "memory.jsonl" in command("report", ".", status=2).output

@@ -1,0 +1,127 @@
+"""evaluate, predict and export, which all start from a checkpoint."""
+
+import csv
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from running import COLOURS, command, put_image, snapshot
+from safetensors.torch import load_file
+from torchvision import transforms
+from torchvision.models import DenseNet
+
+from leanloop.models.densenet import ARCHITECTURES
+from leanloop.tools.evaluate import scores, wilson_interval
+
+EXACT = ["trainer.precision=fp32", "trainer.device=cpu"]
+
+
+@pytest.fixture
+def checkpoint(reference, tmp_path):
+    return f"checkpoint={shutil.copy(reference.folder / 'checkpoints/best.pt', tmp_path)}"
+
+
+def predictions(result):
+    with (result.folder / "predictions.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_the_scores():
+    result = scores(np.array([[8, 2, 0], [1, 1, 0], [0, 0, 0]]), ["a", "b", "c"])
+    assert (result["accuracy"], result["balanced_accuracy"]) == (0.75, pytest.approx(0.65))
+    assert [(row["precision"], row["recall"]) for row in result["classes"]] == [
+        (8 / 9, 0.8),
+        (1 / 3, 0.5),
+        (None, None),
+    ]
+    assert wilson_interval(81, 263) == pytest.approx([0.2553, 0.3662], abs=1e-4)
+
+
+def test_evaluate_agrees_with_training_and_joins_its_report(reference, tmp_path):
+    run = shutil.copytree(reference.folder, tmp_path / "run")
+    before = {
+        path: content for path, content in snapshot(run).items() if path.name != "report.html"
+    }
+    result = command("evaluate", "out", "checkpoint=run", *EXACT).json("evaluation.json")
+    assert (result["split"], result["accuracy"]) == ("test", reference.summary["test_accuracy"])
+    assert "Confusion matrix" in (run / "report.html").read_text()
+    assert before.items() <= snapshot(run).items()
+
+
+def test_evaluate_matches_another_folders_classes_by_name(checkpoint, tmp_path):
+    for name, colour in (("red/1.jpg", "red"), ("red/2.jpg", "red"), ("green/<b>.jpg", "blue")):
+        put_image(tmp_path / "new" / name, COLOURS[colour])
+    (tmp_path / "new/red/3.jpg").touch()
+    result = command("evaluate", "out", checkpoint, "data.root=new").json("evaluation.json")
+    assert (result["confusion"], result["skipped"]) == ([[0, 0, 0], [1, 0, 0], [0, 0, 2]], 1)
+    assert "green/&lt;b&gt;.jpg" in (tmp_path / "out/report.html").read_text()
+    put_image(tmp_path / "new/pink/1.jpg")
+    assert "pink" in command("evaluate", "out", checkpoint, "data.root=new", status=2).output
+
+
+@pytest.mark.parametrize("split", ["train", "val"])  # with and without a broken file
+def test_predict_saves_the_same_rows_in_memory_and_in_a_file(checkpoint, photos, split):
+    common = [checkpoint, f"data.root={photos / split}", "predict.save=logits", *EXACT]
+    held = command("predict", "held", *common)
+    mapped = command("predict", "mapped", *common, "memory.limit=2MiB", "memory.preallocate=none")
+    assert "mapped file" in mapped.output
+    logits, rows = np.load("held/logits.npy"), predictions(held)
+    assert np.array_equal(logits, np.load("mapped/logits.npy"))
+    assert [list(COLOURS)[n] for n in logits.argmax(1)] == [row["label"] for row in rows]
+    assert len(rows) == {"train": 44, "val": 15}[split]
+
+
+def test_predict_one_file_with_embeddings(checkpoint, photos):
+    result = command(
+        "predict",
+        "out",
+        checkpoint,
+        f"data.root={photos}/val/red/0.jpg",
+        "predict.save=embeddings",
+        *EXACT,
+    )
+    (row,) = predictions(result)
+    weights = torch.load("best.pt")["model"]
+    logits = (
+        torch.from_numpy(np.load("out/embeddings.npy")) @ weights["classifier.weight"].T
+        + weights["classifier.bias"]
+    )
+    assert (row["path"], row["label"]) == ("0.jpg", "red")
+    assert float(row["confidence"]) == pytest.approx(logits.softmax(1).max().item(), abs=1e-5)
+
+
+def test_a_checkpoint_cannot_name_code_to_run(checkpoint, photos):
+    saved = torch.load("best.pt")
+    saved["architecture"]["builder"] = "os.system"
+    torch.save(saved, "best.pt")
+    assert (
+        "model.builder"
+        in command("predict", "out", checkpoint, f"data.root={photos}", status=2).output
+    )
+
+
+@pytest.mark.parametrize("onnx", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_exports_give_the_same_logits_without_leanloop(checkpoint, photos, onnx):
+    about = command("export", "out", checkpoint, f"export.onnx={onnx}").json("model.json")
+    rows = predictions(
+        command(
+            "predict", "out", checkpoint, f"data.root={photos}/test", "predict.save=logits", *EXACT
+        )
+    )
+    steps = about["preprocessing"]
+    crop = [transforms.Resize(steps["resize"]), transforms.CenterCrop(steps["image_size"])]
+    prepare = transforms.Compose(
+        [*crop, transforms.ToTensor(), transforms.Normalize(steps["mean"], steps["std"])]
+    )
+    images = torch.stack([prepare(Image.open(photos / "test" / row["path"])) for row in rows])
+    model = DenseNet(*ARCHITECTURES["densenet_small"], num_classes=len(about["classes"])).eval()
+    model.load_state_dict(load_file("out/model.safetensors"))
+    logits = model(images).detach().numpy()
+    np.testing.assert_allclose(logits, np.load("out/logits.npy"), atol=0.05)
+    if onnx:
+        session = pytest.importorskip("onnxruntime").InferenceSession("out/model.onnx")
+        for size in (1, 9):
+            (answer,) = session.run(None, {"images": images[:size].numpy()})
+            np.testing.assert_allclose(answer, logits[:size], atol=1e-4)

@@ -1,0 +1,58 @@
+"""Planted faults, in fresh interpreters so that the memory figures are their own."""
+
+import re
+from pathlib import Path
+
+import pytest
+from running import Result, python, settings
+
+pytestmark = pytest.mark.slow
+LEAKY = ["task.name=plants.KeepsGraphs", "data.image_size=64", "trainer.max_steps=60"]
+
+
+def fresh(name, *overrides, status=0):
+    arguments = settings(None, *overrides, f"run_dir={name}")
+    return Result(Path(name), python("-m", "leanloop", "train", *arguments, status=status))
+
+
+@pytest.mark.parametrize(
+    ("fault", "kinds"),
+    [
+        (
+            "data.storage=list data.repeat_to=1000000 loader.num_workers=2 loader.batch_size=32 trainer.max_steps=500",
+            {"workers_growth"},
+        ),
+        (" ".join(LEAKY), {"main_growth"}),
+        (
+            "task.name=plants.KeepsBatches data.image_size=128 trainer.max_steps=100",
+            {"shared_growth", "open_files_growth"},
+        ),
+        (
+            "augment.transforms=[{_target_:plants.SlowTransform}] trainer.max_steps=30",
+            {"loader_starved"},
+        ),
+    ],
+    ids=["list index", "kept graphs", "kept batches", "slow transform"],
+)
+def test_a_planted_fault_gets_its_finding(fault, kinds):
+    run = fresh("run", *fault.split())
+    found = {finding["kind"]: finding["message"] for finding in run.summary["findings"]}
+    assert found.keys() - ({"loader_starved"} - kinds) == kinds
+    assert all(message[:25] in run.output for message in found.values())
+
+
+def test_the_guard_stops_a_leak_and_its_advice_resumes(monkeypatch):
+    monkeypatch.setenv("MENDED", "1")
+    limit = f"memory.limit={int(fresh('healthy', *LEAKY).summary['peak_bytes'] * 1.1)}"
+    monkeypatch.delenv("MENDED")
+    leaky = fresh("run", *LEAKY, limit, status=3)
+    assert leaky.summary["status"] == "out_of_memory"
+    stopped_at = leaky.summary["steps"]
+    assert "main process's memory grew" in leaky.summary["message"]
+
+    monkeypatch.setenv("MENDED", "1")
+    advice = re.findall(r"\w+\.\w+=\w+", leaky.summary["message"].partition("try ")[2])
+    output = python("-m", "leanloop", "train", "resume=run", *advice)
+    assert advice
+    assert f"Resuming at step {stopped_at} " in output
+    assert leaky.summary["steps"] == 60

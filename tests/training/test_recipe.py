@@ -1,0 +1,83 @@
+import pytest
+import torch
+from running import STEPS, command, settings, train
+
+from leanloop import build_model, load_config
+from leanloop.training.optimizer import rate_factor
+
+FEATURES = [
+    *("loader.balanced=true", "augment.policy=trivial augment.mixup=0.4", "trainer.ema=0.9"),
+    *("optimizer.clip_norm=0.01", "optimizer.name=sgd", "schedule.name=linear"),
+    "trainer.accumulate_steps=2 loader.batch_size=4 loader.sampling=infinite",
+    pytest.param("trainer.precision=bf16", marks=pytest.mark.slow),
+    pytest.param("trainer.precision=fp16 trainer.max_steps=6", marks=pytest.mark.slow),
+    pytest.param("model=timm model.name=resnet10t model.pretrained=false", marks=pytest.mark.slow),
+]
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_each_feature_acts_and_resumes_exactly(photos, reference, feature):
+    whole = train(photos, "whole", *feature.split())
+    assert whole.weights != reference.weights
+    train(photos, "cut", *feature.split(), "trainer.stop_after=5", status=75)
+    assert command("train", "cut", "resume=cut").weights == whole.weights
+
+
+def test_a_frozen_backbone_keeps_its_weights_and_statistics(photos):
+    run = train(photos, "run", "model.freeze=true")
+    before = build_model(load_config(*settings(photos)), 3).state_dict()
+    after = torch.load(run.folder / "checkpoints/last.pt")["model"]
+    assert {k for k in before if not torch.equal(before[k], after[k])} == {
+        "classifier.weight",
+        "classifier.bias",
+    }
+
+
+def test_early_stopping_finishes_and_stays_finished(photos):
+    patient = ["trainer.epochs=50", "trainer.patience=2"]
+    run = train(photos, "run", *patient)
+    scores = [row["accuracy"] for row in run.rows("metrics.jsonl") if row["split"] == "val"]
+    assert len(scores) == scores.index(max(scores)) + 3
+    assert "has finished" in train(photos, "run", *patient).output
+
+
+def test_tensorboard(photos):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    train(photos, "run", "trainer.tensorboard=true")
+    board = events.EventAccumulator("run/tensorboard").Reload()
+    assert [event.step for event in board.Scalars("val/accuracy")] == [STEPS // 2, STEPS]
+
+
+@pytest.mark.parametrize("preset", ["debug", "low_memory", "scratch", "trashnet"])
+def test_presets_run(photos, preset):
+    quick = [
+        "model=densenet_small",
+        "data.image_size=32",
+        "trainer.max_steps=2",
+        "data.on_error=skip",
+    ]
+    run = command(
+        "train",
+        "run",
+        f"experiment={preset}",
+        f"data.root={photos}",
+        *quick,
+        "trainer.report=false",
+    )
+    assert run.summary["steps"] == 2
+
+
+@pytest.mark.slow
+def test_compile(photos):
+    run = train(
+        photos, "run", "trainer.compile=true", "trainer.max_steps=2", "loader.sampling=infinite"
+    )
+    assert run.summary["resolved"]["model.activations"] == "standard"
+    assert "features.conv0.weight" in torch.load(run.folder / "checkpoints/last.pt")["model"]
+
+
+def test_the_schedule_rises_and_falls():
+    schedule = load_config("schedule.warmup=0.2", "schedule.final_factor=0.1").schedule
+    assert [rate_factor(schedule, step, 10) for step in (0, 1, 2, 6, 10)] == pytest.approx(
+        [0.5, 1, 1, 0.55, 0.1]
+    )

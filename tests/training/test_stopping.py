@@ -1,0 +1,160 @@
+"""Signals, dead workers, bugs and divergence."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import faults
+import psutil
+import pytest
+import torch
+from jobs import Job
+from running import Result, settings, train
+
+HANGS = "augment.transforms=[{_target_:plants.HangsOnRequest}]"
+
+
+def under_way(photos, *overrides):
+    job = Job("train", *settings(photos, "task.name=plants.Slow", *overrides), "run_dir=run")
+    metrics = Path("run/metrics.jsonl")
+    assert job.wait_for(lambda: metrics.exists() and metrics.stat().st_size), job.output
+    return job
+
+
+def assert_gone(processes):
+    def alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + 20
+    while any(map(alive, processes)):
+        assert time.monotonic() < deadline, "a worker outlived the run"
+        time.sleep(0.05)
+
+
+def saved_step():
+    return torch.load("run/checkpoints/last.pt")["step"]
+
+
+@pytest.mark.parametrize(
+    ("name", "group", "method"),
+    [
+        ("SIGTERM", True, "fork"),
+        ("SIGINT", True, "fork"),
+        ("SIGUSR1", False, "fork"),
+        ("SIGUSR2", True, "fork"),
+        pytest.param("SIGTERM", True, "spawn", marks=pytest.mark.slow),
+        pytest.param("SIGUSR1", True, "forkserver", marks=pytest.mark.slow),
+    ],
+)
+def test_a_signal_saves_at_the_next_step(photos, reference, monkeypatch, name, group, method):
+    monkeypatch.setenv("STEP_SECONDS", "0.15")
+    job = under_way(photos, f"loader.start_method={method}")
+    workers = job.children()
+    job.signal(getattr(signal, name), group)
+    assert job.wait() == 75, job.output
+    assert "Traceback" not in job.output
+    summary = Result(Path("run"), "").summary
+    assert (summary["status"], summary["steps"]) == ("interrupted", saved_step())
+    assert_gone(workers)
+    monkeypatch.delenv("STEP_SECONDS")
+    assert train(photos, "run", "task.name=plants.Slow").weights == reference.weights
+
+
+def test_a_signal_during_validation_validates_again_on_resume(photos, reference, monkeypatch):
+    monkeypatch.setenv("SLOW_VALIDATION", "1")
+    job = under_way(photos)
+    assert job.wait_for(Path("validating").exists)
+    job.signal(signal.SIGTERM)
+    assert (job.wait(), saved_step()) == (75, 6)
+    monkeypatch.delenv("SLOW_VALIDATION")
+    run = train(photos, "run", "task.name=plants.Slow")
+    assert [row["step"] for row in run.rows("metrics.jsonl") if row["split"] == "val"] == [6, 12]
+    assert run.weights == reference.weights
+
+
+def test_a_signal_during_indexing(photos):
+    job = Job("train", *settings(photos, "data.repeat_to=1000000000", "run_dir=run"))
+    assert job.wait_for(Path("run/memory.jsonl").exists)
+    job.signal(signal.SIGTERM)
+    assert job.wait(30) == 75
+    assert Result(Path("run"), "").summary["status"] == "interrupted"
+
+
+def test_a_second_ctrl_c_stops_at_once(photos, monkeypatch):
+    monkeypatch.setenv("STEP_SECONDS", "600")
+    job = Job("train", *settings(photos, "task.name=plants.Slow", "run_dir=run"))
+    log = Path("run/memory.jsonl")
+    assert job.wait_for(lambda: log.exists() and "first_batch" in log.read_text())
+    for _ in range(2):
+        time.sleep(0.3)
+        job.signal(signal.SIGINT, group=True)
+    assert job.wait(30) == 75
+
+
+def test_nothing_outlives_a_killed_run(photos):
+    job = under_way(
+        photos,
+        "trainer.epochs=9999",
+        "data.cache=ram",
+        "data.storage=tensor",
+        "loader.num_workers=3",
+    )
+    workers = job.children()
+    job.signal(signal.SIGKILL)
+    assert len(workers) == 3
+    assert_gone(workers)
+    assert not [name for name in os.listdir("/dev/shm") if "leanloop" in name]
+
+
+@pytest.mark.parametrize(("death", "status"), [(signal.SIGKILL, 3), (signal.SIGSEGV, 1)])
+def test_a_dead_worker_is_named_and_the_run_saved(photos, death, status):
+    job = under_way(photos, "trainer.epochs=9999")
+    (worker,) = job.children()
+    worker.send_signal(death)
+    assert job.wait() == status
+    assert f"Worker 0 (pid {worker.pid})" in job.output
+    assert "Traceback" not in job.output
+    assert saved_step() == Result(Path("run"), "").summary["steps"]
+
+
+def test_a_hung_worker_is_named(photos):
+    job = under_way(photos, "trainer.epochs=9999", "loader.timeout=2", HANGS)
+    workers = job.children()
+    Path("hang").touch()
+    assert job.wait() == 1
+    assert f"(pid {workers[0].pid}) hung" in job.output
+    assert_gone(workers)
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "recorded", "said"),
+    [
+        ("bug", 1, "failed", "a bug in the task"),
+        ("nan", 1, "diverged", "optimizer.lr"),
+        ("allocation", 3, "out_of_memory", "host allocation failed at step 7, stage forward"),
+        ("device allocation", 3, "out_of_memory", "loader.batch_size=4 trainer.accumulate_steps=2"),
+    ],
+)
+def test_trouble_inside_a_step_keeps_the_last_checkpoint(
+    photos, monkeypatch, fault, status, recorded, said
+):
+    monkeypatch.setenv("FAULT", fault)
+    run = train(
+        photos, "run", "task.name=plants.GoesBad", "trainer.checkpoint_every=3", status=status
+    )
+    assert said in run.output
+    assert (run.summary["status"], saved_step()) == (recorded, 6)
+
+
+def test_one_bad_step_is_passed_over(photos, monkeypatch):
+    monkeypatch.setenv("FAULT", "one nan")
+    assert train(photos, "run", "task.name=plants.GoesBad").summary["val_accuracy"] > 0.6
+
+
+@pytest.mark.parametrize("kills", [2, pytest.param(6, marks=pytest.mark.slow)])
+def test_killed_at_random_moments(tmp_path, kills):
+    assert faults.count_losses(tmp_path, kills, seed=kills) == 0
