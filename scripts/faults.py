@@ -12,7 +12,8 @@ from pathlib import Path
 from jobs import Job, weights_digest
 
 SETTINGS = "model=densenet_small model.dropout=0.1 augment.color_jitter=0.2 data.cache=disk "
-SETTINGS += "trainer.max_steps=45 trainer.eval_every=15 trainer.checkpoint_every=4 trainer.ema=0.9 "
+SETTINGS += "data.image_size=16 trainer.max_steps=24 trainer.eval_every=10 "
+SETTINGS += "trainer.checkpoint_every=4 trainer.ema=0.9 "
 SETTINGS += "loader.num_workers=2 trainer.device=cpu trainer.threads=1 trainer.report=false"
 MOMENTS = ("any moment", "a save", "the cache's filling")
 
@@ -31,7 +32,7 @@ def kill_and_resume(
 ) -> tuple[bool, str]:
     """Whether the signal found the run alive, and the final weights."""
     job = start(folder)
-    if moment == "the cache's filling":  # which takes the first epoch, most of this run
+    if moment == "the cache's filling":  # which lasts as long as the first epoch
         job.wait_for(lambda: any(folder.glob("cache/*.bin")))
         time.sleep(delay / 3)
     else:
@@ -63,7 +64,7 @@ def count_losses(scratch: Path, kills: int, seed: int) -> int:
             delay = rng.uniform(0, seconds)
             hit, weights = kill_and_resume(Path(tempfile.mkdtemp(dir=scratch)), moment, kill, delay)
         print(
-            f"{kill.name} during {moment}: {'same weights' if weights == expected else 'DIFFERENT'}",
+            f"{kill.name} during {moment}: {'same' if weights == expected else 'DIFFERENT'}",
             flush=True,
         )
         losses += weights != expected

@@ -15,7 +15,13 @@ COLOURS = {"blue": (40, 40, 200), "green": (40, 200, 40), "red": (200, 40, 40)}
 SMALL = [
     *("model=densenet_small", "data.image_size=16", "loader.batch_size=8", "loader.num_workers=1"),
     *("trainer.device=cpu", "trainer.precision=fp32", "trainer.report=false", "trainer.epochs=2"),
-    *("model.dropout=0.1", "augment.color_jitter=0.2", "optimizer.lr=0.01", "trainer.log_every=2"),
+    *(
+        "model.dropout=0.1",
+        "augment.color_jitter=0.2",
+        "optimizer.lr=0.002",
+        "optimizer.head_lr_factor=2",
+        "trainer.log_every=2",
+    ),
 ]
 STEPS = 12  # of a run with SMALL on the photos
 
@@ -86,7 +92,10 @@ def python(*arguments, status=0, prefix=(), **options):
     """A fresh interpreter, for when memory figures or start-up matter."""
     done = subprocess.run(
         [*prefix, sys.executable, *map(str, arguments)],
-        stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=600,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=600,
         **options,
     )
     assert status is None or done.returncode == status, done.stdout

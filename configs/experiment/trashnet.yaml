@@ -1,7 +1,7 @@
 # @package _global_
-# For TrashNet's photos (docs/data.md says where to get them). Needs data.root.
+# For TrashNet's photos (docs/data.md says where to get them).
 data:
-  root: ???
+  root: data/trashnet
   cache: ram
 augment:
   flip: both # taken from above, so no side is up

@@ -14,5 +14,5 @@ def run(options: Options) -> None:
         f"Compiled over lean, batch 16: "
         f"speed {ratio([s.seconds for s in lean], [s.seconds for s in compiled])}, "
         f"memory {ratio([s.peak for s in compiled], [s.peak for s in lean])} "
-        f"({compiled[0].peak / MIB:,.0f} MiB); the first step took {compiled[0].first_seconds:.0f} s"
+        f"({compiled[0].peak / MIB:,.0f} MiB); first step {compiled[0].first_seconds:.0f} s"
     )

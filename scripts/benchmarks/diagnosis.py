@@ -25,15 +25,12 @@ def run(options: Options) -> None:
     for number, overrides in enumerate(HEALTHY):
         findings = finish("train", overrides, options.scratch / str(number))["findings"]
         growth = [finding["message"] for finding in findings if "growth" in finding["kind"]]
-        print(
-            f"{overrides.removeprefix(SMALL).strip() or 'the small model'}: {growth or 'no growth'}",
-            flush=True,
-        )
+        print(f"{growth or 'no growth'}: {overrides.replace(SMALL, 'small')}", flush=True)
 
     finish("train", LONG, options.scratch / "long")
     rows = map(json.loads, (options.scratch / "long/memory.jsonl").read_text().splitlines())
     held = {row["step"]: row["held_bytes"] for row in rows if row["stage"] == "train"}
     print(
-        f"20,000 steps: {held[2000] / MIB:.1f} MiB at step 2,000 and {held[20000] / MIB:.1f} at the "
-        f"end, {held[20000] / held[2000] - 1:+.2%}"
+        f"20,000 steps: {held[2000] / MIB:.1f} MiB at step 2,000 and "
+        f"{held[20000] / MIB:.1f} at the end, {held[20000] / held[2000] - 1:+.2%}"
     )

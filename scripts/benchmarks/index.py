@@ -101,6 +101,4 @@ def run(options: Options) -> None:
             os.mknod(folder / f"image_{n:08}.jpg")
         made = count
         seconds, peak = fresh(build, options.scratch)
-        print(
-            f"Indexing {count:,} files: {seconds:.1f} s, {peak / count:.0f} bytes a file at the peak"
-        )
+        print(f"Indexing {count:,} files: {seconds:.1f} s, {peak / count:.0f} bytes a file at peak")

@@ -44,7 +44,10 @@ def timm(root: Path, training: bool) -> Pass:
 
     loader = create_loader(
         *(create_dataset("", str(root / "train")), (3, 224, 224), BATCH),
-        is_training=True, scale=(0.35, 1), color_jitter=None, num_workers=WORKERS,
+        is_training=True,
+        scale=(0.35, 1),
+        color_jitter=None,
+        num_workers=WORKERS,
         device=torch.device("cpu"),
     )
     return lambda: (images for images, _ in loader)
@@ -110,10 +113,8 @@ def run(options: Options) -> None:
         print(title)
         rates = in_turn(options.rounds, rate, names, root, training)
         for name, results in rates.items():
-            print(
-                f"  {name}: {statistics.median(results):,.1f} a CPU-second, {ratio(results, rates['ImageFolder'])}",
-                flush=True,
-            )
+            median, gain = statistics.median(results), ratio(results, rates["ImageFolder"])
+            print(f"  {name}: {median:,.1f} a CPU-second, {gain}", flush=True)
 
 
 def _torch_loader(root: Path, transform: Any, **options: Any) -> Any:

@@ -70,16 +70,14 @@ def run(options: Options) -> None:
     for name in ("torchvision", "memory_efficient", "lean"):
         small, large = (fresh(step, name, batch, "bf16", False).peak for batch in (16, 32))
         slopes[name] = (large - small) / 16
-        print(
-            f"  {name}: {slopes[name] / MIB:.1f} MiB, {slopes[name] / slopes['torchvision']:.2f} of torchvision's",
-            flush=True,
-        )
+        share = slopes[name] / slopes["torchvision"]
+        print(f"  {name}: {slopes[name] / MIB:.1f} MiB, {share:.2f} of torchvision's", flush=True)
 
     for precision in ("bf16", "fp32"):
         steps = in_turn(options.rounds, step, ["torchvision", "lean"], 16, precision, True)
         theirs, ours = ([s.seconds for s in results] for results in steps.values())
         print(
-            f"Speed over torchvision, {precision}, batch 16, large blocks kept: {ratio(theirs, ours)}",
+            f"Over torchvision, {precision}, batch 16, large blocks kept: {ratio(theirs, ours)}",
             flush=True,
         )
 

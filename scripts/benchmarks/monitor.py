@@ -22,9 +22,8 @@ def run(options: Options) -> None:
         rows = map(json.loads, (run_dir / "memory.jsonl").read_text().splitlines())
         row = next(row for row in rows if row["stage"] == "checkpoint")
         nearest = min(seen, key=lambda sample: abs(sample[1] - row["time"]))[0]
-        print(
-            f"{overrides}\n  peak {summary['peak_bytes'] / MIB:,.0f} MiB, observer {max(seen)[0] / MIB:,.0f}; "
-            f"held at the first checkpoint {row['held_bytes'] / MIB:,.0f}, observer {nearest / MIB:,.0f}; "
-            f"sampling took {summary['sampling_seconds'] / summary['seconds']:.1%} of {summary['seconds']:.0f} s",
-            flush=True,
-        )
+        peak, share = summary["peak_bytes"], summary["sampling_seconds"] / summary["seconds"]
+        print(overrides)
+        print(f"  peak {peak / MIB:,.0f} MiB, observer {max(seen)[0] / MIB:,.0f}")
+        print(f"  held {row['held_bytes'] / MIB:,.0f} MiB, observer {nearest / MIB:,.0f}")
+        print(f"  sampling took {share:.1%} of {summary['seconds']:.0f} s", flush=True)

@@ -13,7 +13,8 @@ SETTINGS = (
     "model=densenet169 data.image_size=96 loader.batch_size=48 loader.num_workers=8",
     "model=densenet201 data.image_size=64 loader.batch_size=16 trainer.ema=0.99",
     "model=densenet_small data.image_size=224 loader.batch_size=96 data.cache=ram",
-    "model=densenet_small data.image_size=320 loader.batch_size=16 data.cache=disk loader.num_workers=16",
+    "model=densenet_small data.image_size=320 loader.batch_size=16 data.cache=disk "
+    "loader.num_workers=16",
     "model=densenet_small loader.batch_size=256 loader.start_method=spawn loader.num_workers=3",
     "model=timm model.name=resnet34 data.image_size=128 loader.batch_size=48",
     "model=timm model.name=vit_tiny_patch16_224 data.image_size=160 loader.batch_size=40",

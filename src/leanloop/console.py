@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tqdm import tqdm
@@ -22,9 +22,13 @@ def some(names: Sequence[str], most: int = 5) -> str:
     return ", ".join(map(plain, names[:most])) + more
 
 
-def progress(label: str, items: Iterable[Any] | None = None, **options: Any) -> "tqdm[Any]":
+def progress(label: str, items: Any = None, **options: Any) -> "tqdm[Any]":
     """A bar on the first rank only. In a log file it is redrawn rarely."""
-    defaults = {"leave": False, "delay": 0.5, "mininterval": 0.2 if sys.stderr.isatty() else 10}
+    defaults: Any = {
+        "leave": False,
+        "delay": 0.5,
+        "mininterval": 0.2 if sys.stderr.isatty() else 10,
+    }
     return tqdm(items, label, disable=_rank() > 0, dynamic_ncols=True, **defaults | options)
 
 

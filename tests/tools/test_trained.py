@@ -51,11 +51,11 @@ def test_evaluate_agrees_with_training_and_joins_its_report(reference, tmp_path)
 
 
 def test_evaluate_matches_another_folders_classes_by_name(checkpoint, tmp_path):
-    for name, colour in (("red/1.jpg", "red"), ("red/2.jpg", "red"), ("green/<b>.jpg", "blue")):
+    for name, colour in (("red/1.jpg", "red"), ("red/2.jpg", "red"), ("green/<b>.jpg", "red")):
         put_image(tmp_path / "new" / name, COLOURS[colour])
     (tmp_path / "new/red/3.jpg").touch()
     result = command("evaluate", "out", checkpoint, "data.root=new").json("evaluation.json")
-    assert (result["confusion"], result["skipped"]) == ([[0, 0, 0], [1, 0, 0], [0, 0, 2]], 1)
+    assert (result["confusion"], result["skipped"]) == ([[0, 0, 0], [0, 0, 1], [0, 0, 2]], 1)
     assert "green/&lt;b&gt;.jpg" in (tmp_path / "out/report.html").read_text()
     put_image(tmp_path / "new/pink/1.jpg")
     assert "pink" in command("evaluate", "out", checkpoint, "data.root=new", status=2).output

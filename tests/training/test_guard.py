@@ -19,7 +19,8 @@ def fresh(name, *overrides, status=0):
     ("fault", "kinds"),
     [
         (
-            "data.storage=list data.repeat_to=1000000 loader.num_workers=2 loader.batch_size=32 trainer.max_steps=500",
+            "data.storage=list data.repeat_to=1000000 loader.num_workers=2 loader.batch_size=32 "
+            "trainer.max_steps=500",
             {"workers_growth"},
         ),
         (" ".join(LEAKY), {"main_growth"}),

@@ -90,7 +90,7 @@ def test_a_finished_run_says_so_and_a_longer_length_extends_it(photos, finished)
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ("optimizer.lr=0.5", "optimizer.lr was 0.01"),
+        ("optimizer.lr=0.5", "optimizer.lr was 0.002"),
         ("loader.batch_size=4", "loader.batch_size"),
         ("train/red/new.jpg", "train data changed"),
         ("train/pink/new.jpg", "pink"),

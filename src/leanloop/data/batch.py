@@ -4,6 +4,7 @@ import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -93,8 +94,7 @@ class BatchMaker(Dataset[Batch]):
             try:
                 batch.data = self.data.collate(samples)
                 if get_worker_info():
-                    # Left to the queue's thread, a full /dev/shm would hang the run, not raise.
-                    tree_map_only(Tensor, lambda tensor: tensor.share_memory_(), batch.data)
+                    batch.data = tree_map_only(Tensor, _ready_to_send, batch.data)
             except RuntimeError as error:
                 if not any(sign in str(error) for sign in ("shared memory", "No space left")):
                     raise
@@ -102,6 +102,23 @@ class BatchMaker(Dataset[Batch]):
                     "/dev/shm is full. Raise Docker's --shm-size, or lower loader.num_workers."
                 ) from None
         return batch
+
+
+def _ready_to_send(tensor: Tensor) -> Any:
+    if tensor.dim() == 1 and len(tensor) <= 512:
+        return _InTheMessage(tensor)
+    # Left to the queue's thread, a full /dev/shm would hang the run instead of raising.
+    return tensor.share_memory_()
+
+
+@dataclass
+class _InTheMessage:
+    """Arrives as a tensor. Labels are not worth a shared-memory file and a socket of their own."""
+
+    tensor: Tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(torch.tensor, dtype=self.tensor.dtype), (self.tensor.tolist(),)
 
 
 def _apart(split: str, position: int) -> int:

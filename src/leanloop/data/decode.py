@@ -195,7 +195,7 @@ def _jpeg_orientation(content: bytes) -> int:
         start += 2 + int.from_bytes(content[start + 2 : start + 4])
     with suppress(OSError, SyntaxError, TypeError, ValueError), _our_pillow_limits():
         exif = Image.open(io.BytesIO(content), formats=["JPEG"]).getexif()
-        if (orientation := exif.get(ExifTags.Base.Orientation)) in range(2, 9):
+        if (orientation := exif.get(ExifTags.Base.Orientation, 1)) in range(2, 9):
             return int(orientation)
     return 1
 

@@ -16,7 +16,7 @@ from leanloop.data.cache import PixelCache, Reduced, fit_area
 from leanloop.data.decode import Picture
 from leanloop.data.index import Census, list_files, take_census
 from leanloop.data.packed import PackedList
-from leanloop.data.source import Data, Machine
+from leanloop.data.source import Data, Machine, Unreadable
 from leanloop.data.transforms import TrainTransform, center_crop
 from leanloop.errors import UserError
 from leanloop.files import cache_folder
@@ -46,19 +46,24 @@ class ImageFiles:
 
     def load(self, index: int, rng: np.random.Generator) -> tuple[torch.Tensor, int]:
         name, label = self.index[index]
-        path = f"{self.base}/{name}"
-        if self.cache:
-            kept = self.cache.get(index % self.distinct, path, lambda: self._reduce(path))
-            return self.augment(kept, rng) if self.augment else torch.from_numpy(kept.stored), label
-        picture = Picture(path, self.value_range)
-        if self.augment:
-            return self.augment(picture, rng), label
-        return center_crop(picture, self.side, self.eval_crop), label
+        try:
+            return self._image(index, f"{self.base}/{name}", rng), label
+        except Unreadable as problem:  # by a name that survives moving the folder
+            raise Unreadable(name, problem.reason) from None
 
     @property
     def cached_area(self) -> int:
         """Evaluation keeps its final crop. Training keeps a 4:3 picture's worth to crop from."""
         return round(self.side / self.eval_crop) ** 2 * 4 // 3 if self.augment else self.side**2
+
+    def _image(self, index: int, path: str, rng: np.random.Generator) -> torch.Tensor:
+        if self.cache:
+            kept = self.cache.get(index % self.distinct, path, lambda: self._reduce(path))
+            return self.augment(kept, rng) if self.augment else torch.from_numpy(kept.stored)
+        picture = Picture(path, self.value_range)
+        if self.augment:
+            return self.augment(picture, rng)
+        return center_crop(picture, self.side, self.eval_crop)
 
     def _reduce(self, path: str) -> Reduced:
         picture = Picture(path, self.value_range)

@@ -83,7 +83,7 @@ def take_census(listing: Listing) -> Census:
         hashes[split].update(_portable(f"{path}\0{label}\0{size}\0"))
     counts = {split: counts[split] for split in SPLITS if split in counts}
 
-    held_out = [] if "val" in listing.given_splits else counts.get("val", [])
+    held_out = list(counts.get("val", [])) if "val" not in listing.given_splits else []
     classes = sorted({*counts.get("train", []), *held_out})
     if "train" not in counts:
         raise UserError(

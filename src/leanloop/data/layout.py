@@ -43,7 +43,7 @@ class Layout:
             passed_over += [f"{folder}/{name}" for name in others]
         if passed_over:
             self.warnings.append(
-                f"Files that are not supported images are left out, such as {some(passed_over[:3])}."
+                f"Files in no supported format are left out, such as {some(passed_over[:3])}."
             )
 
 
@@ -86,7 +86,7 @@ def find_layout(root: Path, table: Path | None = None) -> Layout:
         raise UserError(f"{root} holds no images. Point data.root at a folder of class folders.")
     if level.tables and not layout.table:
         layout.warnings.append(
-            f"Labels come from the folders, not from {some(level.tables)}. data.labels would use it."
+            f"The folders give the labels. To use {some(level.tables)} instead, set data.labels."
         )
     return layout
 

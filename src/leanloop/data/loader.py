@@ -2,7 +2,6 @@
 
 import multiprocessing
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from pathlib import Path
 
 import torch
@@ -83,12 +82,11 @@ class Loader:
 
     def batches(self, split: str, positions: Iterable[range]) -> Iterator[Batch]:
         """A batch for each range. Unreadable samples make it shorter; none takes their place."""
-        with closing(self.pool.map(Request(split, span) for span in positions)) as batches:
-            for batch in batches:
-                if batch.error:
-                    raise batch.error
-                self._skips.review(batch, split, len(self._data.splits[split]))
-                yield batch
+        for batch in self.pool.map(Request(split, span) for span in positions):
+            if batch.error:
+                raise batch.error
+            self._skips.review(batch, split, len(self._data.splits[split]))
+            yield batch
 
     def close(self) -> None:
         self.pool.close()
@@ -111,7 +109,7 @@ def _choose_crew(cfg: Config, batch_bytes: int, ranks: int) -> Crew:
     if crew != wanted:
         needed = wanted.batches_in_flight * batch_bytes * ranks
         log.warning(
-            f"The batches in flight need {format_size(needed)} of /dev/shm, which has less, so this "
+            f"The batches in flight need {format_size(needed)}, more than /dev/shm has, so this "
             f"run uses loader.num_workers={crew.workers} loader.prefetch_factor={crew.prefetch}. "
             f"To keep yours, give Docker --shm-size={int(needed * 1.25 / MIB) + 16}m."
         )

@@ -65,7 +65,7 @@ class PackedList(Sequence[T]):
 
     def __iter__(self) -> Iterator[T]:
         if self.storage == "list":
-            return iter(self._block)
+            return (item for item in self._block)
         block = self._bytes
         return (self._unpack(block, index) for index in range(self._length))
 

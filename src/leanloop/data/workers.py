@@ -70,7 +70,7 @@ class WorkerPool:
         if crew.workers:
             context = multiprocessing.get_context(crew.start_method)
             if crew.start_method == "forkserver":  # workers then share one import of torch
-                context.set_forkserver_preload(["leanloop.data.loader"])
+                context.set_forkserver_preload(["leanloop.data.loader", "torchvision"])
             options = {
                 "multiprocessing_context": context,
                 "prefetch_factor": crew.prefetch,
@@ -116,7 +116,7 @@ class WorkerPool:
             # Our own event: a killed worker may have died holding the shared one's lock.
             iterator._workers_done_event = threading.Event()
             # Unregistered first, or torch would report these deaths as failures.
-            torch.utils.data._utils.signal_handling._remove_worker_pids(id(iterator))
+            torch._C._remove_worker_pids(id(iterator))
             iterator._worker_pids_set = False
             for worker in iterator._workers:
                 worker.kill()

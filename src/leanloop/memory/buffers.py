@@ -56,6 +56,7 @@ def require_room(size: int, limit: str | int, what: str, mend: str) -> None:
     free = memory_room()[1]
     if limit != "auto":
         free = max(0, min(free, parse_size(limit) - read_tree().held))
+        mend += f" Or raise the memory limit of {format_size(parse_size(limit))}."
     if size > free:
         raise OverBudget(
             f"{what} needs {format_size(size)} but {format_size(free)} are free. {mend}"

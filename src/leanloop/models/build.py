@@ -1,6 +1,6 @@
 """From settings to a model."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -30,7 +30,7 @@ def build_model(cfg: Config, num_classes: int, classes: list[str] | None = None)
         if not head:
             raise UserError("model.freeze needs a model with a `classifier`, `head` or `fc`.")
         model.requires_grad_(False).get_submodule(head).requires_grad_(True)
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+    return model.to(memory_format=torch.channels_last)
 
 
 def without_initial_weights(cfg: Config) -> Config:
@@ -54,7 +54,7 @@ def input_statistics(model: nn.Module) -> dict[str, list[float]]:
     return {key: list(own.get(key, default)) for key, default in IMAGENET.items()}
 
 
-def choose_activations(cfg: Config) -> str:
+def choose_activations(cfg: Config) -> Literal["lean", "checkpoint", "standard"]:
     if cfg.model.builder != "densenet" or cfg.trainer.compile:
         return "standard"
     if cfg.model.activations != "auto":
@@ -103,7 +103,8 @@ def _timm(cfg: Config, num_classes: int) -> nn.Module:
         options.setdefault("img_size", cfg.data.image_size)
     if cfg.model.dropout:
         options["drop_rate"] = cfg.model.dropout
-    return timm.create_model(name, pretrained=pretrained, num_classes=num_classes, **options)
+    model: nn.Module = timm.create_model(name, pretrained, num_classes=num_classes, **options)
+    return model
 
 
 BUILDERS = {"densenet": _densenet, "timm": _timm}

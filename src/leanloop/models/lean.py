@@ -156,8 +156,8 @@ def _layer_forward(layer: Any, maps: Tensor, bottleneck: Tensor) -> tuple[Tensor
     parts = []
     for rows, out in _tiles(_rows(maps), _rows(bottleneck)):
         torch.mm(_affine(rows, scale, shift).relu_(), kernel.T, out=out)
-        _, *moments = torch.native_batch_norm(out, norm.weight, None, None, None, True, 0, norm.eps)
-        parts.append((len(out) / pixels, *moments))
+        _, m, s = torch.native_batch_norm(out, norm.weight, None, None, None, True, 0, norm.eps)
+        parts.append((len(out) / pixels, m, s))  # its share, mean and inverse deviation
     # The batch's statistics follow from the tiles', which were taken while each was in cache.
     mean = torch.stack([share * m for share, m, _ in parts]).sum(0)
     variance = torch.stack([share * (s**-2 + (m - mean) ** 2) for share, m, s in parts]).sum(0)

@@ -68,7 +68,7 @@ def load_weights(model: nn.Module, path: Path, head: str, classes: list[str] | N
     own = model.state_dict()
 
     def fits(key: str) -> bool:
-        return getattr(state.get(key), "shape", None) == own[key].shape
+        return bool(getattr(state.get(key), "shape", None) == own[key].shape)
 
     head_keys = {key for key in own if head and key.startswith(f"{head}.")}
     body = [key for key in own if key not in head_keys and "num_batches_tracked" not in key]

@@ -21,8 +21,9 @@ class PeakOfTensors(TorchDispatchMode):
     """The most bytes alive at once in the tensors that operations create."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self.alive = self.peak = 0
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.alive = 0
+        self.peak = 0
         self._known: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -71,7 +72,7 @@ def _trace(
         task.loss(model, batch).backward()
         with torch.no_grad():
             task.totals(model.eval(), batch)
-    return tensors.peak // size
+    return int(tensors.peak) // size
 
 
 def _storages(values: Any) -> list[Any]:

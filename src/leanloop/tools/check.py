@@ -92,8 +92,8 @@ def _check(cfg: Config, out: Path, report: dict[str, Any]) -> None:
     if per_class and max(per_class.values()) >= IMBALANCE * min(per_class.values()):
         rare, *_, common = sorted(per_class, key=per_class.__getitem__)
         found.append(
-            f"The classes are imbalanced: {plain(common)} has {per_class[common]:,} training images "
-            f"and {plain(rare)} {per_class[rare]:,}. loader.balanced=true evens that out."
+            f"The classes are imbalanced: {plain(common)} has {per_class[common]:,} training "
+            f"images and {plain(rare)} {per_class[rare]:,}. loader.balanced=true evens that out."
         )
     report["sizes"] = _sizes(verdicts)
     log.info(
@@ -154,7 +154,8 @@ def _duplicates(
     groups = defaultdict(list)
     for n in np.flatnonzero(np.isin(digests, values[(counts > 1) & (values > 0)])).tolist():
         groups[int(digests[n])].append(n)
-    notes, harmful = {}, []
+    notes: dict[int, str] = {}
+    harmful = []
     for members in groups.values():
         paths, labels, splits = zip(*(files[n] for n in members), strict=True)
         notes |= {n: f"identical to {paths[n == members[0]]}" for n in members}

@@ -47,7 +47,7 @@ def _write_onnx(trained: Trained, path: Path) -> None:
     side = trained.cfg.data.image_size
     with contextlib.redirect_stdout(io.StringIO()):  # the exporter narrates its every step
         torch.onnx.export(
-            trained.model.to(memory_format=torch.contiguous_format),  # type: ignore[call-overload]
+            trained.model.to(memory_format=torch.contiguous_format),
             (torch.zeros(2, 3, side, side),),  # a batch of 1 would be taken for a constant
             path,
             input_names=["images"],

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
 from leanloop.config import Config
 from leanloop.data.folder import ImageFiles, cache_size
@@ -19,6 +20,7 @@ from leanloop.training.state import Run
 PROBE_BATCH = 2
 PROBE_WORKERS = 2
 PROBE_INDEX = 20_000
+KERNELS = 50 * MIB  # what a first step adds, for when even the miniature is too large to take one
 # Held memory over live tensors: the heap has holes, and more of them when large blocks are kept.
 HEAP_OVERHEAD = {False: 1.0, True: 1.0}
 
@@ -69,53 +71,55 @@ class Footprint:
 
 
 def measure_footprint(cfg: Config) -> Footprint:
+    small = _miniature(cfg)
+    with rehearsal(small) as run:
+        device, crew, indexes = run.learner.hardware.device, run.loader.crew, run.data.indexes
+        state, per_sample = _state_bytes(run), _activations(run, run.learner.model)
+        can_step = per_sample * PROBE_BATCH < min(GIB, memory_room()[1] // 4)
+        if can_step:
+            take_steps(run, 3)
+        worker, index = bytes_per_worker(run.loader), sum(each.held_bytes for each in indexes)
+
+        # The runtime is whatever the miniature held that no other part accounts for.
+        runtime = run.records.monitor.peak_bytes - index - crew.workers * worker
+        if not can_step:
+            runtime += KERNELS
+        elif device.type != "cuda":
+            runtime -= state + per_sample * PROBE_BATCH
+
+        activations = {choose_activations(cfg): per_sample}
+        if cfg.model.builder == "densenet" and "lean" not in activations:  # for the advice
+            small.model.activations = "lean"
+            activations["lean"] = _activations(run, build_model(small, len(run.data.classes)))
+    scale = (cfg.data.repeat_to or 1) / (small.data.repeat_to or 1)
+    copy = sum(each.copy_per_worker(crew.start_method == "fork") for each in indexes)
+    return Footprint(
+        device=device,
+        runtime=runtime,
+        parameters=state,
+        index=int(index * scale),
+        index_copy=int(copy * scale),
+        cache=cache_size([s for s in run.data.splits.values() if isinstance(s, ImageFiles)]),
+        worker=worker,
+        sample=bytes_in(run.loader.example),
+        activations=activations,
+    )
+
+
+def _miniature(cfg: Config) -> Config:
     small = without_initial_weights(cfg)
     small.loader.batch_size, small.trainer.accumulate_steps = PROBE_BATCH, 1
     small.loader.num_workers = min(PROBE_WORKERS, wanted_crew(cfg.loader, 1).workers)
     small.data.repeat_to = cfg.data.repeat_to and min(cfg.data.repeat_to, PROBE_INDEX)
-    small.data.cache, small.memory.limit, small.model.activations = (
-        "none",
-        "auto",
-        choose_activations(cfg),
-    )  # type: ignore[assignment]
+    small.data.cache, small.memory.limit = "none", "auto"
+    small.model.activations = choose_activations(cfg)
     small.trainer.compile = small.trainer.tensorboard = False
-    with rehearsal(small) as run:
-        dtype = DTYPES[run.learner.hardware.precision]
-        each = activation_bytes(
-            small, run.learner.model, run.data.classes, run.loader.example.data, dtype
-        )
-        state = _state_bytes(run)
-        if each * PROBE_BATCH < min(GIB, memory_room()[1] // 4):
-            take_steps(run, 3)
-            unmeasured = 0
-        else:  # even the miniature is large; allow for the state and the kernels that it would add
-            unmeasured = state + 50 * MIB
-        on_host = run.learner.hardware.device.type != "cuda"
-        worker, index = bytes_per_worker(run.loader), sum(i.held_bytes for i in run.data.indexes)
-        forked = run.loader.crew.start_method == "fork"
-        index_copy = sum(i.copy_per_worker(forked) for i in run.data.indexes)
-        torch.cuda.empty_cache()
-        held = run.records.monitor.peak_bytes + unmeasured
-        others = state * on_host + index + run.loader.crew.workers * worker
-        growth = (cfg.data.repeat_to or 1) / (small.data.repeat_to or 1)
-        footprint = Footprint(
-            run.learner.hardware.device,
-            runtime=held - others - each * PROBE_BATCH * (on_host and not unmeasured),
-            parameters=state,
-            index=int(index * growth),
-            index_copy=int(index_copy * growth),
-            cache=cache_size([s for s in run.data.splits.values() if isinstance(s, ImageFiles)]),
-            worker=worker,
-            sample=bytes_in(run.loader.example),
-            activations={choose_activations(cfg): each},
-        )
-        if cfg.model.builder == "densenet" and "lean" not in footprint.activations:
-            small.model.activations = "lean"
-            lean = build_model(small, len(run.data.classes))
-            footprint.activations["lean"] = activation_bytes(
-                small, lean, run.data.classes, run.loader.example.data, dtype
-            )
-    return footprint
+    return small
+
+
+def _activations(run: Run, model: nn.Module) -> int:
+    dtype = DTYPES[run.learner.hardware.precision]
+    return activation_bytes(run.cfg, model, run.data.classes, run.loader.example.data, dtype)
 
 
 def _state_bytes(run: Run) -> int:

@@ -25,11 +25,21 @@ Fits = Callable[[Config], bool]
 
 def main(overrides: list[str]) -> None:
     cfg = load_config(*overrides)
-    total, available = memory_room()
-    limit = (
-        read_tree().held + available if cfg.memory.limit == "auto" else parse_size(cfg.memory.limit)
-    )
-    usable = limit - safety_margin(total) if cfg.memory.limit == "auto" else NEAR * limit
+    plan = make_plan(cfg)
+    path = choose_run_dir(cfg.run_dir, "plan") / "plan.json"
+    write_json(path, plan)
+    log.info("\n".join([*_sentences(cfg, plan), f"The figures are in {path}"]))
+
+
+def make_plan(cfg: Config) -> dict[str, Any]:
+    # `usable` is where the guard would stop the run.
+    if cfg.memory.limit == "auto":
+        total, available = memory_room()
+        limit = read_tree().held + available
+        usable = limit - safety_margin(total)
+    else:
+        limit = parse_size(cfg.memory.limit)
+        usable = int(NEAR * limit)
     footprint = measure_footprint(cfg)
     device_limit = _device_room(footprint.device)
 
@@ -37,40 +47,29 @@ def main(overrides: list[str]) -> None:
         host, device = footprint.host(candidate), footprint.on_device(candidate)
         return sum(host.values()) <= usable and sum(device.values()) <= 0.9 * device_limit
 
-    parts, on_device = footprint.host(cfg), footprint.on_device(cfg)
-    wanted, crew = wanted_crew(cfg.loader, 1), footprint.crew(cfg)
+    def account(parts: dict[str, int], limit: int) -> dict[str, Any]:
+        return {"peak_bytes": sum(parts.values()), "limit_bytes": limit, "parts": parts}
+
     largest = _largest_batch(cfg, fits)
-    plan: dict[str, Any] = {
-        "peak_bytes": sum(parts.values()),
-        "limit_bytes": limit,
+    return account(footprint.host(cfg), limit) | {
         "fits": fits(cfg),
-        "parts": parts,
-        "device": (
-            on_device
-            and {
-                "peak_bytes": sum(on_device.values()),
-                "limit_bytes": device_limit,
-                "parts": on_device,
-            }
-        )
-        or None,
-        "shared_memory": {
-            "needed_bytes": wanted.batches_in_flight * footprint.sample * cfg.loader.batch_size,
-            "free_bytes": free_shared_memory(),
-            "fits": crew == wanted,
-            "overrides": [
-                f"loader.num_workers={crew.workers}",
-                f"loader.prefetch_factor={crew.prefetch}",
-            ]
-            * (crew != wanted),
-        },
+        "device": account(footprint.on_device(cfg), device_limit) if device_limit else None,
+        "shared_memory": _shared_memory(cfg, footprint),
         "largest_batch": largest,
         "same_global_batch": _keeping_global_batch(cfg, largest),
         "advice": [] if fits(cfg) else _advice(cfg, footprint, fits),
     }
-    out = choose_run_dir(cfg.run_dir, "plan")
-    write_json(out / "plan.json", plan)
-    log.info("\n".join(_sentences(cfg, plan)) + f"\nThe figures are in {out / 'plan.json'}")
+
+
+def _shared_memory(cfg: Config, footprint: Footprint) -> dict[str, Any]:
+    wanted, crew = wanted_crew(cfg.loader, 1), footprint.crew(cfg)
+    overrides = [f"loader.num_workers={crew.workers}", f"loader.prefetch_factor={crew.prefetch}"]
+    return {
+        "needed_bytes": wanted.batches_in_flight * footprint.sample * cfg.loader.batch_size,
+        "free_bytes": free_shared_memory(),
+        "fits": crew == wanted,
+        "overrides": [] if crew == wanted else overrides,
+    }
 
 
 def _changed(cfg: Config, changes: dict[str, Any]) -> Config:
@@ -131,10 +130,8 @@ def _device_room(device: torch.device) -> int:
 def _sentences(cfg: Config, plan: dict[str, Any]) -> Iterator[str]:
     for name, figures in (("host", plan), ("device", plan["device"])):
         if figures:
-            parts = figures["parts"] | {
-                "peak": figures["peak_bytes"],
-                "limit": figures["limit_bytes"],
-            }
+            totals = {"peak": figures["peak_bytes"], "limit": figures["limit_bytes"]}
+            parts = figures["parts"] | totals
             lines = [(part.replace("_", " "), round(size / MIB)) for part, size in parts.items()]
             yield tabulate(lines, (name, "MiB"), intfmt=",") + "\n"
     if plan["fits"]:
@@ -142,17 +139,15 @@ def _sentences(cfg: Config, plan: dict[str, Any]) -> Iterator[str]:
     elif plan["advice"]:
         yield f"It does not fit. It would with: {' '.join(plan['advice'])}"
     else:
-        yield "It does not fit at any batch size. Raise memory.limit, or shrink the model or data.image_size."
-    if plan["largest_batch"]:
+        yield "It cannot fit. Raise memory.limit, or shrink the model or data.image_size."
+    if largest := plan["largest_batch"]:
         same = " ".join(f"{key}={value}" for key, value in plan["same_global_batch"].items())
-        yield f"The largest batch that fits is {plan['largest_batch']:,}. For your global batch: {same}"
+        yield f"The largest batch that fits is {largest:,}. For your global batch: {same}"
     shared = plan["shared_memory"]
     if shared["free_bytes"] is not None:
-        verdict = (
-            ""
-            if shared["fits"]
-            else f" Raise --shm-size, or the run uses {' '.join(shared['overrides'])}."
-        )
-        yield f"/dev/shm: {format_size(shared['needed_bytes'])} needed, {format_size(shared['free_bytes'])} free.{verdict}"
+        needed, free = format_size(shared["needed_bytes"]), format_size(shared["free_bytes"])
+        yield f"/dev/shm: {needed} needed, {free} free."
+    if not shared["fits"]:
+        yield f"Raise Docker's --shm-size, or the run will use {' '.join(shared['overrides'])}."
     if cfg.trainer.compile:
         yield "This is for the uncompiled model. The compiler's own memory is not included."

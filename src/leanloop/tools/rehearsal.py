@@ -43,10 +43,10 @@ def rehearsal(cfg: Config) -> Iterator[Run]:
 
 
 def take_steps(run: Run, count: int) -> None:
-    steps = range(run.progress.step, run.progress.step + count)
+    steps = range(run.step, run.step + count)
     batches = run.loader.batches("train", run.plan.batches(steps))
-    for step in steps:
-        train_step(run, step, batches)
+    for _ in steps:
+        train_step(run, batches)
         run.guard.check()
 
 

@@ -68,7 +68,7 @@ def set_up_hardware(cfg: TrainerConfig, ranks_on_machine: int = 1) -> Hardware:
 def has_bf16(device: torch.device) -> bool:
     """In hardware. Emulated bf16 works, but is slower than fp32."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     flags = set((_cpu_info("flags") or _cpu_info("Features")).split())
     return device.type == "cpu" and bool(flags & {"avx512_bf16", "amx_bf16", "bf16"})
 

@@ -17,33 +17,29 @@ NON_FINITE_STEPS = 5  # in a row, before the run counts as diverged
 
 
 def fit(run: Run) -> None:
-    pause = run.cfg.trainer.stop_after or 0
-    with progress(
-        "Training", total=run.total_steps, initial=run.progress.step, unit=" steps"
-    ) as bar:
+    trainer = run.cfg.trainer
+    with progress("Training", total=run.total_steps, initial=run.step, unit=" steps") as bar:
         while not run.finished:
-            start, stop = run.progress.step, run.next_validation
-            steps = range(start, pause if start < pause < stop else stop)
-            batches = run.records.monitor.timed(
-                run.loader.batches("train", run.plan.batches(steps))
-            )
+            validation, steps = run.next_validation, run.next_steps()
+            batches = run.loader.batches("train", run.plan.batches(steps))
+            batches = run.records.monitor.timed(batches)
             run.learner.start_training()
             run.meter.restart()
-            for step in steps:
-                train_step(run, step, batches)
-                if (step + 1) % run.cfg.trainer.log_every == 0 or step + 1 == stop:
+            for _ in steps:
+                train_step(run, batches)
+                if run.step % trainer.log_every == 0 or run.step == validation:
                     log_training(run, bar)
                 bar.update()
                 run.save_if_due()
                 run.guard.check()  # raises for a signal, or when memory runs short
-            if run.progress.step == stop:
+            if run.step == validation:
                 run.save(is_best=validate(run))
-            if steps and run.progress.step == pause and not run.finished:
-                raise Interrupted(f"Paused by trainer.stop_after={pause}.")
+            if steps and run.step == trainer.stop_after and not run.finished:
+                raise Interrupted(f"Paused by trainer.stop_after={run.step}.")
 
 
-def train_step(run: Run, step: int, batches: Iterator[Batch]) -> None:
-    learner, plan, stage = run.learner, run.plan, run.records.stage
+def train_step(run: Run, batches: Iterator[Batch]) -> None:
+    step, learner, plan, stage = run.step, run.learner, run.plan, run.records.stage
     # Dropout and mixup depend on the step and the rank, so there is no random state to save.
     rng = seed_position(run.cfg.seed, 2**62 + step * plan.world_size + plan.rank)
     torch.manual_seed(int(rng.integers(2**63)))
@@ -70,7 +66,7 @@ def train_step(run: Run, step: int, batches: Iterator[Batch]) -> None:
 
 
 def log_training(run: Run, bar: Any) -> None:
-    step, values = run.progress.step, run.meter.read()
+    step, values = run.step, run.meter.read()
     values["lr"] = run.cfg.optimizer.lr * rate_factor(run.cfg.schedule, step - 1, run.total_steps)
     run.records.log("train", step, values)
     if "train" not in run.records.monitor.stages:

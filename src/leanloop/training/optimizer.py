@@ -13,7 +13,7 @@ from leanloop.models.build import head_name
 
 
 def build_optimizer(cfg: OptimizerConfig, model: nn.Module) -> torch.optim.Optimizer:
-    kinds = {
+    kinds: dict[str, Any] = {
         name.lower(): kind
         for name, kind in vars(torch.optim).items()
         if inspect.isclass(kind) and "weight_decay" in inspect.signature(kind).parameters

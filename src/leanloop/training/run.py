@@ -51,9 +51,7 @@ def _train(
     try:
         run = prepare(cfg, world, records, guard, stack)
         if run is None:
-            log.info(
-                "This run has finished. A larger trainer.epochs or trainer.max_steps extends it."
-            )
+            log.info("This run has finished. More trainer.epochs or max_steps would extend it.")
             return
         stop.deferring = True  # from here on, a signal waits for the step to end
         fit(run)
@@ -81,29 +79,21 @@ def _finish(run: Run) -> None:
 
 def _stop_early(reason: BaseException, run: Run | None, records: Records) -> None:
     """Save if the state is whole, record why the run ended, and say how to go on."""
-    status = reason.status if isinstance(reason, Stop) else "failed"
-    if (
-        run
-        and run.unsaved
-        and not run.inside_step
-        and records.doing != "checkpoint"
-        and not isinstance(reason, Diverged)
-    ):
+    diverged, refused = isinstance(reason, Diverged), isinstance(reason, UserError)
+    save_failed = records.doing == "checkpoint"
+    if run and run.unsaved and not (run.inside_step or save_failed or diverged):
         try:
             run.save()
-            log.info(f"Saved a checkpoint at step {run.progress.step:,}.")
+            log.info(f"Saved a checkpoint at step {run.step:,}.")
         except (Failure, OSError) as problem:
             log.error(problem)
-    is_refusal = isinstance(reason, UserError)
-    if records.begun or not (
-        is_refusal or read_summary(records.folder).get("status") == "finished"
-    ):
-        with suppress(OSError):  # a full disk must not hide the reason
-            records.monitor.mark("end")
-            records.write_summary(status, message=str(reason))
-    if not isinstance(reason, Diverged) and (
-        (records.progress.step > 0 and records.begun) or not is_refusal
-    ):
+    if not records.begun and (refused or read_summary(records.folder).get("status") == "finished"):
+        return  # the run's files stay as they were
+    with suppress(OSError):  # a full disk must not hide the reason
+        records.monitor.mark("end")
+        status = reason.status if isinstance(reason, Stop) else "failed"
+        records.write_summary(status, message=str(reason))
+    if not diverged and (run or not refused):
         log.info(f"To resume: {resume_command(records.folder)}")
 
 

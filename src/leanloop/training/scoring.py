@@ -90,10 +90,8 @@ def _added(parts: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:
 def _announce(run: Run, split: str, scores: dict[str, float]) -> None:
     if not scores:
         return
-    run.records.log(split, run.progress.step, scores)
+    run.records.log(split, run.step, scores)
     shown = ", ".join(f"{k} {v:.4f}" for k, v in scores.items() if k not in ("samples", "skipped"))
     left_out = f"; {scores['skipped']:,} unreadable left out" if scores["skipped"] else ""
-    when = (
-        f"Step {run.progress.step:,} of {run.total_steps:,}" if split == "val" else "Best weights"
-    )
+    when = f"Step {run.step:,} of {run.total_steps:,}" if split == "val" else "Best weights"
     log.info(f"{when}: {split} {shown} ({scores['samples']:,} samples{left_out})")

@@ -20,7 +20,7 @@ from leanloop.models.build import (
 )
 from leanloop.training.checkpoints import Checkpoints, Progress
 from leanloop.training.guard import Guard
-from leanloop.training.hardware import set_up_hardware
+from leanloop.training.hardware import Hardware, set_up_hardware
 from leanloop.training.learner import Learner
 from leanloop.training.meter import Meter
 from leanloop.training.records import Records, read_summary
@@ -82,36 +82,20 @@ def prepare(
             learner.load_state_dict(saved["model"], saved["training"])
         _reserve_float_batch(cfg, normalize, loader, hardware.device)
 
-    chosen = {
-        "trainer.device": str(hardware.device),
-        "trainer.precision": hardware.precision,
-        "trainer.threads": hardware.threads,
-        "model.activations": choose_activations(cfg),
-        "loader.num_workers": loader.crew.workers,
-        "loader.prefetch_factor": loader.crew.prefetch,
-        "loader.start_method": loader.crew.start_method,
-        "loader.pin_memory": loader.pinned,
-    }
-    records.facts = {"ranks": world.size, "resolved": chosen, "hardware": hardware.describe()}
-    log.info("Using " + " ".join(f"{key}={str(value).lower()}" for key, value in chosen.items()))
-    log.info(
-        f"Memory limit: {format_size(records.monitor.limit_bytes)} (memory.limit={cfg.memory.limit})."
-    )
-    _warn_of_fallbacks(cfg, records)
-    meter = Meter(hardware.device, records.monitor, world)
+    _announce_choices(cfg, world, hardware, loader, records)
     return Run(
-        cfg,
-        world,
-        data,
-        loader,
-        plan,
-        total_steps,
-        learner,
-        progress,
-        meter,
-        guard,
-        records,
-        checkpoints,
+        cfg=cfg,
+        world=world,
+        data=data,
+        loader=loader,
+        plan=plan,
+        total_steps=total_steps,
+        learner=learner,
+        progress=progress,
+        meter=Meter(hardware.device, records.monitor, world),
+        guard=guard,
+        records=records,
+        checkpoints=checkpoints,
     )
 
 
@@ -136,15 +120,28 @@ def _announce_resume(step: int, planned: int, total: int) -> None:
         log.info(f"The run is {verb} from {planned:,} steps, so the schedule is recomputed.")
 
 
-def _warn_of_fallbacks(cfg: Config, records: Records) -> None:
+def _announce_choices(
+    cfg: Config, world: World, hardware: Hardware, loader: Loader, records: Records
+) -> None:
+    """Say once what each `auto` came to."""
+    chosen = {
+        "trainer.device": str(hardware.device),
+        "trainer.precision": hardware.precision,
+        "trainer.threads": hardware.threads,
+        "model.activations": choose_activations(cfg),
+        "loader.num_workers": loader.crew.workers,
+        "loader.prefetch_factor": loader.crew.prefetch,
+        "loader.start_method": loader.crew.start_method,
+        "loader.pin_memory": loader.pinned,
+    }
+    records.facts = {"ranks": world.size, "resolved": chosen, "hardware": hardware.describe()}
+    log.info("Using " + " ".join(f"{key}={str(value).lower()}" for key, value in chosen.items()))
+    limit, measure = records.monitor.limit_bytes, records.monitor.stages["start"]["measure"]
+    log.info(f"Memory limit: {format_size(limit)} (memory.limit={cfg.memory.limit}).")
+
     if cfg.model.activations not in ("auto", choose_activations(cfg)):
-        log.warning(
-            f"model.activations={cfg.model.activations} is for DenseNets without trainer.compile."
-        )
-    start = records.monitor.stages["start"]
-    if start["measure"] != "pss":
-        log.warning(
-            f"This system has no PSS. Memory is {start['measure'].upper()}, which is rougher."
-        )
-    if cfg.memory.limit != "auto" and start["limit_bytes"] > memory_room()[0]:
+        log.warning("model.activations applies only to a DenseNet without trainer.compile.")
+    if measure != "pss":
+        log.warning(f"This system has no PSS, so memory is {measure.upper()}, which is rougher.")
+    if cfg.memory.limit != "auto" and limit > memory_room()[0]:
         log.warning("memory.limit is more than this machine has, so the guard may not act in time.")

@@ -38,6 +38,11 @@ class Run:
     saved_at: float = field(default_factory=time.monotonic)
 
     @property
+    def step(self) -> int:
+        """How many optimizer steps are done."""
+        return self.progress.step
+
+    @property
     def finished(self) -> bool:
         return is_finished(self.cfg, self.progress, self.total_steps)
 
@@ -45,11 +50,16 @@ class Run:
     def next_validation(self) -> int:
         every = self.cfg.trainer.eval_every or self.plan.steps_in(1)
         due = (self.progress.validated_step // every + 1) * every
-        return max(self.progress.step, min(due, self.total_steps))
+        return max(self.step, min(due, self.total_steps))
+
+    def next_steps(self) -> range:
+        """Up to the next validation, or to `trainer.stop_after` if that comes first."""
+        pause, stop = self.cfg.trainer.stop_after or 0, self.next_validation
+        return range(self.step, pause if self.step < pause < stop else stop)
 
     def save_if_due(self) -> None:
         trainer = self.cfg.trainer
-        by_steps = trainer.checkpoint_every and self.progress.step % trainer.checkpoint_every == 0
+        by_steps = trainer.checkpoint_every and self.step % trainer.checkpoint_every == 0
         by_time = time.monotonic() - self.saved_at > 60 * trainer.checkpoint_minutes
         if (by_steps or by_time) and not self.meter.bad_streak:
             self.save()
@@ -57,7 +67,7 @@ class Run:
     def save(self, is_best: bool = False) -> None:
         """Rank 0 writes alone, so a save works even after another rank has died."""
         if not self.learner.is_finite():
-            raise diverged("The weights are no longer finite", self.progress.step)
+            raise diverged("The weights are no longer finite", self.step)
         with self.records.stage("checkpoint"):
             if self.world.is_main:
                 self.checkpoints.save(self._checkpoint(), is_best)
@@ -74,7 +84,7 @@ class Run:
         }
         return {
             "format_version": FORMAT_VERSION,
-            "step": self.progress.step,
+            "step": self.step,
             "model": dict(self.learner.validated.state_dict()),
             "classes": self.data.classes,
             "architecture": cfg.model.model_dump(include={"builder", "name", "dropout", "options"}),
