@@ -47,7 +47,7 @@ def step(
     images = torch.empty(batch, 3, 224, 224, device=device, memory_format=layout).normal_()
     labels = torch.arange(batch, device=device) % 6
     times = []
-    for _ in range(12 if on_gpu else 3):
+    for _ in range(12 if on_gpu else 2):
         began = time.perf_counter()
         with hardware.autocast():
             loss = torch.nn.functional.cross_entropy(model(images), labels)

@@ -63,6 +63,7 @@ def test_split_layouts(wrappers, folders, classes, nested):
         ([*pets("train/"), "test/unknown/1.jpg"], dict.fromkeys(pets("train/")), "not scored"),
         ([*pets("train/", "val/"), "extra/1.jpg"], dict.fromkeys(pets("train/", "val/")), "extra/"),
         (pets("train/train/", "test/test/"), dict.fromkeys(pets("train/train/", "test/test/")), ""),
+        (["Cat/1.jpg", "cat./1.jpg"], dict.fromkeys(["Cat/1.jpg", "cat./1.jpg"]), "Cat, cat."),
         ([*pets(""), "stray.jpg"], dict.fromkeys(pets("")), "stray.jpg"),
         (
             ["a/ant/1.jpg", "b/bee/1.jpg"],

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -97,9 +98,11 @@ def take_census(listing: Listing) -> Census:
     for split, labels in counts.items():
         check_known(labels, classes, split, "train")
 
-    spellings = Counter(name.lower() for name in classes)
-    if twins := [name for name in classes if spellings[name.lower()] > 1]:
-        listing.warnings.append(f"These classes differ only in case: {some(twins)}.")
+    spellings = Counter(map(_loosely, classes))
+    if twins := [name for name in classes if spellings[_loosely(name)] > 1]:
+        listing.warnings.append(
+            f"These count as different classes: {some(twins)}. Rename any typo."
+        )
     if untrained := [name for name in classes if name not in counts["train"]]:
         listing.warnings.append(
             f"All images of {some(untrained)} fell to val. Add more, or change data.split_seed."
@@ -109,6 +112,13 @@ def take_census(listing: Listing) -> Census:
             "There is nothing to validate on. Add a val folder or raise data.val_fraction."
         )
     return Census(counts, {split: hashes[split].hexdigest() for split in counts}, classes)
+
+
+def _loosely(name: str) -> str:
+    """The same for "Cat" and "cat.", or for "1" and "1.0"."""
+    with suppress(ValueError):
+        return str(float(name))
+    return unicodedata.normalize("NFKC", name).casefold().strip(" .")
 
 
 def _portable(text: str) -> bytes:

@@ -180,7 +180,7 @@ def _rows(table: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
         with table.open(newline="", encoding=_encoding(table), errors="replace") as file:
             reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
             for row in reader:
-                if any(cells := [cell.strip().strip("\ufeff\u200b\x1a") for cell in row]):
+                if any(cells := [cell.strip().strip("\ufeff\u200b\x1a\0") for cell in row]):
                     yield reader.line_num, cells
     except (OSError, csv.Error) as error:
         raise UserError(f"Cannot read the table {table} ({error}). Save it as CSV.") from None

@@ -1,6 +1,8 @@
 """A run's memory as a function of its settings, from a miniature run and from shapes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import nn
@@ -21,8 +23,9 @@ PROBE_BATCH = 2
 PROBE_WORKERS = 2
 PROBE_INDEX = 20_000
 KERNELS = 50 * MIB  # what a first step adds, for when even the miniature is too large to take one
-# Held memory over live tensors: the heap has holes, and more of them when large blocks are kept.
-HEAP_OVERHEAD = {False: 1.0, True: 1.0}
+# The heap has holes between its blocks: this share of the activations, up to a ceiling, since large
+# blocks bypass it. Under memory.keep_freed they do not, and the share is larger and less certain.
+HOLES, MOST_HOLES, HOLES_IF_KEPT = 0.3, 80 * MIB, 0.6
 
 
 @dataclass
@@ -35,7 +38,7 @@ class Footprint:
     cache: int
     worker: int
     sample: int  # as it travels
-    activations: dict[str, int]  # for each sample, by model.activations
+    activations: Callable[[str], int]  # for each sample, given model.activations
 
     def crew(self, cfg: Config) -> Crew:
         return fit_shared_memory(wanted_crew(cfg.loader, 1), self.sample * cfg.loader.batch_size, 1)
@@ -54,9 +57,10 @@ class Footprint:
             parts["batches_in_flight"] += self.crew(cfg).batches_in_flight * batch
             return parts
         step = self._step(cfg)
-        overhead = HEAP_OVERHEAD[cfg.memory.keep_freed]
+        live = step["activations"]
+        holes = HOLES_IF_KEPT * live if cfg.memory.keep_freed else min(HOLES * live, MOST_HOLES)
         parts["batches_in_flight"] += step.pop("float_batch")
-        return parts | step | {"activations": int(step["activations"] * overhead)}
+        return parts | step | {"activations": int(live + holes)}
 
     def on_device(self, cfg: Config) -> dict[str, int]:
         return self._step(cfg) if self.device.type == "cuda" else {}
@@ -66,7 +70,7 @@ class Footprint:
         return {
             "float_batch": 4 * self.sample * size,
             "parameters_and_optimizer": self.parameters,
-            "activations": self.activations[choose_activations(cfg)] * size,
+            "activations": self.activations(choose_activations(cfg)) * size,
         }
 
 
@@ -87,10 +91,15 @@ def measure_footprint(cfg: Config) -> Footprint:
         elif device.type != "cuda":
             runtime -= state + per_sample * PROBE_BATCH
 
-        activations = {choose_activations(cfg): per_sample}
-        if cfg.model.builder == "densenet" and "lean" not in activations:  # for the advice
-            small.model.activations = "lean"
-            activations["lean"] = _activations(run, build_model(small, len(run.data.classes)))
+    @cache
+    def activations(way: str) -> int:
+        if way == choose_activations(cfg):
+            return per_sample
+        other = small.model_copy(
+            update={"model": small.model.model_copy(update={"activations": way})}
+        )
+        return _activations(run, build_model(other, len(run.data.classes)))
+
     scale = (cfg.data.repeat_to or 1) / (small.data.repeat_to or 1)
     copy = sum(each.copy_per_worker(crew.start_method == "fork") for each in indexes)
     return Footprint(

@@ -95,8 +95,7 @@ def _advice(cfg: Config, footprint: Footprint, fits: Fits) -> list[str]:
     """Overrides that fit, taking first the changes that cost least. Empty if none do."""
     workers = footprint.crew(cfg).workers
     mends: list[dict[str, Any]] = [{"data.storage": "mmap"}, {"data.cache": "disk"}]
-    if "lean" in footprint.activations:
-        mends.append({"model.activations": "lean"})
+    mends.append({"model.activations": "lean"})
     mends += [
         {"memory.keep_freed": False},
         _keeping_global_batch(cfg, min(8, cfg.loader.batch_size)),
