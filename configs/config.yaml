@@ -83,7 +83,7 @@ schedule:
   final_factor: 0.0 # the last rate, as a share of the peak
 
 trainer:
-  epochs: ${if_set:${data.root},6,3} # the length in passes over the training data
+  epochs: ${if_set:${data.root},6,2} # the length in passes over the training data
   max_steps: null # the length in optimizer steps; wins over epochs
   eval_every: null # steps between validations; null is an epoch's worth
   log_every: 10 # steps between rows in the logs

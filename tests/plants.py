@@ -50,14 +50,21 @@ class Slow(Counting):
         return super().totals(model, batch)
 
 
+class SeesOneNan(Counting):
+    def loss(self, model, batch):
+        spoiled = self.calls == 7
+        return super().loss(lambda images: model(images * torch.nan if spoiled else images), batch)
+
+    def spoil(self, loss, batch):
+        return loss
+
+
 class GoesBad(Counting):
     def spoil(self, loss, batch):
         if self.calls < 8:
             return loss
         match os.environ.get("FAULT"):
             case "nan":
-                return loss * torch.nan
-            case "one nan" if self.calls == 8:
                 return loss * torch.nan
             case "bug":
                 raise KeyError("a bug in the task")
@@ -87,6 +94,10 @@ def global_draws():
 
 def sample_from_globals():
     return torch.tensor(global_draws(), dtype=torch.float64), 0
+
+
+def label_nine():
+    return torch.zeros(1), 9
 
 
 def stops_iteration():

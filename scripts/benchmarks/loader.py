@@ -59,12 +59,14 @@ def ours(root: Path, training: bool) -> Pass:
     from leanloop.data.loader import Loader, open_data
     from leanloop.data.normalize import Normalize
     from leanloop.data.order import one_pass
+    from leanloop.memory.allocator import reuse_freed_memory
 
     cache, split = ("none", "train") if training else ("ram", "val")
     cfg = load_config(f"data.root={root}", f"loader.num_workers={WORKERS}", f"data.cache={cache}")
     data = open_data(cfg)
     loader, normalize = Loader(cfg, data), Normalize(MEAN, STD, "zeros")
     _CLEAN_UP.append(loader.close)
+    reuse_freed_memory(False)
     size = len(data.splits[split])
     return lambda: (normalize(b.data[0]) for b in loader.batches(split, one_pass(size, BATCH)))
 

@@ -27,6 +27,10 @@ class Diverged(Failure):
     status = "diverged"
 
 
+class RankLost(Failure):
+    """Another rank has left. The cause is in that rank's output."""
+
+
 class Interrupted(Stop):
     """Not an `Exception`: a signal can raise it inside a library that swallows those."""
 

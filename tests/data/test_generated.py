@@ -46,6 +46,12 @@ def test_a_stream_is_new_every_epoch_and_apart_from_validation():
     assert draws.numel() == draws.unique().numel() == 3 * (320 + 256)
 
 
+def test_a_label_out_of_range_names_the_setting():
+    cfg = load_config("data=stream", "data.function=plants.label_nine")
+    with pytest.raises(ValueError, match=r"data\.num_classes"), open_batches(cfg):
+        pass
+
+
 def test_stop_iteration_in_sample_code_is_not_the_end_of_the_data():
     cfg = load_config("data=stream", "data.function=plants.stops_iteration")
     with pytest.raises(RuntimeError, match="StopIteration"), open_batches(cfg):

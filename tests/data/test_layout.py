@@ -110,6 +110,13 @@ def test_unclear_layouts_are_refused_by_name(tmp_path, names, said):
         read(put_files(tmp_path, *names))
 
 
+def test_what_lies_beside_a_wrapper_is_named(tmp_path):
+    put_files(tmp_path, "cats/2023/1.jpg", "cats/2024/1.jpg")
+    (tmp_path / "dogs").mkdir()
+    (tmp_path / "list.csv").touch()
+    assert all(word in read(tmp_path)[1] for word in ("dogs", "list.csv", "inside cats/"))
+
+
 def test_odd_names_links_and_leftovers(tmp_path):
     root = put_files(tmp_path / "d", *pets(""), "cat/download", "cat/caf\udce9.jpg", "cat/._1.jpg")
     (root / "cat/notes.txt").write_text("BMW is not a bitmap")

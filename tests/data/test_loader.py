@@ -78,6 +78,12 @@ def test_too_many_broken_files_stop_it(own_photos):
         images(own_photos, "train")
 
 
+def test_a_run_of_broken_files_is_judged_by_the_whole_split(own_photos):
+    for number in range(3):
+        (own_photos / f"val/blue/{number}.jpg").write_bytes(b"")
+    assert len(images(own_photos, "val", "loader.batch_size=2")) == 12
+
+
 def test_both_caches_hold_the_same_pixels(photos):
     ram = images(photos, "train", "data.cache=ram", "memory.preallocate=none")
     assert torch.equal(ram, images(photos, "train", "data.cache=disk", "data.cache_dir=cache"))
@@ -88,9 +94,15 @@ def test_both_caches_hold_the_same_pixels(photos):
 def test_the_ram_cache_is_filled_once_for_all_workers(own_photos):
     cfg = load_config(*settings(own_photos, "data.cache=ram", "loader.num_workers=2"))
     with closing(Loader(cfg, open_data(cfg))) as loader:
-        assert sum(batch.size for batch in loader.batches("val", one_pass(15, 1))) == 15
+
+        def one_pass_of(split, size, batch_size):
+            batches = loader.batches(split, one_pass(size, batch_size))
+            return torch.cat([batch.data[0] for batch in batches if batch.size])
+
+        first = one_pass_of("val", 15, 1), one_pass_of("train", 45, 1)
         shutil.rmtree(own_photos)
-        assert sum(batch.size for batch in loader.batches("val", one_pass(15, 4))) == 15
+        assert torch.equal(one_pass_of("val", 15, 4), first[0])
+        assert torch.equal(one_pass_of("train", 45, 4), first[1])
 
 
 def test_the_disk_cache_is_reused_and_mends_itself(own_photos, tmp_path, decoded):

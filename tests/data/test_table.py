@@ -63,6 +63,8 @@ def test_tables_as_people_save_them(
         (["0.jpg", "1.jpg"], "label,id\n1,0\n0,1\n", "10"),
         (["0.jpg", "1.jpg"], ",file,label\n0,1.jpg,b\n1,0.jpg,a\n", "ab"),  # pandas' row numbers
         (["0.jpg", "1.jpg"], ",id,label\n0,1,b\n1,0,a\n", "ab"),
+        (["1.jpg", "2.jpg"], "id,image_id,label\n1,2,b\n2,1,a\n", "ab"),
+        (["images/p/x.jpg", "images/q/y.jpg"], "x.jpg,a\ny.jpg,b\n", "ab"),
         (["x.v1.jpg", "x.v2.png"], "x.v1 a\nx.v2 b\n", "ab"),
         (["x.jpg", "y.jpg"], "sep=;\nfile;width;label\nx.jpg;3;a\ny.jpg;4;b\n", "ab"),
     ],
@@ -70,6 +72,12 @@ def test_tables_as_people_save_them(
 def test_names_and_columns(tmp_path, files, content, labels):
     found, warnings = read(tmp_path, files, content)
     assert ("".join(found[name][0] for name in files), warnings) == (labels, "")
+
+
+def test_folders_give_the_splits(tmp_path):
+    found, warnings = read(tmp_path, ["images/test/a.jpg", "images/train/b.jpg"], "a,x\nb,y\n")
+    assert list(found.values()) == [("x", "test"), ("y", "train")]
+    assert "test, train" in warnings
 
 
 def test_missing_unlisted_and_conflicting_are_reported(tmp_path):
@@ -89,6 +97,8 @@ def test_missing_unlisted_and_conflicting_are_reported(tmp_path):
     [
         (["a.jpg"], "file,colour,shape\na.jpg,red,round\n", "Head it 'label'"),
         (["a.jpg"], "file,label,split\na.jpg,x,fold3\n", "line 2: 'fold3'"),
+        (["a.jpg"], "file,label,Set\na.jpg,x,holdout\n", "'holdout'"),
+        (["1.jpg", "2.jpg"], "p,q,label\n1,2,b\n2,1,a\n", "Two columns"),
         (["a.jpg", "a.png"], "id,label\na,x\n", "a.jpg, a.png"),
         (["a.jpg"], "p,q\nr,s\n", "No column"),
         (["a.jpg"], b"PK\3\4", "workbook"),

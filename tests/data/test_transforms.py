@@ -6,7 +6,7 @@ from torchvision import transforms
 
 from leanloop import load_config
 from leanloop.data.decode import Picture
-from leanloop.data.normalize import Normalize
+from leanloop.data.normalize import Normalize, RecyclingNormalize
 from leanloop.data.transforms import TrainTransform, center_crop
 
 
@@ -88,3 +88,15 @@ def test_normalize_matches_torchvision_and_reuses_its_buffer(preallocate):
         first, transforms.Normalize(*statistics)(images.permute(0, 3, 1, 2) / 255)
     )
     assert (normalize(images[:2]).data_ptr() == first.data_ptr()) == (preallocate != "none")
+
+
+def test_a_lent_batch_is_recycled_only_when_no_view_of_it_is_left():
+    normalize = RecyclingNormalize([0] * 3, [1] * 3)
+    black = torch.zeros(2, 4, 4, 3, dtype=torch.uint8)
+    view = normalize(black)[0].numpy()
+    address = view.ctypes.data
+    others = [normalize(black + 255) for _ in range(3)]
+    assert not view.any()
+    del view
+    assert normalize(black).data_ptr() == address
+    assert all(other.all() for other in others)

@@ -76,6 +76,17 @@ def test_a_signal_during_validation_validates_again_on_resume(photos, reference,
     assert run.weights == reference.weights
 
 
+def test_a_signal_while_waiting_inside_a_step_still_saves(photos):
+    job = under_way(photos, "trainer.epochs=9999", "trainer.accumulate_steps=3", HANGS)
+    Path("hang").touch()
+    time.sleep(0.5)
+    job.signal(signal.SIGTERM)
+    time.sleep(1.5)
+    Path("hang").unlink()
+    assert job.wait() == 75
+    assert saved_step() == Result(Path("run"), "").summary["steps"]
+
+
 def test_a_signal_during_indexing(photos):
     job = Job("train", *settings(photos, "data.repeat_to=1000000000", "run_dir=run"))
     assert job.wait_for(Path("run/memory.jsonl").exists)
@@ -150,9 +161,10 @@ def test_trouble_inside_a_step_keeps_the_last_checkpoint(
     assert (run.summary["status"], saved_step()) == (recorded, 6)
 
 
-def test_one_bad_step_is_passed_over(photos, monkeypatch):
-    monkeypatch.setenv("FAULT", "one nan")
-    assert train(photos, "run", "task.name=plants.GoesBad").summary["val_accuracy"] > 0.6
+def test_one_bad_step_is_passed_over(photos):
+    run = train(photos, "run", "task.name=plants.SeesOneNan")
+    assert [row.get("non_finite_steps") for row in run.rows("metrics.jsonl")].count(1) == 1
+    assert run.summary["val_accuracy"] > 0.6
 
 
 @pytest.mark.parametrize("kills", [2, pytest.param(6, marks=pytest.mark.slow)])

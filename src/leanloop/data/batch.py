@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
@@ -81,12 +82,13 @@ class BatchMaker(Dataset[Batch]):
 
     def _load(self, split: str, positions: range) -> Batch:
         source, batch, samples = self.data.splits[split], Batch(), []
+        # Seeding takes as long as the rest of loading a cached image, so a source may opt out.
+        fixed = None if getattr(source, "is_random", True) else np.random.default_rng(0)
         for position in positions:
             index = self.order(position) if split == "train" else position
+            rng = fixed or seed_position(self.seed, _apart(split, position))
             try:
-                samples.append(
-                    source.load(index, seed_position(self.seed, _apart(split, position)))
-                )
+                samples.append(source.load(index, rng))
                 batch.indices.append(index)
             except Unreadable as problem:
                 batch.skipped.append(problem.with_traceback(None))

@@ -61,6 +61,10 @@ class PixelCache:
     def bytes_for(slots: int, area: int) -> int:
         return slots * (_HEADER.size + 3 * area)
 
+    @property
+    def is_full(self) -> bool:
+        return bool(np.frombuffer(self._checked.view, np.uint8).all())
+
     def get(self, slot: int, path: str, make: Callable[[], Reduced]) -> Reduced:
         view = self._slots.view[slot * self._slot_bytes : (slot + 1) * self._slot_bytes]
         if not self._checked.view[slot]:

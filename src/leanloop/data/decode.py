@@ -133,7 +133,7 @@ class Picture:
     def _blaming_the_file(self) -> Iterator[None]:
         try:
             yield
-        except (MemoryError, DataWarning):
+        except (MemoryError, DataWarning, Failure):
             raise
         except UnidentifiedImageError:
             raise Unreadable(self._path, _what_instead(self.content)) from None

@@ -41,6 +41,15 @@ class ImageFiles:
     def __len__(self) -> int:
         return len(self.index)
 
+    @property
+    def is_random(self) -> bool:
+        return self.augment is not None
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether every sample lies finished in the cache, so that loading is a mere copy."""
+        return self.cache is not None and not self.is_random and self.cache.is_full
+
     def labels(self) -> Iterator[int]:
         return (label for _, label in self.index)
 

@@ -37,7 +37,7 @@ class GeneratedDataset(IterableDataset[T], Generic[T]):
         world_size: int = 1,
     ) -> None:
         self._make = _taking_rng(function)
-        self._seed, self._first, self._stride = int(seed), start + rank, world_size
+        self._seed, self._first, self._stride = int(seed) % 2**63, start + rank, world_size
 
     def __getitem__(self, position: int) -> T:
         with like_a_worker():
@@ -55,13 +55,20 @@ class Stream:
     make: Callable[[np.random.Generator], Any]
     length: int
     fingerprint: str
+    num_classes: int | None  # if the samples are (input, label)
 
     def __len__(self) -> int:
         return self.length
 
     def load(self, index: int, rng: np.random.Generator) -> Any:
         # Indices recur each epoch and mean the same in every split. The generator does neither.
-        return self.make(rng)
+        sample = self.make(rng)
+        if self.num_classes and not (len(sample) == 2 and 0 <= sample[1] < self.num_classes):
+            raise UserError(
+                f"data.function must return (input, label), with labels from 0 to "
+                f"{self.num_classes - 1}. Mend it, or change data.num_classes."
+            )
+        return sample
 
 
 def open_stream(cfg: Config, machine: Machine) -> Data:
@@ -73,7 +80,8 @@ def open_stream(cfg: Config, machine: Machine) -> Data:
     built_in = {"demo": partial(demo.draw_sample, size=data.image_size)}
     make = _taking_rng(locate("data.function", data.function, built_in))
     lengths = {"train": data.train_samples, "val": data.val_samples}
-    splits = {name: Stream(make, length, data.function) for name, length in lengths.items()}
+    labels = data.num_classes if cfg.task.name == "classification" else None
+    splits = {name: Stream(make, length, data.function, labels) for name, length in lengths.items()}
     numbers = [str(number) for number in range(data.num_classes)]
     return Data(splits, list(demo.CLASSES) if data.function == "demo" else numbers)
 

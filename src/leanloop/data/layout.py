@@ -62,6 +62,8 @@ def find_layout(root: Path, table: Path | None = None) -> Layout:
         return layout
     level = _look(root)
     while not level.is_flat_with_table and level.is_wrapper and not level.train_split:
+        _warn_of_leftovers(layout, level)
+        _warn_of_tables(layout, level)
         level = _look(level.path / level.folders[0])
     if level.path != root:
         layout.base = level.path
@@ -84,10 +86,8 @@ def find_layout(root: Path, table: Path | None = None) -> Layout:
         )
     else:
         raise UserError(f"{root} holds no images. Point data.root at a folder of class folders.")
-    if level.tables and not layout.table:
-        layout.warnings.append(
-            f"The folders give the labels. To use {some(level.tables)} instead, set data.labels."
-        )
+    if not layout.table:
+        _warn_of_tables(layout, level)
     return layout
 
 
@@ -135,6 +135,8 @@ class _Level:
         could_be_classes = len(self.folders) > 1 and not all(map(split_named, self.folders))
         if not self.tables or could_be_classes or not (self.loose or self.folders):
             return False
+        if set(map(str.lower, self.folders)) <= _PICTURES and "label" in self.tables[0].lower():
+            return True
         return not any(len(self.nested(name)) > 1 for name in self.folders)
 
 
@@ -223,6 +225,11 @@ def _refuse_masks(level: _Level) -> None:
             f"{level.path} holds {pictures[0]}/ beside {masks[0]}/, which looks like segmentation "
             "data. Move the masks away, or write a source for them (docs/forking.md)."
         )
+
+
+def _warn_of_tables(layout: Layout, level: _Level) -> None:
+    if level.tables:
+        layout.warnings.append(f"Unused unless data.labels names it: {some(level.tables)}.")
 
 
 def _warn_of_leftovers(layout: Layout, level: _Level) -> None:

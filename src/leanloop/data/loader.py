@@ -77,19 +77,26 @@ class Loader:
         self.crew = _choose_crew(cfg, bytes_in(self.example) * cfg.loader.batch_size, machine.ranks)
         _warn_of_copies(cfg, data, self.crew)
         self.pinned = _choose_pinning(cfg.loader.pin_memory, device)
-        maker = BatchMaker(data, cfg.seed, _choose_order(cfg, data))
-        self.pool = WorkerPool(maker, self.crew, self.pinned, cfg.loader.timeout)
+        self._maker = BatchMaker(data, cfg.seed, _choose_order(cfg, data))
+        self.pool = WorkerPool(self._maker, self.crew, self.pinned, cfg.loader.timeout)
 
     def batches(self, split: str, positions: Iterable[range]) -> Iterator[Batch]:
         """A batch for each range. Unreadable samples make it shorter; none takes their place."""
-        for batch in self.pool.map(Request(split, span) for span in positions):
+        source, requests = self._data.splits[split], (Request(split, span) for span in positions)
+        # Sending a finished sample from a worker costs several times what copying it here does.
+        is_ready = getattr(source, "is_ready", False)
+        for batch in map(self._make_here, requests) if is_ready else self.pool.map(requests):
             if batch.error:
                 raise batch.error
-            self._skips.review(batch, split, len(self._data.splits[split]))
+            self._skips.review(batch, split, len(source))
             yield batch
 
     def close(self) -> None:
         self.pool.close()
+
+    def _make_here(self, request: Request) -> Batch:
+        batch = self._maker[request]
+        return batch.pin_memory() if self.pinned else batch
 
 
 def _choose_order(cfg: Config, data: Data) -> Shuffled | Balanced:

@@ -1,8 +1,12 @@
 """uint8 images to the floats that a model takes, once a batch."""
 
+import weakref
+from collections import deque
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from leanloop.memory.buffers import allocate, require_room
@@ -50,7 +54,7 @@ class Normalize:
             images = images.permute(0, 2, 3, 1)
         self.reserve(images)
         if self._preallocate == "none":
-            out = torch.empty(images.shape, device=images.device)
+            out = self._fresh(images)
         else:
             out = self.buffer[: images.numel()].view(images.shape)
         if self._scale.device != images.device:
@@ -63,6 +67,25 @@ class Normalize:
             rows = target.copy_(source).flatten(2)
             torch.addcmul(shift, rows, scale, out=rows)
         return out.permute(0, 3, 1, 2)
+
+    def _fresh(self, images: Tensor) -> Tensor:
+        return torch.empty(images.shape, device=images.device)
+
+
+class RecyclingNormalize(Normalize):
+    """The caller owns each result. Its pages are used again once every view of it is gone."""
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__(mean, std)
+        self._spare: deque[NDArray[np.float32]] = deque(maxlen=2)
+
+    def _fresh(self, images: Tensor) -> Tensor:
+        block = self._spare.pop() if self._spare else None
+        if block is None or block.size != images.numel():
+            block = np.empty(images.numel(), np.float32)
+        lent = block.reshape(images.shape)  # the tensor's storage keeps this alive
+        weakref.finalize(lent, self._spare.append, block)
+        return torch.from_numpy(lent)
 
 
 def _is_images(batch: object) -> bool:

@@ -10,12 +10,12 @@ import torch
 
 def seed_position(seed: int, position: int) -> np.random.Generator:
     """Seed the three global generators for this position, and return one of its own."""
-    words = [seed % 2**32, seed >> 32 & 0xFFFFFFFF, position % 2**32, position >> 32 & 0xFFFFFFFF]
+    words = np.array([seed, position], "<i8").view("<u4")
     random.seed(seed << 64 | position % 2**64)
     np.random.seed(words)
     # torch keeps 32 bits of a seed. A hash would repeat within 100,000 positions; a sum cannot.
     torch.default_generator.manual_seed((seed * 0x9E3779B1 + position) % 2**32)
-    return np.random.Generator(np.random.Philox(key=seed % 2**64 << 64 | position % 2**64))
+    return np.random.default_rng(words)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Keeping account of unreadable samples: each is named once, and too many stop the run."""
 
 import csv
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
 
 from leanloop.config import DataConfig
@@ -11,25 +11,24 @@ from leanloop.errors import UserError
 from leanloop.files import csv_cell
 
 NAMED_IN_LOG = 50
+FAIR_SAMPLE = 1000
 
 
-def refuse_many(data: DataConfig, share: float, files: int, size: int, what: str) -> None:
-    # A share means little until several different files have failed.
-    if share > data.max_skipped and files >= max(3, min(10, size / 2)):
+def refuse_many(data: DataConfig, broken: int, of: int, what: str) -> None:
+    if broken >= 3 and broken > data.max_skipped * of:  # of a handful, a share means little
         raise UserError(
-            f"{share:.0%} of {what} are unreadable. Mend the files that leanloop check lists, "
-            "or raise data.max_skipped."
+            f"{broken:,} of {of:,} {what} are unreadable. Mend the files that leanloop check "
+            "lists, or raise data.max_skipped."
         )
 
 
 class SkipLog:
     def __init__(self, data: DataConfig, path: Path | None) -> None:
         self._data, self._path = data, path
-        self._names: set[str] = set()
+        self._names: dict[str, set[str]] = defaultdict(set)  # by split, spelled as in the file
         self._bytes_read = 0
         self._notes: set[str] = set()
-        self._seen: Counter[str] = Counter()
-        self._skipped: Counter[str] = Counter()
+        self._drawn = self._drawn_broken = 0
 
     def review(self, batch: Batch, split: str, split_size: int) -> None:
         for note in batch.notes:
@@ -38,27 +37,26 @@ class SkipLog:
                 log.warning(f"{plain(str(note))}. leanloop check lists every such file.")
         for problem in batch.skipped:
             if self._data.on_error == "fail":
-                raise UserError(
-                    f"Cannot read {plain(str(problem))}. Mend it, or use data.on_error=skip."
-                )
+                mend = "Mend it, or use data.on_error=skip."
+                raise UserError(f"Cannot read {plain(str(problem))}. {mend}")
             self._record(plain(problem.name), split, plain(problem.reason))
-
-        self._seen[split] += batch.size + len(batch.skipped)
-        self._skipped[split] += len(batch.skipped)
         if batch.skipped:
-            share = self._skipped[split] / self._seen[split]
-            refuse_many(
-                self._data, share, len(self._names), split_size, f"the {split} samples so far"
-            )
+            refuse_many(self._data, len(self._names[split]), split_size, f"{split} samples")
+        if split == "train":  # being shuffled, it shows its share long before an epoch is over
+            self._drawn += batch.size + len(batch.skipped)
+            self._drawn_broken += len(batch.skipped)
+            if self._drawn >= FAIR_SAMPLE and len(self._names[split]) >= 3:
+                refuse_many(self._data, self._drawn_broken, self._drawn, "samples drawn so far")
 
     def _record(self, name: str, split: str, reason: str) -> None:
         self._catch_up()
-        if csv_cell(name) in self._names:
+        if csv_cell(name) in self._names[split]:
             return
-        self._names.add(csv_cell(name))
-        if len(self._names) <= NAMED_IN_LOG:
+        self._names[split].add(csv_cell(name))
+        count = sum(map(len, self._names.values()))
+        if count <= NAMED_IN_LOG:
             log.warning(f"Skipping {name}: {reason}. data.on_error=fail would stop here.")
-        elif len(self._names) == NAMED_IN_LOG + 1:
+        elif count == NAMED_IN_LOG + 1:
             log.warning("Further unreadable files are listed in the run directory only.")
         if self._path:
             with self._path.open("a", newline="", encoding="utf-8") as file:
@@ -72,4 +70,6 @@ class SkipLog:
                 file.seek(self._bytes_read)
                 lines = file.read().decode(errors="replace").splitlines()
                 self._bytes_read = file.tell()
-            self._names |= {row[0] for row in csv.reader(lines) if row} - {"path"}
+            for row in csv.reader(lines):
+                if len(row) == 3 and row[0] != "path":
+                    self._names[row[1]].add(row[0])

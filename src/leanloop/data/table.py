@@ -22,7 +22,8 @@ _LABEL_WORDS = (
     *("label", "labels", "labelname", "classname", "class", "category", "species", "breed"),
     *("diagnosis", "target", "classid", "labelid", "categoryid", "y"),
 )
-_SPLIT_WORDS = ("split", "set", "subset", "partition", "dataset", "usage")
+_SPLIT_WORDS = ("split", "set", "subset", "partition")
+_FILE_HEADINGS = (r"(?i)file|im(age|g)|path|\bname", r"(?i)id\b")
 _UNLISTED, _CONFLICT = -1, -2
 _PREVIEW_ROWS = 200
 
@@ -39,7 +40,10 @@ def read_table(table: Path, base: Path, warnings: list[str]) -> Iterator[Labelle
         name, label, said = (_cell(row, n) for n in (columns.file, columns.label, columns.split))
         split = split_named(said) or ""
         if said and not split:
-            raise UserError(f"{table.name}, line {line}: {said!r} is not train, val or test.")
+            raise UserError(
+                f"{table.name}, line {line}: {said!r} is not train, val or test. "
+                "Change it, or rename that column."
+            )
         matches = files.find(name, prefer=(split or split_named(table.stem), label))
         if not matches:
             problems.add("rows name no image and are left out", name or f"line {line}")
@@ -52,6 +56,7 @@ def read_table(table: Path, base: Path, warnings: list[str]) -> Iterator[Labelle
             assigned[matches[0]] = meaning if agrees else _CONFLICT
 
     labels = list(meanings)
+    split_folders: dict[str, str] = {}
     for path, meaning in zip(files.paths, assigned, strict=True):
         if meaning == _UNLISTED:
             problems.add("images have no label and are left out", path)
@@ -59,9 +64,11 @@ def read_table(table: Path, base: Path, warnings: list[str]) -> Iterator[Labelle
             problems.add("images have conflicting rows and are left out", path)
         else:
             label, split = labels[meaning]
-            yield Labelled(
-                path, label, split or ("/" in path and split_named(path.split("/")[0])) or ""
-            )
+            if not split and (folder := next(filter(split_named, path.split("/")[:-1]), None)):
+                split = split_folders[folder] = split_named(folder) or ""
+            yield Labelled(path, label, split)
+    if split_folders:
+        warnings.append(f"These folders give the splits: {some(sorted(split_folders))}.")
     warnings += [f"{table.name}: {sentence}" for sentence in problems.sentences()]
 
 
@@ -115,44 +122,49 @@ class _Columns:
 
 
 def _find_columns(table: Path, files: _Files) -> _Columns:
-    """The file column is the one that names files. That also shows where the data starts."""
-    best: tuple[tuple[int, ...], str, int, list[list[str]]] | None = None
+    delimiter, column, rows = _find_file_column(table, files)
+    first = next(n for n, row in enumerate(rows) if files.find(_cell(row, column)))
+    above, header = _header(rows, first, column)
+    others = [n for n in range(max(map(len, rows))) if n != column]
+    values = {n: {_cell(row, n) for row in rows[above:]} - {""} for n in others}
+    filled = [n for n in others if values[n]]
+
+    # A column headed as the split is one, so that a value it does not know is refused.
+    split = _column_named(header, _SPLIT_WORDS, others)
+    if split is None and len(filled) > 1:
+        unnamed = (n for n in filled if _cell(header, n) not in _LABEL_WORDS)
+        split = next((n for n in unnamed if all(map(split_named, values[n]))), None)
+    candidates = [n for n in filled if n != split]
+    label = _column_named(header, _LABEL_WORDS, [n for n in others if n != split])
+    if label is None and len(candidates) != 1:
+        raise UserError(f"Which column of {table.name} holds the labels? Head it 'label'.")
+    return _Columns(delimiter, above, column, candidates[0] if label is None else label, split)
+
+
+def _find_file_column(table: Path, files: _Files) -> tuple[str, int, list[list[str]]]:
+    """The delimiter and the column that name the most files, and the first rows read that way."""
+    candidates = []
     for delimiter in ",;\t| ":
         rows = [row for _, row in islice(_rows(table, delimiter), _PREVIEW_ROWS)]
         for column in range(min(50, max(map(len, rows), default=0))):
-            cells = {_cell(row, column) for row in rows if len(row) > 1}
-            found = [(cell, files.find(cell)) for cell in cells if cell]
-            # Row numbers can match files named 001.jpg too, but not to the letter.
-            exact = sum(
-                bool(hits) and cell in files.paths[hits[0]] and cell.lower() != _stem(cell)
-                for cell, hits in found
-            )
-            named = any(re.search(r"(?i)file|im(age|g)|path|id$", cell) for cell in cells)
-            score = (exact, named, sum(bool(hits) for _, hits in found))
-            if score[2] and (best is None or score > best[0]):
-                best = score, delimiter, column, rows
-    if best is None:
+            cells = [_cell(row, column) for row in rows if len(row) > 1]
+            found = [files.find(cell)[:1] if cell else [] for cell in cells]
+            if hits := {cell for cell, match in zip(cells, found, strict=True) if match}:
+                # Row numbers match files named 1.jpg as well, so a name or a heading counts more.
+                spelled_out = sum(cell.lower() != _stem(cell) for cell in hits)
+                heading = " ".join(cell for cell in cells[:5] if cell not in hits)
+                headed = [bool(re.search(pattern, heading)) for pattern in _FILE_HEADINGS]
+                score = (spelled_out, 2 * len(hits) >= len(cells) - 2, *headed, len(hits))
+                candidates.append((score, found, (delimiter, column, rows)))
+    if not candidates:
         raise UserError(
             f"No column of {table.name} names the images beside a label. It needs a file name and "
             "a label in each row; data.labels chooses another table."
         )
-    _, delimiter, column, rows = best
-    first = next(n for n, row in enumerate(rows) if files.find(_cell(row, column)))
-    above, header = _header(rows, first, column)
-    others = [n for n in range(max(map(len, rows))) if n != column]
-    filled = {n: cells for n in others if (cells := {_cell(row, n) for row in rows[above:]} - {""})}
-
-    split = _column_named(header, _SPLIT_WORDS, list(filled))
-    if split is None or (header[split] != "split" and not all(map(split_named, filled[split]))):
-        unnamed = [n for n in filled if _cell(header, n) not in _LABEL_WORDS and len(filled) > 1]
-        split = next((n for n in unnamed if all(map(split_named, filled[n]))), None)
-    candidates = [n for n in filled if n != split]
-    label = _column_named(header, _LABEL_WORDS, candidates)
-    if label is None and len(candidates) != 1:
-        raise UserError(
-            f"Cannot tell which column of {table.name} holds the labels. Head it 'label'."
-        )
-    return _Columns(delimiter, above, column, candidates[0] if label is None else label, split)
+    score, found, best = max(candidates, key=lambda candidate: candidate[0])
+    if any(s == score and f != found and other[0] == best[0] for s, f, other in candidates):
+        raise UserError(f"Two columns of {table.name} could name the images. Head one 'file'.")
+    return best
 
 
 def _header(rows: list[list[str]], first: int, column: int) -> tuple[int, list[str]]:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from multiprocessing import resource_tracker
 from typing import Any
 
@@ -90,20 +91,14 @@ class WorkerPool:
         if crew.workers:
             with _starting_workers(crew.start_method):
                 self._iterator = iter(self._loader)
+            # torch looks for dead workers only when its timeout runs out, so poll with a short one.
+            self._iterator._timeout = 1
+            self._iterator._get_data = partial(self._receive, self._iterator._get_data)
 
     def map(self, requests: Iterable[Any]) -> Iterator[Any]:
         """`dataset[request]` for each, in order. A new call abandons the one before."""
-        if self._iterator is None:
-            self._requests.pending = requests
-            yield from self._loader
-            return
-        self._raise_if_one_died()
         self._requests.pending = requests
-        self._receive(lambda: iter(self._loader), poll=self._timeout, turn=0)
-        turn = 0
-        while (batch := self._receive(lambda: next(self._iterator, None), 1, turn)) is not None:
-            yield batch
-            turn += 1
+        yield from self._loader
 
     @property
     def pids(self) -> list[int]:
@@ -113,6 +108,10 @@ class WorkerPool:
         """Workers hold nothing worth keeping, and a hung one would not leave when asked."""
         iterator, self._iterator = self._iterator, None
         if iterator is not None:
+            if pinner := getattr(iterator, "_pin_memory_thread", None):
+                iterator._pin_memory_thread_done_event.set()  # it would trip over a dead worker
+                iterator._worker_result_queue.put((None, None))
+                pinner.join(timeout=10)
             # Our own event: a killed worker may have died holding the shared one's lock.
             iterator._workers_done_event = threading.Event()
             # Unregistered first, or torch would report these deaths as failures.
@@ -122,9 +121,7 @@ class WorkerPool:
                 worker.kill()
             iterator._shutdown_workers()
 
-    def _receive(self, get: Callable[[], Any], poll: float, turn: int) -> Any:
-        # torch looks for dead workers only when its timeout runs out, so that is kept short.
-        self._iterator._timeout = poll
+    def _receive(self, get: Callable[[], Any]) -> Any:
         deadline = time.monotonic() + self._timeout
         while True:
             try:
@@ -137,7 +134,7 @@ class WorkerPool:
                     raise
             self.on_wait()
             if time.monotonic() >= deadline:
-                number = turn % len(self._iterator._workers)
+                number = self._iterator._rcvd_idx % len(self._iterator._workers)
                 raise Failure(
                     f"Worker {number} (pid {self._iterator._workers[number].pid}) hung: no batch "
                     f"for {self._timeout:g} s. Check the storage, or raise loader.timeout."

@@ -51,9 +51,10 @@ class Reading:
     def held(self) -> int:
         return self.main.held + self.workers.held
 
-    def updated(self, now: Glance) -> "Reading":
+    def updated(self, now: Glance, with_shared: bool) -> "Reading":
         """An estimate: this reading, plus what the main process has gained since."""
-        anonymous, shared = now.anonymous - self.glance.anonymous, now.shared - self.glance.shared
+        anonymous = now.anonymous - self.glance.anonymous
+        shared = now.shared - self.glance.shared if with_shared else 0
         gain = Usage(
             held=anonymous + shared,
             shared=shared,
@@ -105,17 +106,23 @@ def open_files() -> int:
     return int(me.num_fds() if os.name == "posix" else me.num_handles())
 
 
-def read_device() -> dict[str, int]:
-    """The current accelerator's figures, if this process is already using one."""
+def current_gpu() -> int | None:
+    """Each thread has its own, so only the thread that trains can tell."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return int(cuda.current_device()) if cuda and cuda.is_initialized() else None
+
+
+def read_device(gpu: int | None) -> dict[str, int]:
+    """The accelerator's figures, if this process is already using one."""
     torch = sys.modules.get("torch")
     with suppress(AttributeError):  # torch is absent, or half imported by another thread
-        if torch and torch.cuda.is_initialized():
+        if torch and gpu is not None:
             return {
-                "allocated_bytes": torch.cuda.memory_allocated(),
-                "reserved_bytes": torch.cuda.memory_reserved(),
-                "peak_bytes": torch.cuda.max_memory_allocated(),
+                "allocated_bytes": torch.cuda.memory_allocated(gpu),
+                "reserved_bytes": torch.cuda.memory_reserved(gpu),
+                "peak_bytes": torch.cuda.max_memory_allocated(gpu),
                 "pinned_bytes": torch.cuda.host_memory_stats().get("allocated_bytes.current", 0),
-                "limit_bytes": torch.cuda.get_device_properties().total_memory,
+                "limit_bytes": torch.cuda.get_device_properties(gpu).total_memory,
             }
         if torch and torch.backends.mps.is_available():
             return {

@@ -12,7 +12,7 @@ from typing import Self, TypeVar
 from leanloop.memory import findings
 from leanloop.memory.findings import Finding, Sample
 from leanloop.memory.machine import memory_room
-from leanloop.memory.measure import glance, open_files, read_device, read_tree
+from leanloop.memory.measure import current_gpu, glance, open_files, read_device, read_tree
 from leanloop.memory.rows import Row, add_to_stages, append_row, breakdown, stage_table
 from leanloop.memory.sizes import parse_size
 
@@ -57,6 +57,7 @@ class MemoryMonitor:
         self.on_glance: Callable[[], None] = lambda: None
         self.stages: dict[str, Row] = {}
 
+        self._gpu = current_gpu()
         self._path: Path | None = None
         self._unwritten: list[Row] = []
         self._stage_peak = self.held_bytes
@@ -91,7 +92,7 @@ class MemoryMonitor:
     def mark(self, stage: str, step: int | None = None) -> Row:
         """Log a row. Its `peak_bytes` is the most that was held since the row before."""
         with self._lock:
-            self.step = self.step if step is None else step
+            self.step, self._gpu = self.step if step is None else step, current_gpu()
             row = {"stage": stage, "step": self.step, "rank": self.rank, "time": time.time()}
             row |= self._sample(exact=stage not in self.stages)
             row |= {"peak_bytes": self._stage_peak, "limit_bytes": self.limit_bytes}
@@ -151,7 +152,8 @@ class MemoryMonitor:
 
     def _glance(self) -> None:
         began, now = time.thread_time(), glance()
-        self._reading = self._reading.updated(now)
+        # A cache's pages may be counted in the workers already, when this process maps them too.
+        self._reading = self._reading.updated(now, with_shared=not self.cache_bytes)
         self.held_bytes = self._reading.held
         # A new high-water mark gives away a spike that came and went between two glances.
         spike = now.highest_rss - now.rss if now.highest_rss > self._highest_rss else 0
@@ -172,7 +174,7 @@ class MemoryMonitor:
         self._glance()
         row = breakdown(self._reading)
         row |= {"estimated": not exact, "cache_bytes": self.cache_bytes}
-        row |= {"open_files": open_files(), "device": read_device()}
+        row |= {"open_files": open_files(), "device": read_device(self._gpu)}
         self._remember(now - self._started, row)
         return row
 
@@ -188,7 +190,7 @@ class MemoryMonitor:
         with self._lock:
             room = dict.fromkeys(findings.PARTS, self.limit_bytes - self.held_bytes)
             room["open_files"] = _open_file_limit() - open_files()
-            if device := read_device():
+            if device := read_device(self._gpu):
                 room["device"] = device["limit_bytes"] - device["allocated_bytes"]
             found = findings.growth(self._history, room, self.held_bytes)
             for finding in found + findings.starvation(self.waited_seconds, self._looped_seconds):

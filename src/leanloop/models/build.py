@@ -103,7 +103,10 @@ def _timm(cfg: Config, num_classes: int) -> nn.Module:
         options.setdefault("img_size", cfg.data.image_size)
     if cfg.model.dropout:
         options["drop_rate"] = cfg.model.dropout
-    model: nn.Module = timm.create_model(name, pretrained, num_classes=num_classes, **options)
+    try:
+        model: nn.Module = timm.create_model(name, pretrained, num_classes=num_classes, **options)
+    except TypeError as error:
+        raise UserError(f"{name} cannot be built ({error}). Check model.options.") from None
     return model
 
 

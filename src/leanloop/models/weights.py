@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from leanloop.console import log, some
-from leanloop.errors import UserError
+from leanloop.errors import Failure, UserError
 
 HUB_PATIENCE_SECONDS = 8
 
@@ -32,7 +32,7 @@ def read_saved(path: Path) -> dict[str, Any]:
                 if member := archive.testzip():
                     raise ValueError(f"wrong checksum in {member}")
         return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=zipped))
-    except MemoryError:
+    except (MemoryError, Failure):
         raise
     except OSError as error:
         if error.errno not in (None, 22):  # not the content's fault; 22 is a seek out of the file

@@ -83,7 +83,9 @@ def _check(cfg: Config, out: Path, report: dict[str, Any]) -> None:
     lines = [[plain(name), *(counts[split][name] for split in counts)] for name in census.classes]
     log.info(tabulate(lines, ["class", *counts], intfmt=",", disable_numparse=[0]))
 
-    refuse_many(cfg.data, broken / len(files), broken, len(files), "the images")
+    for split, listed in census.counts.items():
+        unreadable = listed.total() - counts[split].total()
+        refuse_many(cfg.data, unreadable, listed.total(), f"{split} images")
     if broken and cfg.data.on_error == "fail":
         raise UserError(f"{broken} images are unreadable. Mend them, or use data.on_error=skip.")
     per_class = {name: count for name, count in counts["train"].items() if count}

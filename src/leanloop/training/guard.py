@@ -37,7 +37,7 @@ class Guard:
         """Between steps, on every rank. All of them raise, or none."""
         held, self._recent_peak = max(self._recent_peak, self._monitor.held_now()), 0
         total, available = memory_room() if self._cfg.memory.limit == "auto" else (0, 0)
-        mine = (self._stop.received is not None, held, available < safety_margin(total))
+        mine = (self.signalled, held, available < safety_margin(total))
         signalled, helds, squeezed = zip(*self._world.gather_numbers(mine), strict=True)
         if any(signalled):
             raise Interrupted(f"Stopped by {self._stop.received or 'a signal to another rank'}.")
@@ -50,10 +50,9 @@ class Guard:
         if limit != "auto" and most > NEAR * self._monitor.limit_bytes:
             raise self._out_of_memory(f"{format_size(most)} held reached memory.limit={limit}")
 
-    def while_waiting(self) -> None:
-        """A lone rank need not wait for a slow batch before it stops."""
-        if self._stop.received and self._world.size == 1:
-            self.check()
+    @property
+    def signalled(self) -> bool:
+        return self._stop.received is not None
 
     def explain(self, error: BaseException) -> OutOfMemory | None:
         """The message for a failed allocation. None if `error` is something else."""

@@ -46,6 +46,8 @@ class Hardware:
 
 
 def set_up_hardware(cfg: TrainerConfig, ranks_on_machine: int = 1) -> Hardware:
+    if ranks_on_machine > 1 and cfg.device.startswith("cuda:"):
+        raise UserError(f"Ranks cannot share {cfg.device}. Use trainer.device=auto.")
     device = _choose_device(cfg.device)
     if device.type == "cuda":
         torch.cuda.set_device(

@@ -27,6 +27,9 @@ class Learner:
         is_fp16 = hardware.precision == "fp16"
         self.scaler = torch.amp.GradScaler(hardware.device.type, 2.0**10, enabled=is_fp16)
         self.average = AveragedModel(model, use_buffers=True) if cfg.trainer.ema else None
+        kinds = ("running_mean", "running_var")
+        self._statistics = [b for name, b in model.named_buffers() if name.endswith(kinds)]
+        self._good_statistics: Tensor | None = None
         self._takes_one: bool | None = None
         self._objective: nn.Module = _Objective(model, task, cfg.trainer.compile)
         if ranks > 1:
@@ -40,6 +43,7 @@ class Learner:
         return self.average.module if self.average else self.model
 
     def start_training(self) -> None:
+        self._mend_statistics()
         self.model.train()
         for module in self.model.modules():  # a frozen layer's statistics stay frozen too
             parameters = list(module.parameters())
@@ -73,13 +77,15 @@ class Learner:
             self.scaler.step(self.optimizer)
             self.scaler.update()
             finite = torch.ones_like(finite)  # overflowing now and then is how it finds its scale
-        elif finite.is_cuda and self.optimizer.defaults.get("fused"):
-            # The kernel skips the update by itself, so the host need not wait to find out.
+        elif finite.is_cuda and self.optimizer.defaults.get("fused") and self.optimizer.state:
+            # The kernel skips the update by itself, so the host need not wait to find out. Not
+            # before the state exists, which a skipped step would leave uninitialised.
             self.optimizer.found_inf = (~finite).float()  # type: ignore[attr-defined]
             self.optimizer.step()
         elif finite:
             self.optimizer.step()
         self.optimizer.zero_grad()
+        self._mend_statistics()
         if self.average and (decay := self._cfg.trainer.ema):
             # Less decay at first, or the average would long remember the initial weights.
             self.average.multi_avg_fn = get_ema_multi_avg_fn(min(decay, (1 + step) / (10 + step)))
@@ -107,6 +113,16 @@ class Learner:
         self.optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
+
+    def _mend_statistics(self) -> None:
+        """One non-finite batch would spoil BatchNorm's for good, so put back the last good ones."""
+        if not (buffers := self._statistics):
+            return
+        now = torch.cat(buffers)
+        if self._good_statistics is not None:
+            now = now.where(now.isfinite(), self._good_statistics)
+            torch._foreach_copy_(buffers, now.split([len(buffer) for buffer in buffers]))
+        self._good_statistics = now
 
     def _can_train_on_one(self, batch: Batch) -> bool:
         """BatchNorm cannot once a map has shrunk to one pixel. Find out without leaving a trace."""

@@ -30,6 +30,8 @@ def build_optimizer(cfg: OptimizerConfig, model: nn.Module) -> torch.optim.Optim
             groups.setdefault((factor, decay), []).append(parameter)
 
     wanted: dict[str, Any] = {"lr": cfg.lr, "momentum": cfg.momentum, "fused": True}
+    if cfg.options.get("foreach"):
+        del wanted["fused"]
     options = {key: wanted[key] for key in wanted if key in inspect.signature(kind).parameters}
     try:
         optimizer: torch.optim.Optimizer = kind(
@@ -39,7 +41,7 @@ def build_optimizer(cfg: OptimizerConfig, model: nn.Module) -> torch.optim.Optim
             ],
             **options | cfg.options,
         )
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise UserError(f"{cfg.name} cannot be built ({error}). Check optimizer.options.") from None
     return optimizer
 

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from leanloop.config import Config
 from leanloop.data.loader import Loader, open_data, plan_steps
-from leanloop.data.normalize import Normalize
+from leanloop.data.normalize import RecyclingNormalize
 from leanloop.data.order import one_pass
 from leanloop.errors import UserError
 from leanloop.models.build import IMAGENET, build_model, input_statistics, without_initial_weights
@@ -38,7 +38,7 @@ def open_batches(cfg: Config, split: str = "train") -> Iterator[Iterator[Any]]:
             statistics = input_statistics(
                 build_model(without_initial_weights(cfg), len(data.classes))
             )
-    normalize = Normalize(statistics["mean"], statistics["std"])
+    normalize = RecyclingNormalize(statistics["mean"], statistics["std"])
 
     def owned(tensor: Tensor) -> Tensor:
         # A tensor from a worker holds a file open for as long as someone keeps it.

@@ -100,6 +100,8 @@ class Records:
         if cfg.trainer.tensorboard:
             self._board = _tensorboard(self.folder, progress.step)
         (self.folder / "summary.json").unlink(missing_ok=True)  # it describes an ended run
+        if not progress.step:  # starting over, perhaps on mended data
+            (self.folder / "skipped.csv").unlink(missing_ok=True)
         for name in ("memory.jsonl", "metrics.jsonl"):
             _keep_rows(self.folder / name, stands)
         write_text(settings, to_yaml(cfg))

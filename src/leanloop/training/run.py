@@ -1,12 +1,15 @@
 """One training run from start to end: set up, fit, test, and account for however it stops."""
 
+import errno
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import torch
+
 from leanloop.config import Config
 from leanloop.console import log
-from leanloop.errors import Diverged, Failure, Interrupted, Stop, UserError
+from leanloop.errors import Diverged, Failure, Interrupted, RankLost, Stop, UserError
 from leanloop.memory.allocator import release_freed_memory
 from leanloop.memory.monitor import MemoryMonitor
 from leanloop.signals import StopRequests
@@ -54,12 +57,13 @@ def _train(
             log.info("This run has finished. More trainer.epochs or max_steps would extend it.")
             return
         stop.deferring = True  # from here on, a signal waits for the step to end
+        run.loader.pool.on_wait = run.while_waiting
         fit(run)
         _finish(run)
     except (Stop, Exception) as error:
         stop.deferring = True
         records.monitor.on_glance = lambda: None
-        reason = guard.explain(error) or _lost_rank(error, stop) or error
+        reason = guard.explain(error) or _explain(error, bool(stop.received) and not run) or error
         _stop_early(reason, run, records)
         if reason is error:
             raise
@@ -81,7 +85,9 @@ def _stop_early(reason: BaseException, run: Run | None, records: Records) -> Non
     """Save if the state is whole, record why the run ended, and say how to go on."""
     diverged, refused = isinstance(reason, Diverged), isinstance(reason, UserError)
     save_failed = records.doing == "checkpoint"
-    if run and run.unsaved and not (run.inside_step or save_failed or diverged):
+    # A GPU may be stuck for good in a collective with the rank that is gone.
+    stuck = isinstance(reason, RankLost) and torch.cuda.is_initialized()
+    if run and run.unsaved and not (run.inside_step or save_failed or diverged or stuck):
         try:
             run.save()
             log.info(f"Saved a checkpoint at step {run.step:,}.")
@@ -97,9 +103,13 @@ def _stop_early(reason: BaseException, run: Run | None, records: Records) -> Non
         log.info(f"To resume: {resume_command(records.folder)}")
 
 
-def _lost_rank(error: BaseException, stop: StopRequests) -> Stop | None:
+def _explain(error: BaseException, signalled_in_setup: bool) -> Stop | None:
+    """A short message for the errors that are not bugs."""
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return Failure(f"{error.strerror}. The last checkpoint is kept. Free some, then resume.")
     if isinstance(error, RuntimeError) and "gloo" in str(error) and "onnection" in str(error):
-        if stop.received:
-            return Interrupted(f"Stopped by {stop.received}.")
-        return Failure("Another rank has stopped. Its own message says why.")
+        # In the loop, ranks agree on a signal before any leaves. One that left without has failed.
+        if signalled_in_setup:
+            return Interrupted("Stopped by a signal.")
+        return RankLost("Another rank has stopped. Its own message says why.")
     return None

@@ -72,7 +72,6 @@ def prepare(
     with records.stage("workers"):
         loader = Loader(cfg, data, hardware.device, world.machine, records.folder / "skipped.csv")
         stack.enter_context(closing(loader))
-        loader.pool.on_wait = guard.while_waiting
 
     with records.stage("buffers"):
         reuse_freed_memory(cfg.memory.keep_freed)
@@ -103,7 +102,7 @@ def _reserve_float_batch(
     cfg: Config, normalize: Normalize, loader: Loader, device: torch.device
 ) -> None:
     sample = tree_leaves(loader.example.data)[0]
-    if isinstance(sample, torch.Tensor):
+    if isinstance(sample, torch.Tensor) and sample.dim() == 4 and len(sample) == 1:
         normalize.reserve(sample.to(device).expand(cfg.loader.batch_size, *sample.shape[1:]))
     if size := normalize.buffer.nbytes:
         resident = size if cfg.memory.preallocate == "zeros" else 0

@@ -4,6 +4,9 @@ import time
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
 from leanloop.config import Config
 from leanloop.data.loader import Loader
 from leanloop.data.order import StepPlan
@@ -57,6 +60,11 @@ class Run:
         pause, stop = self.cfg.trainer.stop_after or 0, self.next_validation
         return range(self.step, pause if self.step < pause < stop else stop)
 
+    def while_waiting(self) -> None:
+        """Between steps, a lone rank need not wait for a slow batch before it stops."""
+        if self.guard.signalled and self.world.size == 1 and not self.inside_step:
+            self.guard.check()
+
     def save_if_due(self) -> None:
         trainer = self.cfg.trainer
         by_steps = trainer.checkpoint_every and self.step % trainer.checkpoint_every == 0
@@ -70,7 +78,8 @@ class Run:
             raise diverged("The weights are no longer finite", self.step)
         with self.records.stage("checkpoint"):
             if self.world.is_main:
-                self.checkpoints.save(self._checkpoint(), is_best)
+                on_cpu = tree_map_only(Tensor, Tensor.cpu, self._checkpoint())
+                self.checkpoints.save(on_cpu, is_best)
             self.unsaved, self.saved_at = False, time.monotonic()
 
     def _checkpoint(self) -> Checkpoint:
