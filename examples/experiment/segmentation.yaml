@@ -8,3 +8,5 @@ task:
   name: examples.segmentation.Segmentation
 optimizer:
   lr: 0.03
+trainer:
+  epochs: 4

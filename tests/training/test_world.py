@@ -12,6 +12,7 @@ import psutil
 import pytest
 from running import ROOT, STEPS, Result, command, settings, train
 
+pytestmark = pytest.mark.slow
 HALVED = "loader.batch_size=4"  # two ranks then make the usual global batch
 
 
@@ -90,7 +91,6 @@ def test_two_ranks_share_one_run(two_ranks):
     assert_scored_once(two_ranks)
 
 
-@pytest.mark.slow
 def test_two_agents_as_two_nodes(photos, two_ranks):
     port, arguments = free_port(), settings(photos, HALVED, "run_dir=run")
     agents = [
@@ -102,7 +102,6 @@ def test_two_agents_as_two_nodes(photos, two_ranks):
     assert_scored_once(run)
 
 
-@pytest.mark.slow
 def test_a_signal_to_one_rank_stops_all_and_resumes_exactly(photos, two_ranks, monkeypatch):
     monkeypatch.setenv("STEP_SECONDS", "0.3")
     arguments = settings(
@@ -116,7 +115,6 @@ def test_a_signal_to_one_rank_stops_all_and_resumes_exactly(photos, two_ranks, m
     assert finish(launch([*arguments, "data.storage=numpy"])).weights == two_ranks.weights
 
 
-@pytest.mark.slow
 def test_max_restarts_recovers_from_a_killed_rank(photos, two_ranks, monkeypatch):
     monkeypatch.setenv("STEP_SECONDS", "0.3")
     arguments = settings(photos, HALVED, "task.name=plants.Slow", "trainer.checkpoint_every=2")
@@ -128,7 +126,6 @@ def test_max_restarts_recovers_from_a_killed_rank(photos, two_ranks, monkeypatch
     assert run.weights == two_ranks.weights
 
 
-@pytest.mark.slow
 def test_three_ranks_take_over_from_one_with_empty_tails_and_one_index(photos):
     shared = ["data.cache=disk", "data.cache_dir=cache", "task.name=plants.Slow"]
     train(
@@ -154,14 +151,12 @@ def test_three_ranks_take_over_from_one_with_empty_tails_and_one_index(photos):
     assert len(os.listdir("cache")) == 3
 
 
-@pytest.mark.slow
 def test_the_memory_limit_is_the_machines(photos, two_ranks):
     limit = f"memory.limit={int(two_ranks.summary['peak_bytes'] * 0.75)}"
     run = finish(launch(settings(photos, HALVED, limit, "run_dir=run")), succeeds=False)
     assert run.summary["status"] == "out_of_memory"
 
 
-@pytest.mark.slow
 def test_the_segmentation_example_under_ddp(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", f"{ROOT}{os.pathsep}{os.environ['PYTHONPATH']}")
     example = ["--config-dir", ROOT / "examples", "experiment=segmentation", "trainer.device=cpu"]

@@ -1,5 +1,6 @@
 """Bytes that every process maps instead of copying, however the processes were started."""
 
+import ctypes
 import mmap
 import os
 import sys
@@ -9,6 +10,8 @@ from contextlib import suppress
 from functools import cached_property
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self
+
+_CLOSE_ON_EXEC = 1
 
 
 class MappedBytes:
@@ -24,8 +27,12 @@ class MappedBytes:
     @classmethod
     def temporary(cls, *, in_memory: bool = False) -> Self:
         """An empty file. On Linux it has no name, so even a killed run leaves nothing behind."""
-        if in_memory and hasattr(os, "memfd_create"):
-            return cls("", os.memfd_create("leanloop"))  # shared memory outside /dev/shm's limit
+        if in_memory and sys.platform == "linux":
+            # Shared memory outside /dev/shm's limit. Through libc, since conda's Python lacks it.
+            descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"leanloop", _CLOSE_ON_EXEC)
+            if descriptor < 0:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            return cls("", descriptor)
         descriptor, path = tempfile.mkstemp(prefix="leanloop-")
         mapped = cls(path, descriptor)
         if sys.platform == "linux":
