@@ -20,7 +20,7 @@ from leanloop.data.source import Data, Machine, Unreadable
 from leanloop.data.transforms import TrainTransform, center_crop
 from leanloop.errors import UserError
 from leanloop.files import cache_folder
-from leanloop.memory.buffers import require_room
+from leanloop.memory.buffers import describe_buffer, require_room
 from leanloop.memory.sizes import format_size
 
 Index = PackedList[tuple[str, int]]  # path below the base, class number
@@ -128,40 +128,25 @@ def _index(cfg: Config) -> tuple[Path, Census, dict[str, Index]]:
 
 
 def _attach_caches(cfg: Config, machine: Machine, base: Path, splits: dict[str, ImageFiles]) -> int:
-    size = cache_size(list(splits.values()))
+    size, strategy = cache_size(list(splits.values())), cfg.memory.preallocate
     files: dict[str, Path] = {}
     if cfg.data.cache == "ram":
-        mend = "Use data.cache=disk or data.cache=none."
-        machine.once(
-            lambda: require_room(size * machine.ranks, cfg.memory.limit, "The image cache", mend)
-        )
-        each = f" for each of {machine.ranks} ranks (data.cache=disk is shared)" * (
-            machine.ranks > 1
-        )
-        reserved = 0 if cfg.memory.preallocate == "none" else size
-        resident = size if cfg.memory.preallocate == "zeros" else 0
-        log.info(
-            f"RAM cache: up to {format_size(size)}{each}; {format_size(reserved)} reserved, "
-            f"{format_size(resident)} resident (memory.preallocate={cfg.memory.preallocate})."
-        )
+        needed, mend = size * machine.ranks, "Use data.cache=disk or data.cache=none."
+        machine.once(lambda: require_room(needed, cfg.memory.limit, "The image cache", mend))
+        log.info(f"RAM cache of {format_size(size)}: {describe_buffer(size, strategy)}.")
+        if machine.ranks > 1:
+            log.info("Each rank has a RAM cache of its own. They would share data.cache=disk.")
     else:
         folder = _cache_folder_outside(cfg, Path(cfg.data.root or base))
-        files = machine.once(
-            lambda: {name: _cache_file(folder, name, s) for name, s in splits.items()}
-        )
-        state = (
-            "reused" if all(file.exists() for file in files.values()) else "filled as it is read"
-        )
+        files = machine.once(lambda: {n: _cache_file(folder, n, s) for n, s in splits.items()})
+        state = "reused" if all(map(Path.exists, files.values())) else "filled as it is read"
         log.info(f"Disk cache: {format_size(size)} in {folder}, {state}.")
-    for name, source in splits.items():
-        try:
-            source.cache = PixelCache(
-                source.distinct, source.cached_area, files.get(name), cfg.memory.preallocate
-            )
-        except OSError as error:
-            raise UserError(
-                f"Cannot make the cache: {error}. Change data.cache_dir, or use data.cache=none."
-            ) from None
+    try:
+        for name, split in splits.items():
+            split.cache = PixelCache(split.distinct, split.cached_area, files.get(name), strategy)
+    except OSError as error:
+        mend = "Change data.cache_dir, or use data.cache=none."
+        raise UserError(f"Cannot make the cache: {error}. {mend}") from None
     return size
 
 

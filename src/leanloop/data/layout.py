@@ -166,9 +166,8 @@ def _add_splits(layout: Layout, level: _Level) -> None:
         if split == "train":
             classes = names
         elif len(names) < 2 and not names & classes:
-            problem = f"{folders[split]}/ has no class folders" + (
-                f", only {some([*names])}/" * len(names)
-            )
+            problem = f"{folders[split]}/ has no class folders"
+            problem += f", only {some([*names])}/" if names else ""
             if split == "val":
                 raise UserError(
                     f"{problem}. Sort it as {folders['train']}/ is, or use data.labels."

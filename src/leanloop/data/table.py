@@ -5,7 +5,7 @@ import csv
 import os
 import re
 from array import array
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ def read_table(table: Path, base: Path, warnings: list[str]) -> Iterator[Labelle
                 f"{table.name}, line {line}: {said!r} is not train, val or test. "
                 "Change it, or rename that column."
             )
-        matches = files.find(name, prefer=(split or split_named(table.stem), label))
+        matches = files.find(name, split or split_named(table.stem))
         if not matches:
             problems.add("rows name no image and are left out", name or f"line {line}")
         elif len(matches) > 1:
@@ -76,32 +76,33 @@ class _Files:
     """The images under a folder, found by path, by name, or by name without its extension."""
 
     def __init__(self, base: Path) -> None:
-        self.paths = list(images_under(base))
+        self.paths = sorted(images_under(base), key=nfc)
         self.paths.sort(key=_stem)
 
-    def find(self, name: str, prefer: tuple[str | None, str] = (None, "")) -> list[int]:
+    def find(self, name: str, split: str | None = None) -> list[int]:
+        """The best matches. Of equally good ones, those in a folder named for `split`."""
         name = nfc(name.replace("\\", "/"))
         for stem in (_stem(name), _stem(name + ".jpg")):
-            start = stop = bisect_left(self.paths, stem, key=_stem)
-            while stop < len(self.paths) and _stem(self.paths[stop]) == stem:
-                stop += 1
-            if stop - start == 1:
-                if self._closeness(start, name, prefer)[0]:
-                    return [start]
-            elif stop > start:
-                scores = {n: self._closeness(n, name, prefer) for n in range(start, stop)}
+            start = bisect_left(self.paths, stem, key=_stem)
+            stop = bisect_right(self.paths, stem, start, key=_stem)
+            # Thousands of folders may each hold a 1.jpg, so try the very path before ranking them.
+            exact = bisect_left(self.paths, name, start, stop, key=nfc)
+            if exact < stop and nfc(self.paths[exact]) == name:
+                return [exact]
+            if scores := {n: _closeness(self.paths[n], name, split) for n in range(start, stop)}:
                 best = max(scores.values())
                 return [n for n, score in scores.items() if score == best and best[0]]
         return []
 
-    def _closeness(self, n: int, name: str, prefer: tuple[str | None, str]) -> tuple[int, ...]:
-        """Ranks files that share a stem. The first number is 0 if the folders contradict."""
-        *folders, file = nfc(self.paths[n]).split("/")
-        *named_folders, named_file = [part for part in name.split("/") if part != "."] or [""]
-        agree = [a == b for a, b in zip(folders[::-1], named_folders[::-1], strict=False)]
-        in_split = prefer[0] is not None and prefer[0] in map(split_named, folders)
-        exact = (file == named_file, os.path.splitext(file)[0] == named_file)
-        return all(agree), sum(agree), *exact, in_split, folders == named_folders
+
+def _closeness(path: str, name: str, split: str | None) -> tuple[int, ...]:
+    """Ranks files that share a stem. The first number is 0 if the folders contradict."""
+    *folders, file = nfc(path).split("/")
+    *named_folders, named_file = [part for part in name.split("/") if part != "."] or [""]
+    agree = [a == b for a, b in zip(folders[::-1], named_folders[::-1], strict=False)]
+    in_split = split is not None and split in map(split_named, folders)
+    exact = (file == named_file, os.path.splitext(file)[0] == named_file)
+    return all(agree), sum(agree), *exact, in_split, folders == named_folders
 
 
 def _stem(path: str) -> str:
@@ -109,7 +110,7 @@ def _stem(path: str) -> str:
     name = nfc(path[path.rfind("/") + 1 :]).lower()
     if name.endswith(IMAGE_SUFFIXES):
         name = name[: name.rfind(".")]
-    return name.lstrip("0") or "0" if name.isdecimal() else name
+    return (name.lstrip("0") or "0") if name.isdecimal() else name
 
 
 @dataclass
@@ -230,4 +231,4 @@ class _Problems:
 
     def sentences(self) -> Iterator[str]:
         for kind, count in self._counts.items():
-            yield f"{count:,} {kind}: {some(self._examples[kind])}{', ...' * (count > 5)}."
+            yield f"{count:,} {kind}: {some(self._examples[kind])}{', ...' if count > 5 else '.'}"

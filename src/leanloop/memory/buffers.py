@@ -63,6 +63,12 @@ def require_room(size: int, limit: str | int, what: str, mend: str) -> None:
         )
 
 
+def describe_buffer(size: int, strategy: str) -> str:
+    reserved = format_size(0 if strategy == "none" else size)
+    resident = format_size(size if strategy == "zeros" else 0)
+    return f"{reserved} reserved, {resident} resident (memory.preallocate={strategy})"
+
+
 def reserve_disk(path: Path, size: int) -> None:
     """Give a file its blocks now: writing to a mapped hole on a full disk kills the process."""
     with path.open("ab") as file:

@@ -10,6 +10,7 @@ from leanloop.memory.sizes import MIB, format_size
 
 WINDOWS = 5  # the history is cut into this many, and the first is warm-up
 LEAST_SAMPLES = 2 * WINDOWS
+LEAST_BYTES = 12 * MIB
 
 # part: (its name in a sentence, the likely mend)
 PARTS = {
@@ -70,7 +71,7 @@ def growth(history: Sequence[Sample], room: Mapping[str, int], held: int) -> lis
         # A step's activations come and go. A leak raises the floor under them.
         floors = [min(sample.parts[part] for sample in window) for window in windows]
         rise = floors[-1] - floors[0]
-        least = 30 if part == "open_files" else max(12 * MIB, held * 0.02 * (part == "main"))
+        least = {"open_files": 30, "main": max(LEAST_BYTES, held // 50)}.get(part, LEAST_BYTES)
         # Warm-up and one-off jumps rise in some windows only. Copy-on-read slows as it nears a
         # full copy, so it may be less even.
         evenness = 0.05 if part == "workers" else 0.15

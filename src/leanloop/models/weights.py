@@ -81,7 +81,7 @@ def load_weights(model: nn.Module, path: Path, head: str, classes: list[str] | N
     new_head = not (same_classes and all(map(fits, head_keys)))
     kept = {key: value for key, value in state.items() if not (new_head and key in head_keys)}
     model.load_state_dict(kept, strict=False)
-    log.info(f"Weights from {path}{', with a new head' * new_head}.")
+    log.info(f"Weights from {path}{', with a new head' if new_head else ''}.")
 
 
 def fetch_pretrained(repository: str) -> Path:

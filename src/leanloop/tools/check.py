@@ -161,9 +161,8 @@ def _duplicates(
     for members in groups.values():
         paths, labels, splits = zip(*(files[n] for n in members), strict=True)
         notes |= {n: f"identical to {paths[n == members[0]]}" for n in members}
-        faults = ["have conflicting labels"] * (len(set(labels)) > 1)
-        faults += ["leak across splits"] * (len(set(splits)) > 1)
-        if faults:
+        differing = {"have conflicting labels": labels, "leak across splits": splits}
+        if faults := [fault for fault, values in differing.items() if len(set(values)) > 1]:
             harmful.append(list(paths))
             if len(harmful) <= LISTED:
                 found.append(f"Identical files {' and '.join(faults)}: {some(paths)}.")
@@ -183,9 +182,8 @@ def _count(
         if verdict.note:
             noted[verdict.ok] += 1
             if noted[verdict.ok] <= LISTED:
-                found.append(
-                    plain(f"{file.path}{' is skipped' * (not verdict.ok)}: {verdict.note}.")
-                )
+                subject = file.path if verdict.ok else f"{file.path} is skipped"
+                found.append(plain(f"{subject}: {verdict.note}."))
     if more := sum(max(0, count - LISTED) for count in noted.values()):
         found.append(f"{more:,} more files are skipped or have a note in samples.csv.")
     return counts, noted[False]

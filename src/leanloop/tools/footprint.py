@@ -47,8 +47,8 @@ class Footprint:
         workers, batch = self.crew(cfg).workers, self.sample * cfg.loader.batch_size
         parts = {
             "runtime": self.runtime,
-            "index": (self.index + workers * self.index_copy) * (cfg.data.storage != "mmap"),
-            "cache": self.cache * (cfg.data.cache == "ram"),
+            "index": 0 if cfg.data.storage == "mmap" else self.index + workers * self.index_copy,
+            "cache": self.cache if cfg.data.cache == "ram" else 0,
             "workers": workers * self.worker,
             # Each worker's loose samples, and the trainer's last two batches.
             "batches_in_flight": (workers + 2) * batch,

@@ -49,7 +49,7 @@ def main(overrides: list[str]) -> None:
     write_csv(out / "predictions.csv", ("path", "label", "confidence"), rows())
     if not labelled:
         raise UserError(f"No image under {cfg.data.root} can be read. Mend the files named above.")
-    left_out = f"; {len(index) - labelled:,} unreadable left out" * (labelled < len(index))
+    left_out = f"; {len(index) - labelled:,} unreadable left out" if labelled < len(index) else ""
     log.info(f"Labelled {labelled:,} images{left_out}: {out / 'predictions.csv'}")
     vectors.save()
 

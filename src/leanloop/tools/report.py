@@ -85,7 +85,8 @@ def memory_plot(rows: Sequence[Row]) -> bytes:
     """Setting up takes seconds and training hours, so each gets a panel of its own."""
     seconds = [0.0]
     for before, row in pairwise(rows):  # without the pauses between starts
-        seconds.append(seconds[-1] + (row["time"] - before["time"]) * (row["stage"] != "start"))
+        elapsed = 0 if row["stage"] == "start" else row["time"] - before["time"]
+        seconds.append(seconds[-1] + elapsed)
     drawing = figure(10, 3.8)
     opening, whole = drawing.subplots(1, 2, sharey=True, width_ratios=(2, 3))
     count = next((n + 1 for n, row in enumerate(rows) if row["stage"] not in _SETUP), len(rows))
@@ -102,9 +103,9 @@ def memory_plot(rows: Sequence[Row]) -> bytes:
 
     limit, peak = rows[-1]["limit_bytes"], max(row["peak_bytes"] for row in rows)
     visible = limit < 2 * peak  # a distant limit would flatten the rest
-    label = f"limit, {format_size(limit)}" + " (off the chart)" * (not visible)
+    label = f"limit, {format_size(limit)}" + ("" if visible else " (off the chart)")
     whole.axhline(limit / MIB, color="firebrick", linestyle="--", label=label)
-    whole.set_ylim(0, 1.1 * max(peak, limit * visible) / MIB)
+    whole.set_ylim(0, 1.1 * max(peak, limit if visible else 0) / MIB)
     drawing.legend(*whole.get_legend_handles_labels(), loc="outside lower center", ncols=8)
     return png(drawing)
 

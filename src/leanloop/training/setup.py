@@ -10,6 +10,7 @@ from leanloop.console import log
 from leanloop.data.loader import Loader, open_data, plan_steps
 from leanloop.data.normalize import Normalize
 from leanloop.memory.allocator import release_freed_memory, reuse_freed_memory
+from leanloop.memory.buffers import describe_buffer
 from leanloop.memory.machine import memory_room
 from leanloop.memory.sizes import format_size
 from leanloop.models.build import (
@@ -105,11 +106,7 @@ def _reserve_float_batch(
     if isinstance(sample, torch.Tensor) and sample.dim() == 4 and len(sample) == 1:
         normalize.reserve(sample.to(device).expand(cfg.loader.batch_size, *sample.shape[1:]))
     if size := normalize.buffer.nbytes:
-        resident = size if cfg.memory.preallocate == "zeros" else 0
-        log.info(
-            f"Float batch: {format_size(size)} reserved, {format_size(resident)} resident "
-            f"(memory.preallocate={cfg.memory.preallocate})."
-        )
+        log.info(f"Float batch: {describe_buffer(size, cfg.memory.preallocate)}.")
 
 
 def _announce_resume(step: int, planned: int, total: int) -> None:

@@ -1,0 +1,73 @@
+"""Which samples `leanloop evaluate` scores a checkpoint on."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from leanloop.data.index import Listing, list_files, take_census
+from leanloop.data.layout import check_known
+from leanloop.data.loader import open_data
+from leanloop.data.packed import PackedList
+from leanloop.data.source import Source
+from leanloop.errors import UserError
+from leanloop.tools.trained import Trained
+
+
+def labelled_samples(trained: Trained) -> tuple[str, Source]:
+    """The split's name and its source: from `data.root`, or else from the run's own data."""
+    trained_on = trained.saved["training"]["settings"]["data.source"]
+    return _folder(trained) if trained.cfg.data.root or trained_on == "folder" else _own(trained)
+
+
+def _folder(trained: Trained) -> tuple[str, Source]:
+    data, own = trained.cfg.data, trained.saved["data"]
+    if data.root in (None, own["root"]):
+        data.root, data.labels = own["root"], data.labels or own["labels"]
+        if data.root and not Path(data.root).exists():
+            raise UserError(f"The run's data is no longer at {data.root}. Name it with data.root.")
+    _take_from_run(trained, "val_fraction", "split_seed")
+    listing = list_files(data)
+
+    wanted = trained.cfg.evaluate.split
+    split = _unseen_split(trained, listing) if wanted == "auto" else wanted
+    files = PackedList(file for file, _ in listing.entries() if split in ("all", file.split))
+    if not files:
+        raise UserError(f"{listing.root} has no {split} images. Change evaluate.split.")
+    labels = {file.label for file in files}
+    check_known(labels, trained.classes, str(listing.root), "the checkpoint")
+    numbers = {name: number for number, name in enumerate(trained.classes)}
+    return split, trained.files(listing.base, PackedList((f.path, numbers[f.label]) for f in files))
+
+
+def _unseen_split(trained: Trained, listing: Listing) -> str:
+    if "test" in listing.given_splits:
+        return "test"
+    if "val" in listing.given_splits or trained.cfg.data.root == trained.saved["data"]["root"]:
+        return "val"
+    with suppress(UserError):  # a folder need not be trainable to be scored
+        fingerprint = take_census(listing).fingerprints["train"]
+        if trained.saved["training"]["fingerprints"]["train"].endswith(fingerprint):
+            return "val"  # a copy of the training folder
+    return "all"
+
+
+def _own(trained: Trained) -> tuple[str, Source]:
+    cfg, settings = trained.cfg, trained.saved["training"]["settings"]
+    if settings["data.source"] == "stream":
+        cfg.data.source = "stream"
+    # Code is named on the command line, never taken from the file.
+    for key, value in (("data.source", cfg.data.source), ("data.function", cfg.data.function)):
+        if value != settings[key]:
+            raise UserError(f"This run's samples come from your code. Add {key}={settings[key]}.")
+    cfg.seed = settings["seed"]
+    _take_from_run(trained, "num_classes", "train_samples", "val_samples", "options")
+    splits = open_data(cfg).splits
+    unseen = "test" if "test" in splits else "val"
+    split = unseen if cfg.evaluate.split == "auto" else cfg.evaluate.split
+    if split not in splits:
+        raise UserError(f"There is no {split} split. Set evaluate.split to {' or '.join(splits)}.")
+    return split, splits[split]
+
+
+def _take_from_run(trained: Trained, *names: str) -> None:
+    for name in names:
+        setattr(trained.cfg.data, name, trained.saved["training"]["settings"][f"data.{name}"])
