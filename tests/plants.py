@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from leanloop.training import guard
 from leanloop.training.task import Classification
 
 
@@ -70,6 +71,12 @@ class GoesBad(Counting):
                 raise KeyError("a bug in the task")
             case "allocation":
                 torch.empty(2**50, dtype=torch.uint8)
+            case "tight container":
+                guard.memory_room = lambda: (2**30, 50 * 2**20)
+            case "full container":
+                guard.memory_room = lambda: (2**30, 2**20)
+                for _ in range(600):
+                    time.sleep(0.1)
             case "device allocation":
                 raise torch.OutOfMemoryError("CUDA out of memory")
         return loss

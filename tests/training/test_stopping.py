@@ -144,6 +144,7 @@ def test_a_hung_worker_is_named(photos):
 @pytest.mark.parametrize(
     ("fault", "status", "recorded", "said"),
     [
+        ("full container", 3, "out_of_memory", "Only 1.0 MiB were left at step 7, stage forward"),
         ("bug", 1, "failed", "a bug in the task"),
         ("nan", 1, "diverged", "optimizer.lr"),
         ("allocation", 3, "out_of_memory", "host allocation failed at step 7, stage forward"),
@@ -159,6 +160,13 @@ def test_trouble_inside_a_step_keeps_the_last_checkpoint(
     )
     assert said in run.output
     assert (run.summary["status"], saved_step()) == (recorded, 6)
+
+
+def test_the_guard_saves_when_the_container_runs_short(photos, monkeypatch):
+    monkeypatch.setenv("FAULT", "tight container")
+    run = train(photos, "run", "task.name=plants.GoesBad", status=3)
+    assert "almost out of memory at step 8" in run.output
+    assert saved_step() == 8
 
 
 def test_one_bad_step_is_passed_over(photos):
