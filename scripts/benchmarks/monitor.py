@@ -7,7 +7,7 @@ from benchmarks.harness import MIB, Options, start, tree_held
 
 RUNS = (
     "data.image_size=128 trainer.max_steps=12 trainer.log_every=1",
-    "data.storage=numpy loader.num_workers=16",
+    "data.storage=numpy loader.num_workers=16 trainer.max_steps=120",
 )
 
 
@@ -19,11 +19,14 @@ def run(options: Options) -> None:
             seen.append((tree_held(job.pid), time.time()))
             time.sleep(0.05 if number == 0 else 1)
         summary = json.loads((run_dir / "summary.json").read_text())
-        rows = map(json.loads, (run_dir / "memory.jsonl").read_text().splitlines())
+        rows = list(map(json.loads, (run_dir / "memory.jsonl").read_text().splitlines()))
         row = next(row for row in rows if row["stage"] == "checkpoint")
         nearest = min(seen, key=lambda sample: abs(sample[1] - row["time"]))[0]
         peak, share = summary["peak_bytes"], summary["sampling_seconds"] / summary["seconds"]
         print(overrides)
         print(f"  peak {peak / MIB:,.0f} MiB, observer {max(seen)[0] / MIB:,.0f}")
         print(f"  held {row['held_bytes'] / MIB:,.0f} MiB, observer {nearest / MIB:,.0f}")
-        print(f"  sampling took {share:.1%} of {summary['seconds']:.0f} s", flush=True)
+        print(f"  sampling took {share:.1%} of all {summary['seconds']:.0f} s")
+        if later := [r for r in rows if r["stage"] == "train" and r["time"] > row["time"]]:
+            spent, elapsed = (later[-1][key] - row[key] for key in ("sampling_seconds", "time"))
+            print(f"  and {spent / elapsed:.1%} once every stage had had its reading", flush=True)

@@ -175,6 +175,7 @@ class MemoryMonitor:
         row = breakdown(self._reading)
         row |= {"estimated": not exact, "cache_bytes": self.cache_bytes}
         row |= {"open_files": open_files(), "device": read_device(self._gpu)}
+        row |= {"sampling_seconds": self.sampling_seconds}
         self._remember(now - self._started, row)
         return row
 
