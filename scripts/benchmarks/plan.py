@@ -7,7 +7,7 @@ from benchmarks.harness import MIB, Options, finish
 SETTINGS = (
     "data.image_size=224 loader.batch_size=24",
     "data.image_size=160 loader.batch_size=12 model.activations=standard",
-    "data.image_size=112 loader.batch_size=40 model.activations=checkpoint loader.num_workers=0",
+    "data.image_size=144 loader.batch_size=18 model.activations=checkpoint loader.num_workers=0",
     "data.image_size=128 loader.batch_size=20 trainer.precision=bf16",
     "data.image_size=96 loader.batch_size=20 trainer.precision=bf16 model.activations=standard",
     "model=densenet169 data.image_size=96 loader.batch_size=48 loader.num_workers=8",

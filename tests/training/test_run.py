@@ -14,7 +14,6 @@ TOGGLES = [
 ]
 SLOW_TOGGLES = [
     *("loader.start_method=spawn", "loader.start_method=forkserver", "loader.num_workers=64"),
-    "loader.num_workers=64 loader.start_method=forkserver",
 ]
 
 

@@ -54,7 +54,7 @@ class CheckpointedFeatures(nn.Sequential):
 
     def _saves_activations(self) -> bool:
         # A compiler or an exporter makes its own plan, from the standard operations.
-        traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
         return self.training and torch.is_grad_enabled() and not traced
 
 

@@ -59,6 +59,8 @@ class Footprint:
         step = self._step(cfg)
         live = step["activations"]
         holes = HOLES_IF_KEPT * live if cfg.memory.keep_freed else min(HOLES * live, MOST_HOLES)
+        if choose_activations(cfg) == "checkpoint":  # every layer concatenates to another size
+            holes *= 3
         parts["batches_in_flight"] += step.pop("float_batch")
         return parts | step | {"activations": int(live + holes)}
 
