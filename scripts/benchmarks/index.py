@@ -79,7 +79,7 @@ def run(options: Options) -> None:
                 f"  {kind}, {storage}, 16 forked: {each:.1f} (the tree holds {tree:,.0f})",
                 flush=True,
             )
-        for storage in ("numpy", "tensor", "mmap"):
+        for storage in ("tensor", "mmap"):
             tiny, large = (
                 fresh(whole_pass, kind, n, storage, 2, "spawn")[0] for n in (100, IMAGENET)
             )
