@@ -84,7 +84,7 @@ class GoesBad(Counting):
 
 class SlowTransform:
     def __call__(self, image):
-        time.sleep(0.02)
+        time.sleep(0.1)
         return image
 
 

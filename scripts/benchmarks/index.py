@@ -25,7 +25,7 @@ def entries(kind: str, count: int) -> Iterator[Any]:
 
 
 class Reader:
-    """Request k of n reads every n-th entry, so that each worker visits the whole index."""
+    """Request k of n reads every n-th entry, so that each worker's reads span the whole index."""
 
     def __init__(self, items: Any) -> None:
         self.items = items
@@ -60,6 +60,8 @@ def sampler() -> tuple[float, int]:
 
 
 def build(root: Path) -> tuple[float, int]:
+    import torchvision  # noqa: F401  (or its import would be counted as the index's memory)
+
     from leanloop import load_config
     from leanloop.data.loader import open_data
 

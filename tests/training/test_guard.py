@@ -29,7 +29,7 @@ def fresh(name, *overrides, status=0):
             {"shared_growth", "open_files_growth"},
         ),
         (
-            "augment.transforms=[{_target_:plants.SlowTransform}] trainer.max_steps=30",
+            "augment.transforms=[{_target_:plants.SlowTransform}] trainer.max_steps=12",
             {"loader_starved"},
         ),
     ],
@@ -39,7 +39,7 @@ def test_a_planted_fault_gets_its_finding(fault, kinds):
     run = fresh("run", *fault.split())
     found = {finding["kind"]: finding["message"] for finding in run.summary["findings"]}
     assert found.keys() - ({"loader_starved"} - kinds) == kinds
-    assert all(message[:25] in run.output for message in found.values())
+    assert all(message[-40:] in run.output for message in found.values())
 
 
 def test_the_guard_stops_a_leak_and_its_advice_resumes(monkeypatch):
