@@ -95,6 +95,14 @@ class HangsOnRequest:
         return image
 
 
+def source_with_fragile_clean_up(cfg, machine):
+    try:
+        Path("indexing").touch()
+        time.sleep(60)
+    finally:
+        raise AttributeError("released a lock that was never taken")
+
+
 def global_draws():
     return random.random(), float(np.random.random()), torch.rand((), dtype=torch.float64).item()
 

@@ -31,7 +31,7 @@ class Reader:
         self.items = items
 
     def __getitem__(self, span: range) -> int:
-        return sum(self.items[n] is not None for n in span)
+        return sum(bool(repr(self.items[n])) for n in span)  # repr() touches every part
 
 
 def whole_pass(

@@ -15,6 +15,7 @@ T = TypeVar("T")
 FIXED = "fixed on resume"
 Fixed = Annotated[T, FIXED]
 Auto = Literal["auto"]
+Activations = Literal["lean", "checkpoint", "standard"]
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
@@ -89,7 +90,7 @@ class ModelConfig(Section):
     pretrained: bool  # only a run's first start reads the initial weights
     weights: str | None
     freeze: Fixed[bool]
-    activations: Literal["auto", "lean", "checkpoint", "standard"]
+    activations: Literal[Auto, Activations]
     dropout: Fixed[Fraction]
     options: Fixed[dict[str, Any]]
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,6 +34,7 @@ def progress(label: str, items: Any = None, **options: Any) -> "tqdm[Any]":
 
 
 def log_to_terminal() -> None:
+    tqdm.set_lock(threading.RLock())  # its own is a named semaphore, which can outlive a kill
     log.handlers = [_AboveTheBar()]
     log.propagate = False
     log.setLevel(logging.WARNING if _rank() else logging.INFO)

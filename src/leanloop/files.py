@@ -2,7 +2,6 @@
 
 import csv
 import json
-import math
 import os
 import re
 import tempfile
@@ -47,11 +46,7 @@ def write_json(path: Path, value: Any) -> None:
 
 def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON: NaN and infinity become null."""
-
-    def finite(text: str) -> float | None:
-        return float(text) if math.isfinite(float(text)) else None
-
-    return json.dumps(json.loads(json.dumps(value), parse_constant=finite), indent=indent)
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent)
 
 
 def read_rows(path: Path) -> Iterator[dict[str, Any]]:

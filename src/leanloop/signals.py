@@ -40,9 +40,17 @@ class StopRequests:
         previous = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
         try:
             yield self
+        except Exception:
+            if self.received and not self.deferring:
+                raise self.interruption from None  # it broke some library's clean-up on its way
+            raise
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)
+
+    @property
+    def interruption(self) -> Interrupted:
+        return Interrupted(f"Stopped by {self.received or 'a signal to another rank'}.")
 
     def abort(self, reason: Stop) -> None:
         """From another thread: raise `reason` in the main one, even inside a step."""
@@ -56,7 +64,7 @@ class StopRequests:
         if self.received is None:
             self.received, self._first_at = signal.Signals(number).name, time.monotonic()
             if not self.deferring:
-                raise Interrupted(f"Stopped by {self.received}.")
+                raise self.interruption
         elif number == signal.SIGINT and not self._is_echo():
             os.write(2, b"\nStopped at once. The last checkpoint stands.\n")
             os._exit(Interrupted.exit_code)

@@ -87,6 +87,15 @@ def test_a_signal_while_waiting_inside_a_step_still_saves(photos):
     assert saved_step() == Result(Path("run"), "").summary["steps"]
 
 
+@pytest.mark.parametrize("verb", ["train", "plan"])
+def test_a_signal_that_trips_up_a_library_is_still_a_signal(photos, verb):
+    job = Job(verb, *settings(photos, "data.source=plants.source_with_fragile_clean_up"))
+    assert job.wait_for(Path("indexing").exists), job.output
+    job.signal(signal.SIGTERM)
+    assert job.wait() == 75, job.output
+    assert "Traceback" not in job.output
+
+
 def test_a_signal_during_indexing(photos):
     job = Job("train", *settings(photos, "data.repeat_to=1000000000", "run_dir=run"))
     assert job.wait_for(Path("run/memory.jsonl").exists)

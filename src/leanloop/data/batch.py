@@ -42,9 +42,8 @@ class Batch:
         """Called by the DataLoader, which would drop the batch if this raised."""
         if not self.pinning_failed.is_set():
             try:
-                return replace(
-                    self, data=tree_map_only(Tensor, lambda t: t.pin_memory(), self.data)
-                )
+                pinned = tree_map_only(Tensor, lambda t: t.pin_memory(), self.data)
+                return replace(self, data=pinned)
             except RuntimeError as error:
                 self.pinning_failed.set()
                 log.warning(
@@ -54,10 +53,9 @@ class Batch:
         return self
 
     def to(self, device: torch.device) -> Any:
-        # Only from pinned memory is a copy that does not block both safe and useful.
-        return tree_map_only(
-            Tensor, lambda t: t.to(device, non_blocking=device.type == "cuda"), self.data
-        )
+        # CUDA keeps a pinned batch alive until its copy is done. Other devices may not.
+        is_cuda = device.type == "cuda"
+        return tree_map_only(Tensor, lambda t: t.to(device, non_blocking=is_cuda), self.data)
 
 
 @dataclass

@@ -13,7 +13,11 @@ T = TypeVar("T")
 
 
 class Source(Protocol):
-    """One split. It is sent to the workers, so keep anything long in a `PackedList`."""
+    """One split. It is sent to the workers, so keep anything long in a `PackedList`.
+
+    It may also have `labels()` for `loader.balanced`, `is_random = False` to skip seeding, and
+    `is_ready = True` when loading is a mere copy, which is then done without the workers.
+    """
 
     @property
     def fingerprint(self) -> str:

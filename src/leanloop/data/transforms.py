@@ -96,12 +96,8 @@ def _random_box(
         aspect = ASPECTS[0] * (ASPECTS[1] / ASPECTS[0]) ** aspect
         rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
         if 0 < rows <= height and 0 < columns <= width:
-            return (
-                int(down * (height - rows + 1)),
-                int(across * (width - columns + 1)),
-                rows,
-                columns,
-            )
+            top, left = int(down * (height - rows + 1)), int(across * (width - columns + 1))
+            return top, left, rows, columns
     rows, columns = min(height, round(width / ASPECTS[0])), min(width, round(height * ASPECTS[1]))
     return (height - rows) // 2, (width - columns) // 2, rows, columns
 

@@ -82,9 +82,8 @@ def read_process(process: psutil.Process) -> tuple[Usage, str]:
     if "Pss_Anon" in pages:
         anonymous, shared = pages["Pss_Anon"], pages["Pss_Shmem"]
         private = min(pages["Private_Dirty"], anonymous)
-        return Usage(
-            anonymous + shared, shared, private, pages["Anonymous"], info.rss, info.vms
-        ), "pss"
+        usage = Usage(anonymous + shared, shared, private, pages["Anonymous"], info.rss, info.vms)
+        return usage, "pss"
     try:
         held, measure = process.memory_full_info().uss, "uss"
     except psutil.AccessDenied:

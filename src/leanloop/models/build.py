@@ -1,11 +1,11 @@
 """From settings to a model."""
 
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
 
-from leanloop.config import Config
+from leanloop.config import Activations, Config
 from leanloop.errors import UserError
 from leanloop.models.densenet import ARCHITECTURES, densenet
 from leanloop.models.weights import checkpoint_in, fetch_pretrained, load_weights
@@ -54,7 +54,7 @@ def input_statistics(model: nn.Module) -> dict[str, list[float]]:
     return {key: list(own.get(key, default)) for key, default in IMAGENET.items()}
 
 
-def choose_activations(cfg: Config) -> Literal["lean", "checkpoint", "standard"]:
+def choose_activations(cfg: Config) -> Activations:
     if cfg.model.builder != "densenet" or cfg.trainer.compile:
         return "standard"
     if cfg.model.activations != "auto":

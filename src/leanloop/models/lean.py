@@ -183,19 +183,7 @@ def _second_half_backward(layer: Any, kept: _Kept, grad_new: Tensor, out: Tensor
     totals = [torch.zeros_like(weight) for weight in _weights(layer)[3:]]
     for tile, grad, grad_hidden in _tiles(kept.bottleneck, grad_new, out):
         hidden = kept.normalised(tile, norm.weight, norm.bias).relu_()
-        grad, grad_kernel, _ = aten.convolution_backward(
-            grad,
-            hidden,
-            kernel,
-            None,
-            [1, 1],
-            [1, 1],
-            [1, 1],
-            False,
-            [0, 0],
-            1,
-            [True, True, False],
-        )
+        grad, grad_kernel = _conv3x3_backward(grad, hidden, kernel)
         aten.threshold_backward.grad_input(grad, hidden, 0, grad_input=grad_hidden)
         _, *norm_grads = aten.native_batch_norm_backward(
             *(grad_hidden, tile, norm.weight, None, None, kept.mean, kept.variance.rsqrt()),
@@ -263,6 +251,14 @@ def _affine_backward_(
     grad_rows.addcmul_(grad, scale)
     norm_grads[1].add_(grad.sum(0))
     norm_grads[0].add_(grad.mul_(rows).sum(0))
+
+
+def _conv3x3_backward(grad: Tensor, x: Tensor, kernel: Tensor) -> tuple[Tensor, Tensor]:
+    stride = padding = dilation = [1, 1]
+    grad_x, grad_kernel, _ = aten.convolution_backward(
+        grad, x, kernel, None, stride, padding, dilation, False, [0, 0], 1, [True, True, False]
+    )
+    return grad_x, grad_kernel
 
 
 def _relu_backward_(grad: Tensor, active: Tensor) -> Tensor:

@@ -88,23 +88,12 @@ def _check(cfg: Config, out: Path, report: dict[str, Any]) -> None:
         refuse_many(cfg.data, unreadable, listed.total(), f"{split} images")
     if broken and cfg.data.on_error == "fail":
         raise UserError(f"{broken} images are unreadable. Mend them, or use data.on_error=skip.")
-    per_class = {name: count for name, count in counts["train"].items() if count}
     if sum(any(counts[split][name] for split in counts) for name in census.classes) < 2:
         raise UserError("Fewer than two classes have a readable image. Mend the broken files.")
-    if per_class and max(per_class.values()) >= IMBALANCE * min(per_class.values()):
-        rare, *_, common = sorted(per_class, key=per_class.__getitem__)
-        found.append(
-            f"The classes are imbalanced: {plain(common)} has {per_class[common]:,} training "
-            f"images and {plain(rare)} {per_class[rare]:,}. loader.balanced=true evens that out."
-        )
+    found += _imbalance(counts["train"])
     report["sizes"] = _sizes(verdicts)
-    log.info(
-        "Sizes: "
-        + "; ".join(
-            f"{side} {s['min']} to {s['max']}, median {s['median']}"
-            for side, s in report["sizes"].items()
-        )
-    )
+    for side, sizes in report["sizes"].items():
+        log.info("Image {}: {min} to {max}, median {median}".format(side, **sizes))
     (out / "contact_sheet.png").write_bytes(_contact_sheet(cfg, listing.root, files, verdicts))
 
 
@@ -134,12 +123,8 @@ class _Inspector(Dataset[list[Verdict] | Failure]):
 
 def _inspect_all(cfg: Config, listing: Listing) -> Iterator[Verdict]:
     inspector, total = _Inspector(listing, cfg.data.value_range), len(listing.files)
-    with (
-        closing(
-            WorkerPool(inspector, wanted_crew(cfg.loader, 1), False, cfg.loader.timeout)
-        ) as pool,
-        progress("Decoding", total=total, unit=" images") as bar,
-    ):
+    pool = WorkerPool(inspector, wanted_crew(cfg.loader, 1), pin=False, timeout=cfg.loader.timeout)
+    with closing(pool), progress("Decoding", total=total, unit=" images") as bar:
         for verdicts in pool.map(one_pass(total, 16)):
             if isinstance(verdicts, Failure):
                 raise verdicts
@@ -187,6 +172,16 @@ def _count(
     if more := sum(max(0, count - LISTED) for count in noted.values()):
         found.append(f"{more:,} more files are skipped or have a note in samples.csv.")
     return counts, noted[False]
+
+
+def _imbalance(per_class: Counter[str]) -> Iterator[str]:
+    if ranked := [(name, count) for name, count in per_class.most_common() if count]:
+        (common, most), (rare, least) = ranked[0], ranked[-1]
+        if most >= IMBALANCE * least:
+            yield (
+                f"The classes are imbalanced: {plain(common)} has {most:,} training images and "
+                f"{plain(rare)} {least:,}. loader.balanced=true evens that out."
+            )
 
 
 def _sizes(verdicts: PackedList[Verdict]) -> dict[str, dict[str, int]]:

@@ -7,7 +7,7 @@ from functools import cache
 import torch
 from torch import nn
 
-from leanloop.config import Config
+from leanloop.config import Activations, Config
 from leanloop.data.folder import ImageFiles, cache_size
 from leanloop.data.loader import bytes_in
 from leanloop.data.workers import Crew, fit_shared_memory, wanted_crew
@@ -38,7 +38,7 @@ class Footprint:
     cache: int
     worker: int
     sample: int  # as it travels
-    activations: Callable[[str], int]  # for each sample, given model.activations
+    activations: Callable[[Activations], int]  # for each sample, given model.activations
 
     def crew(self, cfg: Config) -> Crew:
         return fit_shared_memory(wanted_crew(cfg.loader, 1), self.sample * cfg.loader.batch_size, 1)
@@ -94,12 +94,11 @@ def measure_footprint(cfg: Config) -> Footprint:
             runtime -= state + per_sample * PROBE_BATCH
 
     @cache
-    def activations(way: str) -> int:
+    def activations(way: Activations) -> int:
         if way == choose_activations(cfg):
             return per_sample
-        other = small.model_copy(
-            update={"model": small.model.model_copy(update={"activations": way})}
-        )
+        other = small.model_copy(deep=True)
+        other.model.activations = way
         return _activations(run, build_model(other, len(run.data.classes)))
 
     scale = (cfg.data.repeat_to or 1) / (small.data.repeat_to or 1)

@@ -94,20 +94,19 @@ def _keeping_global_batch(cfg: Config, largest: int) -> dict[str, int]:
 def _advice(cfg: Config, footprint: Footprint, fits: Fits) -> list[str]:
     """Overrides that fit, taking first the changes that cost least. Empty if none do."""
     workers = footprint.crew(cfg).workers
-    mends: list[dict[str, Any]] = [{"data.storage": "mmap"}, {"data.cache": "disk"}]
-    mends.append({"model.activations": "lean"})
-    mends += [
+    mends: list[dict[str, Any]] = [
+        {"data.storage": "mmap"},
+        {"data.cache": "disk"},
+        {"model.activations": "lean"},
         {"memory.keep_freed": False},
         _keeping_global_batch(cfg, min(8, cfg.loader.batch_size)),
+        *({"loader.num_workers": count} for count in (4, 1, 0) if count < workers),
+        _keeping_global_batch(cfg, min(2, cfg.loader.batch_size)),
     ]
-    mends += [{"loader.num_workers": count} for count in (4, 1, 0) if count < workers]
-    mends.append(_keeping_global_batch(cfg, min(2, cfg.loader.batch_size)))
 
     def peak(changes: dict[str, Any]) -> int:
         candidate = _changed(cfg, changes)
-        return sum(footprint.host(candidate).values()) + sum(
-            footprint.on_device(candidate).values()
-        )
+        return sum([*footprint.host(candidate).values(), *footprint.on_device(candidate).values()])
 
     changes: dict[str, Any] = {}
     for mend in mends:

@@ -27,6 +27,7 @@ def main(overrides: list[str]) -> None:
     cfg, classes = trained.cfg, trained.classes
     cfg.data.max_skipped = 1.0  # whatever can be read is worth labelling
     base, index = _find_images(cfg)
+    source = trained.files(base, index)
     out = choose_run_dir(cfg.run_dir, "predict")
     vectors = _Vectors(cfg, len(index), out / f"{cfg.predict.save}.npy")
     if cfg.predict.save == "embeddings":  # what goes into the head
@@ -36,9 +37,7 @@ def main(overrides: list[str]) -> None:
 
     def rows() -> Iterator[tuple[str, str, float]]:
         nonlocal labelled
-        for batch, logits in trained.logits(
-            trained.files(base, index), out / "predict_skipped.csv"
-        ):
+        for batch, logits in trained.logits(source, out / "predict_skipped.csv"):
             if cfg.predict.save == "logits":
                 vectors.add(logits)
             confidences, labels = (part.tolist() for part in logits.softmax(1).max(1))

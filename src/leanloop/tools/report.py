@@ -19,13 +19,13 @@ from leanloop.overrides import load_config
 from leanloop.tools.pictures import COLOURS, figure, png
 
 _SETUP = ("start", "index", "model", "workers", "buffers", "first_batch", "forward", "backward")
+_SPLIT_STYLES = {"train": ("-", COLOURS[0]), "val": ("o-", COLOURS[1]), "test": ("s", COLOURS[2])}
 
 
 def main(overrides: list[str]) -> None:
     run_dir = load_config(*overrides).run_dir
-    if not run_dir or not any(
-        Path(run_dir, n).exists() for n in ("memory.jsonl", "evaluation.json")
-    ):
+    records = ("memory.jsonl", "evaluation.json")
+    if not run_dir or not any(Path(run_dir, name).exists() for name in records):
         raise UserError("report needs run_dir=RUN, a directory with a memory.jsonl.")
     write_report(Path(run_dir))
 
@@ -125,20 +125,12 @@ def _metrics_plot(rows: Sequence[Row]) -> bytes:
     keys = ["loss", *sorted(scores), "samples_per_second", "data_wait"]
     drawing = figure(10, 2.7)
     for axes, key in zip(drawing.subplots(1, len(keys)), keys, strict=True):
-        for split, style, colour in zip(
-            ("train", "val", "test"), ("-", "o-", "s"), COLOURS, strict=False
-        ):
-            points = [
-                (r["step"], r[key]) for r in rows if r["split"] == split and r.get(key) is not None
-            ]
-            if points:
-                axes.plot(
-                    *zip(*points, strict=True),
-                    style if points[1:] else "o",
-                    color=colour,
-                    label=split,
-                    markersize=3,
-                )
+        for split, (style, colour) in _SPLIT_STYLES.items():
+            known = [row for row in rows if row["split"] == split and row.get(key) is not None]
+            if known:
+                steps, values = ([row[name] for row in known] for name in ("step", key))
+                style = style if len(known) > 1 else "o"  # a line through one point is invisible
+                axes.plot(steps, values, style, color=colour, label=split, markersize=3)
         axes.set(title=key.replace("_", " "), xlabel="step")
         if key not in scores:
             axes.set_ylim(0, 1 if key == "data_wait" else None)

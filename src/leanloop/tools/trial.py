@@ -76,14 +76,11 @@ def _loader_alone(cfg: Config, steps: int) -> dict[str, Any]:
         with closing(Loader(cfg, data)) as loader:
             # Every worker has started and delivered before the clock does.
             warm = max(WARM_UP_STEPS, loader.crew.workers)
-            digests = [
-                _digest(tree_leaves(b.data))
-                for b in loader.batches("train", plan.batches(range(warm)))
-            ]
+            batches = loader.batches("train", plan.batches(range(warm)))
+            digests = [_digest(tree_leaves(batch.data)) for batch in batches]
             began = time.perf_counter()
-            samples = sum(
-                b.size for b in loader.batches("train", plan.batches(range(warm, warm + steps)))
-            )
+            batches = loader.batches("train", plan.batches(range(warm, warm + steps)))
+            samples = sum(batch.size for batch in batches)
             speed = samples / (time.perf_counter() - began)
             return _figures(data, loader, monitor, speed, "".join(digests[:WARM_UP_STEPS]))
 

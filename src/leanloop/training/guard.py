@@ -1,11 +1,12 @@
 """Deciding when to stop, for a signal or for memory, and saying what to change."""
 
 import errno
+import re
 
 import torch
 
 from leanloop.config import Config
-from leanloop.errors import Interrupted, OutOfMemory
+from leanloop.errors import OutOfMemory
 from leanloop.memory.buffers import OverBudget
 from leanloop.memory.findings import PARTS
 from leanloop.memory.machine import memory_room
@@ -17,7 +18,7 @@ from leanloop.training.records import Records
 from leanloop.training.world import World
 
 NEAR = 0.98  # of memory.limit
-_ALLOCATION_FAILURES = ("can't allocate memory", "out of memory", "bad_alloc", "not enough memory")
+_ALLOCATION_FAILURE = re.compile("can't allocate memory|out of memory|bad_alloc|not enough memory")
 
 
 def safety_margin(total: int) -> int:
@@ -40,7 +41,7 @@ class Guard:
         mine = (self.signalled, held, available < safety_margin(total))
         signalled, helds, squeezed = zip(*self._world.gather_numbers(mine), strict=True)
         if any(signalled):
-            raise Interrupted(f"Stopped by {self._stop.received or 'a signal to another rank'}.")
+            raise self._stop.interruption
         if any(squeezed):
             raise self._out_of_memory("The machine or container is almost out of memory")
         by_machine = dict.fromkeys(self._world.leaders, 0.0)
@@ -61,10 +62,7 @@ class Guard:
         failed = (
             isinstance(error, MemoryError | torch.OutOfMemoryError)
             or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
-            or (
-                isinstance(error, RuntimeError)
-                and any(s in str(error) for s in _ALLOCATION_FAILURES)
-            )
+            or (isinstance(error, RuntimeError) and _ALLOCATION_FAILURE.search(str(error)))
         )
         where = "device" if isinstance(error, torch.OutOfMemoryError) else "host"
         return self._out_of_memory(f"A {where} allocation failed") if failed else None
@@ -89,19 +87,16 @@ class Guard:
         before = held_parts(warm) if warm else now
         part = max(now, key=lambda name: now[name] - before[name])
         gain = now[part] - before[part]
+        advice = " ".join(leaner(self._cfg))
         if gain < 16 * MIB:
-            parts = ", ".join(
-                f"{name} {format_size(size)}" for name, size in added_parts(row).items()
-            )
-            return (
-                f"Nothing grew since the first step ({parts}). Try {' '.join(leaner(self._cfg))}."
-            )
+            sizes = (f"{name} {format_size(size)}" for name, size in added_parts(row).items())
+            return f"Nothing grew since the first step ({', '.join(sizes)}). Try {advice}."
         name, mend = PARTS[part]
         if part == "shared" and self._cfg.data.cache == "ram":
             mend = "The RAM cache is filling."
         return (
             f"{name} grew by {format_size(gain)} since the first step. {mend} "
-            f"To make room, try {' '.join(leaner(self._cfg))}."
+            f"To make room, try {advice}."
         )
 
 
@@ -114,19 +109,11 @@ def leaner(cfg: Config) -> list[str]:
         advice.append("memory.keep_freed=false")
     if cfg.data.storage == "list":
         advice.append("data.storage=mmap")
-    if (
-        cfg.model.builder == "densenet"
-        and choose_activations(cfg) != "lean"
-        and not cfg.trainer.compile
-    ):
+    could_be_lean = cfg.model.builder == "densenet" and not cfg.trainer.compile
+    if could_be_lean and choose_activations(cfg) != "lean":
         advice.append("model.activations=lean")
     batch = cfg.loader.batch_size
     if parts := next((n for n in range(2, batch // 2 + 1) if batch % n == 0), None):
-        advice += split_batch(cfg, batch // parts)
+        steps = cfg.trainer.accumulate_steps * parts  # the same global batch, in smaller pieces
+        advice += [f"loader.batch_size={batch // parts}", f"trainer.accumulate_steps={steps}"]
     return advice or ["loader.num_workers=0, or a larger memory.limit"]
-
-
-def split_batch(cfg: Config, batch_size: int) -> list[str]:
-    """The overrides that reach the same global batch in smaller pieces."""
-    steps = cfg.trainer.accumulate_steps * cfg.loader.batch_size // batch_size
-    return [f"loader.batch_size={batch_size}", f"trainer.accumulate_steps={steps}"]

@@ -50,9 +50,8 @@ def set_up_hardware(cfg: TrainerConfig, ranks_on_machine: int = 1) -> Hardware:
         raise UserError(f"Ranks cannot share {cfg.device}. Use trainer.device=auto.")
     device = _choose_device(cfg.device)
     if device.type == "cuda":
-        torch.cuda.set_device(
-            device
-        )  # before any pinning, which opens a context on the current one
+        # Before any pinning, which opens a context on the current device.
+        torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True
     precision = cfg.precision
     if precision == "auto":

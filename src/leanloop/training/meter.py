@@ -32,10 +32,8 @@ class Meter:
     def read(self) -> dict[str, float]:
         """Over all ranks, since the last reading. This is where the host waits for the device."""
         sums = torch.stack([self._loss, self._finite_samples, self.bad_streak]).tolist()
-        seconds, waited = (
-            time.monotonic() - self._began,
-            self._monitor.waited_seconds - self._waited,
-        )
+        seconds = time.monotonic() - self._began
+        waited = self._monitor.waited_seconds - self._waited
         rows = self._world.gather_numbers([*sums, self._samples, waited])
         losses, counted, streaks, samples, waits = zip(*rows, strict=True)
         self.restart()

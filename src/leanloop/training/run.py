@@ -9,7 +9,7 @@ import torch
 
 from leanloop.config import Config
 from leanloop.console import log
-from leanloop.errors import Diverged, Failure, Interrupted, RankLost, Stop, UserError
+from leanloop.errors import Diverged, Failure, RankLost, Stop, UserError
 from leanloop.memory.allocator import release_freed_memory
 from leanloop.memory.monitor import MemoryMonitor
 from leanloop.signals import StopRequests
@@ -63,7 +63,9 @@ def _train(
     except (Stop, Exception) as error:
         stop.deferring = True
         records.monitor.on_glance = lambda: None
-        reason = guard.explain(error) or _explain(error, bool(stop.received) and not run) or error
+        # During set-up a signal raises anywhere, and libraries or other ranks trip over that.
+        signalled = stop.interruption if stop.received and not run else None
+        reason = signalled or guard.explain(error) or _explain(error) or error
         _stop_early(reason, run, records)
         if reason is error:
             raise
@@ -103,13 +105,11 @@ def _stop_early(reason: BaseException, run: Run | None, records: Records) -> Non
         log.info(f"To resume: {resume_command(records.folder)}")
 
 
-def _explain(error: BaseException, signalled_in_setup: bool) -> Stop | None:
+def _explain(error: BaseException) -> Stop | None:
     """A short message for the errors that are not bugs."""
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return Failure(f"{error.strerror}. The last checkpoint is kept. Free some, then resume.")
     if isinstance(error, RuntimeError) and "gloo" in str(error) and "onnection" in str(error):
         # In the loop, ranks agree on a signal before any leaves. One that left without has failed.
-        if signalled_in_setup:
-            return Interrupted("Stopped by a signal.")
         return RankLost("Another rank has stopped. Its own message says why.")
     return None

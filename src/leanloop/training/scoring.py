@@ -63,16 +63,13 @@ def score(run: Run, split: str) -> dict[str, float]:
     for batch in progress(split, run.loader.batches(split, spans), total=len(spans)):
         if batch.size:
             with torch.no_grad(), learner.hardware.autocast():
-                totals = _added(
-                    [totals, learner.task.totals(model, batch.to(learner.hardware.device))]
-                )
+                part = learner.task.totals(model, batch.to(learner.hardware.device))
+            totals = _added([totals, part])
             samples += batch.size
         run.guard.check()
 
-    counts, parts = zip(
-        *world.gather((samples, {k: v.cpu() for k, v in totals.items()})), strict=True
-    )
-    if not (samples := sum(counts)):
+    parts = world.gather({name: total.cpu() for name, total in totals.items()})
+    if not (samples := sum(world.gather(samples))):
         log.warning(f"None of the {size} {split} samples can be read, so there is no score.")
         return {}
     scores = {name: float(v) for name, v in learner.task.metrics(_added(parts), samples).items()}
