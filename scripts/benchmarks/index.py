@@ -5,7 +5,8 @@ import time
 import tracemalloc
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import islice
+from copy import deepcopy
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ class Reader:
         self.items = items
 
     def __getitem__(self, span: range) -> int:
-        return sum(bool(repr(self.items[n])) for n in span)  # repr() touches every part
+        return sum(bool(deepcopy(self.items[n])) for n in span)  # reads every part of an entry
 
 
 def whole_pass(
@@ -57,6 +58,18 @@ def sampler() -> tuple[float, int]:
     seconds = time.perf_counter() - began
     sum(islice(indices, 10_000))
     return seconds, tracemalloc.get_traced_memory()[1]
+
+
+def add_files(root: Path, numbers: range, flat: bool) -> None:
+    """Empty ones, since indexing decodes nothing: in ten class folders, or beside a table."""
+    folders = [root if flat else root / f"class{label}" for label in range(10)]
+    for folder in folders:
+        folder.mkdir(parents=True, exist_ok=True)
+    for n in numbers:
+        os.mknod(folders[n % 10] / f"image_{n:08}.jpg")
+    if flat:
+        with (root / "labels.csv").open("a") as table:
+            table.writelines(f"image_{n:08}.jpg,class{n % 10}\n" for n in numbers)
 
 
 def build(root: Path) -> tuple[float, int]:
@@ -94,13 +107,13 @@ def run(options: Options) -> None:
         f"InfiniteSampler(2**40): first index in {seconds * 1e3:.2f} ms, peak {size / 1024:.0f} KiB"
     )
 
-    made = 0
-    for count in (100_000, 1_000_000):
-        for n in range(made, count):
-            folder = options.scratch / f"class{n % 10}"
-            if n < 10:
-                folder.mkdir()
-            os.mknod(folder / f"image_{n:08}.jpg")
-        made = count
-        seconds, peak = fresh(build, options.scratch)
-        print(f"Indexing {count:,} files: {seconds:.1f} s, {peak / count:.0f} bytes a file at peak")
+    for layout in ("classes", "table"):
+        root = options.scratch / layout
+        for start, count in pairwise((0, 100_000, 1_000_000)):
+            add_files(root, range(start, count), flat=layout == "table")
+            seconds, peak = fresh(build, root)
+            print(
+                f"Indexing {count:,} files, {layout}: {seconds:.1f} s, "
+                f"{peak / count:.0f} bytes a file at peak",
+                flush=True,
+            )

@@ -13,9 +13,7 @@ class Step(NamedTuple):
     first_seconds: float
 
 
-def step(
-    contender: str, batch: int, precision: str, keep_freed: bool, name: str = "densenet121"
-) -> Step:
+def step(contender: str, batch: int, precision: str, keep_freed: bool) -> Step:
     """The tutorial is fp32, NCHW and the stock allocator. All the others share our settings."""
     from leanloop.memory.allocator import prefer_huge_pages, reuse_freed_memory
 
@@ -37,7 +35,7 @@ def step(
     if contender == "memory_efficient":
         model = torchvision.models.densenet121(num_classes=6, memory_efficient=True)
     else:
-        model = densenet(6, name, contender if contender in ("lean", "checkpoint") else "standard")
+        model = densenet(6, "densenet121", "lean" if contender == "lean" else "standard")
     layout = torch.channels_last if tuned else torch.contiguous_format
     model = model.to(device, memory_format=layout)
     if tuned:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from leanloop.console import some
+from leanloop.console import progress, some
 from leanloop.data.layout import Labelled, split_named
 from leanloop.data.walk import IMAGE_SUFFIXES, images_under, nfc
 from leanloop.errors import UserError
@@ -36,7 +36,8 @@ def read_table(table: Path, base: Path, warnings: list[str]) -> Iterator[Labelle
     meanings: dict[tuple[str, str], int] = {}
     assigned = array("i", [_UNLISTED]) * len(files.paths)
     problems = _Problems()
-    for line, row in islice(_rows(table, columns.delimiter), columns.rows_above, None):
+    rows = islice(_rows(table, columns.delimiter), columns.rows_above, None)
+    for line, row in progress("Reading labels", rows, unit=" rows"):
         name, label, said = (_cell(row, n) for n in (columns.file, columns.label, columns.split))
         split = split_named(said) or ""
         if said and not split:
@@ -76,7 +77,7 @@ class _Files:
     """The images under a folder, found by path, by name, or by name without its extension."""
 
     def __init__(self, base: Path) -> None:
-        self.paths = sorted(images_under(base), key=nfc)
+        self.paths = sorted(progress("Listing", images_under(base), unit=" files"), key=nfc)
         self.paths.sort(key=_stem)
 
     def find(self, name: str, split: str | None = None) -> list[int]:
