@@ -11,18 +11,18 @@ ROOT = Path(__file__).resolve().parents[1]
 def main() -> int:
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit(f"{sys.executable} is older than Python 3.11. Run make with PYTHON=another.")
-    print(f"Using {sys.executable}", flush=True)
     state = hashlib.sha256(sys.prefix.encode() + (ROOT / "pyproject.toml").read_bytes())
     # In a virtual environment the stamp goes away with what it vouches for.
     home = Path(sys.prefix) if Path(sys.prefix).is_relative_to(ROOT) else ROOT / "build"
     stamp = home / f".installed-{state.hexdigest()[:16]}"
     if not stamp.exists():
-        if status := subprocess.call(
-            [sys.executable, "-m", "pip", "install", "-e", f"{ROOT}[dev]"]
-        ):
+        print(f"Installing into {sys.prefix}", flush=True)
+        pip = [sys.executable, "-m", "pip", "install", "-e", f"{ROOT}[dev]"]
+        if status := subprocess.call(pip):
             return status
         home.mkdir(exist_ok=True)
         stamp.touch()
+    print(f"Using {sys.executable}")
     return 0
 
 

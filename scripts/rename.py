@@ -30,7 +30,8 @@ def rename(new: str) -> None:
             if (renamed := re.sub(rf"\b{old}\b", new, text)) != text:
                 file.write_text(renamed, "utf-8")
     (ROOT / "src" / old).rename(ROOT / "src" / new)
-    print(f"Renamed {old} to {new}. Next: make format smoke-test")
+    print(f"Renamed {old} to {new}. Next: make format smoke-test, which installs the new command.")
+    print(f"pip uninstall {old} removes the old one.")
 
 
 if __name__ == "__main__":

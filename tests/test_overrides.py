@@ -47,6 +47,8 @@ def test_home_and_hydra_quotes(tmp_path, monkeypatch):
         ("data.storage=list,numpy", "--multirun"),
         ("seed=(", "KEY=VALUE"),
         ("photos", "KEY=VALUE"),
+        ("/", "data.root=PATH"),
+        ("model.options.depth=3", "+model.options.depth="),
         ("resume=.", "config.yaml"),
         ("experiment=trashnet", "data.root"),
     ],

@@ -69,6 +69,13 @@ def test_the_segmentation_example_learns_and_resumes(tmp_path, monkeypatch):
     assert whole.summary["val_iou"] > 0.8
     command("train", tmp_path / "cut", *example, "trainer.stop_after=5", status=75)
     assert command("train", tmp_path / "cut", *example).weights == whole.weights
+    assert "resumed at step 5" in (tmp_path / "cut/report.html").read_text()
+
+    out, checkpoint = tmp_path / "out", f"checkpoint={whole.folder}"
+    assert "for classifiers" in command("evaluate", out, checkpoint, status=2).output
+    about = command("export", out, *example, checkpoint, "export.onnx=false").json("model.json")
+    assert "densenet" not in str(about)
+    assert "resize" not in str(about)
 
 
 @pytest.mark.slow

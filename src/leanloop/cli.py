@@ -9,6 +9,7 @@ plan       predict a training run's peak memory without doing it
 compare    run KEY=a,b side by side, each in a fresh process
 report     rebuild report.html for run_dir=RUN
 
+VERB --help        list every setting as well
 --cfg job          print the settings and stop
 --multirun         train once for each combination of KEY=a,b
 --config-dir DIR   also look for config groups in DIR
@@ -16,6 +17,7 @@ report     rebuild report.html for run_dir=RUN
 
 import argparse
 import os
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -56,9 +58,12 @@ def _dispatch(options: argparse.Namespace) -> int:
             f"hydra.searchpath=[{quoted(os.path.abspath(options.config_dir))}]",
             *overrides,
         ]
-    if options.help or options.verb is None:
+    if options.verb is None:
+        print(__doc__, end="")
+    elif options.help:
         defaults = (CONFIG_DIR / "config.yaml").read_text("utf-8")
-        print(__doc__, defaults[defaults.index("\ndata:") : defaults.index("\n\n# leanloop")])
+        without_hydra = re.sub(r"(?s)defaults:.*?\n\n|\n\n# leanloop makes.*", "", defaults)
+        print(__doc__, without_hydra, sep="\n")
     elif options.cfg:
         print(to_yaml(load_config(*overrides)), end="")
     elif options.verb == "train":

@@ -144,6 +144,8 @@ def _checked_path(key: str, typed: str, cfg: Config) -> str:
 
 
 def _unknown(key: str) -> str:
+    if ".options." in key:
+        return f"{key} is not in the config yet. Add it with a plus: +{key}=VALUE"
     known = [name for name, _ in _leaves(_container(_compose([]), resolve=False))]
     close = difflib.get_close_matches(key, known, 1) or [k for k in known if k.endswith(f".{key}")]
     hint = f"Did you mean {close[0]}?" if close else "--help lists the settings."
@@ -174,7 +176,10 @@ def _explain_hydra(error: Exception) -> str:
     if isinstance(error, MissingConfigException) and error.options:
         return f"There is no {error.missing_cfg_file}. Use one of {', '.join(error.options)}."
     if isinstance(error, OverrideParseException):
-        return f"Cannot read {error.override!r}. Write KEY=VALUE, with quotes around odd values."
+        how = "with quotes around odd values"
+        if os.path.exists(error.override):
+            how = "as in data.root=PATH or checkpoint=PATH"
+        return f"Cannot read {error.override!r}. Write KEY=VALUE, {how}."
     if match := re.match(r"Ambiguous value for argument '(.*)'", text):
         return f"{match[1]} lists several values. Add --multirun, or use leanloop compare."
     return text.splitlines()[0]

@@ -3,9 +3,8 @@
 import os
 import sys
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
-
-from hydra.utils import get_object
 
 from leanloop.errors import UserError
 
@@ -15,10 +14,11 @@ def locate(setting: str, name: str, built_in: Mapping[str, Any]) -> Any:
         return built_in[name]
     if os.getcwd() not in sys.path:  # an installed command does not look here by itself
         sys.path.append(os.getcwd())
+    module, _, attribute = name.rpartition(".")
     try:
-        return get_object(name)
-    except (ImportError, ValueError) as error:
+        return getattr(import_module(module or name), attribute)
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
         raise UserError(
-            f"{setting}={name} cannot be imported ({error.__cause__ or error}). "
+            f"{setting}={name} cannot be imported ({error}). "
             f"Use {', '.join(built_in)} or a path such as package.module.function."
         ) from None

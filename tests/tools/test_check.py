@@ -55,3 +55,15 @@ def test_names_stay_text(tmp_path):
     assert "\x1b" not in result.output
     assert samples(result)["'=1+1/a.jpg"]["label"] == "'=1+1"
     assert "-1" in {row["label"] for row in samples(result).values()}
+
+
+def test_outputs_inside_the_data_do_not_become_a_class(tmp_path):
+    put_files(tmp_path, "calm/1.jpg", "calm/2.jpg", "upset/1.jpg", "upset/confusion.png")
+    for run in ("outputs/first", "outputs/second"):
+        report = command("check", run, "data.root=.", "data.val_fraction=0").json("check.json")
+        assert report["counts"] == {"train": {"calm": 2, "upset": 2}}
+
+
+def test_a_class_without_val_images_is_named(tmp_path):
+    root = put_files(tmp_path / "data", "train/cat/1.jpg", "train/dog/1.jpg", "val/cat/2.jpg")
+    assert "no val images of dog" in command("check", "out", f"data.root={root}").output

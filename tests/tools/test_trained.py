@@ -12,7 +12,6 @@ from safetensors.torch import load_file
 from torchvision import transforms
 from torchvision.models import DenseNet
 
-from leanloop.models.densenet import ARCHITECTURES
 from leanloop.tools.evaluate import scores, wilson_interval
 
 EXACT = ["trainer.precision=fp32", "trainer.device=cpu"]
@@ -48,6 +47,11 @@ def test_evaluate_agrees_with_training_and_joins_its_report(reference, tmp_path)
     assert (result["split"], result["accuracy"]) == ("test", reference.summary["test_accuracy"])
     assert "Confusion matrix" in (run / "report.html").read_text()
     assert before.items() <= snapshot(run).items()
+
+    before = snapshot(run)
+    put_image(tmp_path / "other/red/1.jpg")
+    command("evaluate", "out", "checkpoint=run", "data.root=other")
+    assert snapshot(run) == before
 
 
 def test_evaluate_matches_another_folders_classes_by_name(checkpoint, tmp_path):
@@ -102,6 +106,17 @@ def test_a_checkpoint_cannot_name_code_to_run(checkpoint, photos):
     )
 
 
+def test_an_export_replaces_the_one_before_and_is_as_readable_as_any_file(checkpoint, tmp_path):
+    (out := tmp_path / "out").mkdir()
+    (out / "model.onnx").write_text("of other weights")
+    mode = (out / "model.onnx").stat().st_mode
+    command("export", out, checkpoint, "export.onnx=false")
+    assert {file.name: file.stat().st_mode for file in out.iterdir()} == {
+        "model.json": mode,
+        "model.safetensors": mode,
+    }
+
+
 @pytest.mark.parametrize("onnx", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_exports_give_the_same_logits_without_leanloop(checkpoint, photos, onnx):
     about = command("export", "out", checkpoint, f"export.onnx={onnx}").json("model.json")
@@ -116,7 +131,7 @@ def test_exports_give_the_same_logits_without_leanloop(checkpoint, photos, onnx)
         [*crop, transforms.ToTensor(), transforms.Normalize(steps["mean"], steps["std"])]
     )
     images = torch.stack([prepare(Image.open(photos / "test" / row["path"])) for row in rows])
-    model = DenseNet(*ARCHITECTURES["densenet_small"], num_classes=len(about["classes"])).eval()
+    model = DenseNet(**about["architecture"]["arguments"], num_classes=len(about["classes"])).eval()
     model.load_state_dict(load_file("out/model.safetensors"))
     logits = model(images).detach().numpy()
     np.testing.assert_allclose(logits, np.load("out/logits.npy"), atol=0.05)

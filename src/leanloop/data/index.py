@@ -111,6 +111,11 @@ def take_census(listing: Listing) -> Census:
         listing.warnings.append(
             "There is nothing to validate on. Add a val folder or raise data.val_fraction."
         )
+    elif unscored := [name for name in classes if name not in counts["val"]]:
+        mend = "Add some" if "val" in listing.given_splits else "Raise data.val_fraction"
+        listing.warnings.append(
+            f"There are no val images of {some(unscored)}, so val does not score them. {mend}."
+        )
     return Census(counts, {split: hashes[split].hexdigest() for split in counts}, classes)
 
 

@@ -25,6 +25,12 @@ _CLUTTER = {
     *("$recycle.bin", "system volume information", "@eadir", "#recycle", "#snapshot"),
     *("@recycle", "@recently-snapshot", "@__thumb", "paxheader", "paxheaders"),
 }
+# With data.root=. the outputs land inside the data, and must not come back as a class.
+_OWN_PICTURES = {
+    "check.json": ("contact_sheet.png",),
+    "compare.csv": ("compare.png",),
+    "evaluation.json": ("confusion.png", "mistakes.png"),
+}
 
 
 @dataclass
@@ -50,6 +56,8 @@ def contents(folder: str | Path) -> Contents:
         raise UserError(
             f"Cannot list {folder} ({error.strerror}). Make it readable, or move it away."
         ) from None
+    if own := {picture for name in found.others for picture in _OWN_PICTURES.get(name, ())}:
+        found.images = [name for name in found.images if name not in own]
     for names in (found.folders, found.images, found.others):
         names.sort(key=nfc)
     return found

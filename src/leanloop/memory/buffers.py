@@ -55,8 +55,10 @@ def require_room(size: int, limit: str | int, what: str, mend: str) -> None:
     """Refuse early: the kernel grants almost any size, and kills the process that fills it."""
     free = memory_room()[1]
     if limit != "auto":
-        free = max(0, min(free, parse_size(limit) - read_tree().held))
-        mend += f" Or raise the memory limit of {format_size(parse_size(limit))}."
+        budget, held = parse_size(limit), read_tree().held
+        free = max(0, min(free, budget - held))
+        lead = f"{mend} Or raise" if held < budget else "Raise"
+        mend = f"{lead} memory.limit: {format_size(held)} of its {format_size(budget)} are held."
     if size > free:
         raise OverBudget(
             f"{what} needs {format_size(size)} but {format_size(free)} are free. {mend}"

@@ -46,7 +46,10 @@ class Verdict(NamedTuple):
 def main(overrides: list[str]) -> None:
     cfg = load_config(*overrides)
     if cfg.data.source != "folder":
-        raise UserError("check reads image folders. Use data=folder.")
+        raise UserError(
+            f"check reads image folders, not data.source={cfg.data.source}. "
+            "Name one with data=folder data.root=DIR."
+        )
     out = choose_run_dir(cfg.run_dir, "check")
     report: dict[str, Any] = {"trainable": False, "error": None, "warnings": []}
     try:

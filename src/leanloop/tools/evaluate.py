@@ -37,7 +37,6 @@ class Mistake(NamedTuple):
 
 def main(overrides: list[str]) -> None:
     trained = load_trained(load_config(*overrides))
-    trained.require_classifier("evaluate")
     classes = trained.classes
     split, source = labelled_samples(trained)
     out = choose_run_dir(trained.cfg.run_dir, "evaluate")
@@ -57,7 +56,8 @@ def main(overrides: list[str]) -> None:
     pictures = {"confusion.png": _plot(confusion, classes), "mistakes.png": _sheet(worst, classes)}
     _write(out, result, pictures)
     run = trained.path.parent.parent
-    if run != out and (run / "memory.jsonl").exists():
+    is_own_data = trained.cfg.data.root == trained.saved["data"]["root"]
+    if is_own_data and run != out and (run / "memory.jsonl").exists():
         with suppress(OSError):  # someone else's run, or a read-only one
             _write(run, result, pictures)
     _print(result)
@@ -68,7 +68,7 @@ def _tally(
 ) -> tuple[Counts, list[Mistake]]:
     confusion = np.zeros((len(trained.classes),) * 2, np.int64)
     worst: list[Mistake] = []
-    for batch, logits in trained.logits(source, skipped_list, "val" if split == "val" else "test"):
+    for batch, logits in trained.logits(source, "val" if split == "val" else "test", skipped_list):
         images, labels = batch.data
         confidences, guesses = logits.softmax(1).max(1)
         np.add.at(confusion, (labels.numpy(), guesses.numpy()), 1)

@@ -4,43 +4,63 @@ import contextlib
 import io
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 
 from leanloop.console import log
 from leanloop.errors import UserError
-from leanloop.files import write_json
+from leanloop.files import replacing, write_json
+from leanloop.models.densenet import ARCHITECTURES
 from leanloop.overrides import load_config
 from leanloop.tools.trained import Trained, load_trained
 from leanloop.training.run_dir import choose_run_dir
 
 
 def main(overrides: list[str]) -> None:
-    trained = load_trained(load_config(*overrides))
+    trained = load_trained(load_config(*overrides), any_task=True)
     wanted, can = trained.cfg.export.onnx, all(map(find_spec, ("onnx", "onnxscript")))
     if wanted is True and not can:
         raise UserError("ONNX needs the onnx extra: pip install onnx onnxscript")
     out = choose_run_dir(trained.cfg.run_dir, "export")
 
+    (out / "model.onnx").unlink(missing_ok=True)  # an earlier export's would not match the rest
     weights = {name: tensor.contiguous() for name, tensor in trained.model.state_dict().items()}
-    save_file(weights, out / "model.safetensors", metadata={"format": "pt"})
-    preprocessing = trained.saved["preprocessing"]
-    resize = round(preprocessing["image_size"] / preprocessing["eval_crop"])
-    description = {
-        "architecture": trained.saved["architecture"],
-        "classes": trained.classes,
-        "preprocessing": preprocessing | {"resize": resize},
-        "input": "Upright RGB. Resize the shorter side to `resize` (bilinear, antialiased), crop "
-        "the centre to `image_size`, scale to 0..1, normalise by `mean` and `std`; float32 NCHW.",
-    }
-    write_json(out / "model.json", description)
+    with replacing(out / "model.safetensors") as file:  # save_file lets only its owner read it
+        file.write(save(weights, metadata={"format": "pt"}))
+    write_json(out / "model.json", _description(trained))
     log.info(f"Wrote model.safetensors and model.json in {out}")
     if wanted and can:
         _write_onnx(trained, out / "model.onnx")
         log.info("Wrote model.onnx")
     elif wanted:
         log.info("ONNX is left out. It needs the onnx extra: pip install onnx onnxscript")
+
+
+def _description(trained: Trained) -> dict[str, Any]:
+    architecture, steps = dict(trained.saved["architecture"]), dict(trained.saved["preprocessing"])
+    if architecture["builder"] == "densenet":
+        keys = ("growth_rate", "block_config", "num_init_features")  # torchvision's DenseNet's
+        values = ARCHITECTURES[architecture["name"]]
+        architecture["arguments"] = dict(zip(keys, values, strict=True))
+    elif architecture["builder"] != "timm":
+        del architecture["name"]  # a fork's builder need not have read it
+    if (source := trained.saved["training"]["settings"]["data.source"]) == "folder":
+        steps["resize"] = round(steps["image_size"] / steps["eval_crop"])
+        prepare = (
+            "Upright RGB. Resize the shorter side to `resize` (bilinear, antialiased), and crop "
+            "the centre to `image_size`."
+        )
+    else:
+        del steps["eval_crop"], steps["value_range"]
+        prepare = f"As data.source={source} makes it."
+    return {
+        "architecture": architecture,
+        "classes": trained.classes,
+        "preprocessing": steps,
+        "input": f"{prepare} Scale uint8 to 0..1 and normalise by `mean` and `std`; float32 NCHW.",
+    }
 
 
 def _write_onnx(trained: Trained, path: Path) -> None:

@@ -23,7 +23,6 @@ from leanloop.training.run_dir import choose_run_dir
 
 def main(overrides: list[str]) -> None:
     trained = load_trained(load_config(*overrides))
-    trained.require_classifier("predict")
     cfg, classes = trained.cfg, trained.classes
     cfg.data.max_skipped = 1.0  # whatever can be read is worth labelling
     base, index = _find_images(cfg)
@@ -37,7 +36,7 @@ def main(overrides: list[str]) -> None:
 
     def rows() -> Iterator[tuple[str, str, float]]:
         nonlocal labelled
-        for batch, logits in trained.logits(source, out / "predict_skipped.csv"):
+        for batch, logits in trained.logits(source, "unlabelled", out / "predict_skipped.csv"):
             if cfg.predict.save == "logits":
                 vectors.add(logits)
             confidences, labels = (part.tolist() for part in logits.softmax(1).max(1))

@@ -34,6 +34,7 @@ def write_report(folder: Path) -> None:
     memory = [row for row in read_rows(folder / "memory.jsonl") if row["rank"] == 0]
     metrics = list(read_rows(folder / "metrics.jsonl"))
     summary = read_json(folder / "summary.json")
+    latest = _since_last_start(memory)
     pictures = {"memory": memory_plot(memory)} if memory else {}
     if metrics:
         pictures["metrics"] = _metrics_plot(metrics)
@@ -54,8 +55,9 @@ def write_report(folder: Path) -> None:
         summary=summary,
         last=memory[-1] if memory else None,
         peak=summary.get("peak_bytes") or max((row["peak_bytes"] for row in memory), default=0),
-        findings=summary["findings"] if summary else _findings(memory, metrics),
-        stages=stage_table(memory, "html"),  # tabulate escapes its cells
+        findings=summary["findings"] if summary else _findings(latest, metrics),
+        stages=stage_table(latest, "html"),  # tabulate escapes its cells
+        resumed_at=latest[0]["step"] if len(latest) < len(memory) else None,
         evaluation=read_json(folder / "evaluation.json"),
         settings=settings,
         pictures={name: base64.b64encode(content).decode() for name, content in pictures.items()},
@@ -64,14 +66,15 @@ def write_report(folder: Path) -> None:
     log.info(f"Report: {folder / 'report.html'}")
 
 
+def _since_last_start(rows: Sequence[Row]) -> Sequence[Row]:
+    return rows[max((n for n, row in enumerate(rows) if row["stage"] == "start"), default=0) :]
+
+
 def _findings(memory: Sequence[Row], metrics: Sequence[Row]) -> list[Finding]:
     """For a run that was killed before it could write its own."""
     if not memory:
         return []
-    restart = max((n for n, row in enumerate(memory) if row["stage"] == "start"), default=0)
-    history = [
-        Sample(row["time"], parts_of(row)) for row in memory[restart:] if row["stage"] == "train"
-    ]
+    history = [Sample(row["time"], parts_of(row)) for row in memory if row["stage"] == "train"]
     last = memory[-1]
     room = dict.fromkeys(PARTS, last["limit_bytes"] - last["held_bytes"])
     room["open_files"] = 1024 - last["open_files"]  # the usual limit; the run's is not on record
@@ -89,11 +92,11 @@ def memory_plot(rows: Sequence[Row]) -> bytes:
         seconds.append(seconds[-1] + elapsed)
     drawing = figure(10, 3.8)
     opening, whole = drawing.subplots(1, 2, sharey=True, width_ratios=(2, 3))
-    count = next((n + 1 for n, row in enumerate(rows) if row["stage"] not in _SETUP), len(rows))
-    _stack(opening, range(count), rows[:count])
-    opening.set_xticks(
-        range(count), [row["stage"] for row in rows[:count]], rotation=40, ha="right"
-    )
+    latest = _since_last_start(rows)
+    count = next((n + 1 for n, row in enumerate(latest) if row["stage"] not in _SETUP), len(latest))
+    _stack(opening, range(count), latest[:count])
+    stages = [row["stage"] for row in latest[:count]]
+    opening.set_xticks(range(count), stages, rotation=40, ha="right")
     opening.set(ylabel="held MiB", title="Up to the first step")
     _stack(whole, seconds, rows)
     whole.set(xlabel="seconds", title="The whole run")

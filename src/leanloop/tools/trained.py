@@ -39,12 +39,6 @@ class Trained:
     def classes(self) -> list[str]:
         return list(self.saved["classes"])
 
-    def require_classifier(self, verb: str) -> None:
-        if self.saved["training"]["settings"]["task.name"] != "classification":
-            raise UserError(
-                f"{verb} is for classifiers, and {self.path} was trained for another task."
-            )
-
     def files(self, base: Path, index: Index) -> ImageFiles:
         data = self.cfg.data
         return ImageFiles(
@@ -52,7 +46,7 @@ class Trained:
         )
 
     def logits(
-        self, source: Source, skipped_list: Path, split: str = "test"
+        self, source: Source, split: str, skipped_list: Path
     ) -> Iterator[tuple[Batch, Tensor]]:
         """Each batch with the model's answers, on the CPU."""
         cfg, preprocessing = self.cfg, self.saved["preprocessing"]
@@ -77,11 +71,16 @@ class Trained:
                 bar.update(batch.size + len(batch.skipped))
 
 
-def load_trained(cfg: Config) -> Trained:
+def load_trained(cfg: Config, any_task: bool = False) -> Trained:
     if not cfg.checkpoint:
         raise UserError("Name the weights with checkpoint=RUN or checkpoint=FILE.")
     path = checkpoint_in(cfg.checkpoint)
     saved = read_checkpoint(path)
+    if not any_task and (task := saved["training"]["settings"]["task.name"]) != "classification":
+        raise UserError(
+            f"This verb is for classifiers, and {path} was trained with task.name={task}. "
+            "Its scores are in the run's summary.json, and leanloop export gives its weights."
+        )
     architecture: dict[str, Any] = saved["architecture"]
     if (builder := architecture["builder"]) not in (*BUILDERS, cfg.model.builder):
         raise UserError(
