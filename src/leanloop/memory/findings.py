@@ -21,7 +21,8 @@ PARTS = {
     ),
     "main": (
         "The main process's memory",
-        "Something keeps tensors or their graphs, such as a history of losses: store loss.item().",
+        "Something keeps tensors or their graphs, such as a history of losses: store loss.item(). "
+        "memory.keep_freed=true also lets the heap creep.",
     ),
     "shared": (
         "Shared memory",
