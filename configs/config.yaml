@@ -42,7 +42,7 @@ loader:
 memory:
   preallocate: zeros # big buffers: zeros commits now, empty reserves now, none waits for the need
   limit: auto # the machine's budget of held memory, such as 8GiB; auto is what is available
-  keep_freed: false # glibc keeps large freed blocks: faster if not lean, but the heap creeps up
+  keep_freed: false # glibc keeps large freed blocks: faster if not lean, at a higher peak
 
 model:
   builder: densenet # densenet, timm, or your own package.module.function

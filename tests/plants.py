@@ -39,6 +39,14 @@ class KeepsBatches(Counting):
         return loss
 
 
+class LeavesHoles(Counting):
+    """Takes more of the heap at each step, and frees all of it."""
+
+    def spoil(self, loss, batch):
+        _ = [torch.ones(2**18) for _ in range(4 * self.calls)]
+        return loss
+
+
 class Slow(Counting):
     def spoil(self, loss, batch):
         time.sleep(float(os.environ.get("STEP_SECONDS", 0)))

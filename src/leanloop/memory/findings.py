@@ -21,8 +21,7 @@ PARTS = {
     ),
     "main": (
         "The main process's memory",
-        "Something keeps tensors or their graphs, such as a history of losses: store loss.item(). "
-        "memory.keep_freed=true also lets the heap creep.",
+        "Something keeps tensors or their graphs, such as a history of losses: store loss.item().",
     ),
     "shared": (
         "Shared memory",
@@ -48,6 +47,11 @@ class Finding(TypedDict):
 class Sample:
     seconds: float
     parts: dict[str, int]
+
+    def merged(self, later: "Sample") -> "Sample":
+        """Keeps each part's floor, which is what growth is judged by."""
+        floors = {name: min(size, later.parts[name]) for name, size in self.parts.items()}
+        return Sample(self.seconds, floors)
 
 
 def parts_of(row: Row) -> dict[str, int]:

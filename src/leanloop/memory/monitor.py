@@ -180,11 +180,12 @@ class MemoryMonitor:
         return row
 
     def _remember(self, seconds: float, row: Row) -> None:
+        sample = Sample(seconds, findings.parts_of(row))
         if self._history and seconds - self._history[-1].seconds < self._spacing:
-            return
-        self._history.append(Sample(seconds, findings.parts_of(row)))
-        if len(self._history) >= HISTORY_LENGTH:  # or the monitor would be the leak
-            self._history = self._history[::2]
+            sample = self._history.pop().merged(sample)
+        self._history.append(sample)
+        if len(self._history) == HISTORY_LENGTH:  # or the monitor would be the leak
+            self._history = list(map(Sample.merged, self._history[::2], self._history[1::2]))
             self._spacing = (seconds - self._history[0].seconds) / len(self._history)
 
     def _diagnose(self) -> None:

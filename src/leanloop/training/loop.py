@@ -9,6 +9,7 @@ from leanloop.console import progress
 from leanloop.data.batch import Batch
 from leanloop.data.seeding import seed_position
 from leanloop.errors import Interrupted
+from leanloop.memory.allocator import release_freed_memory
 from leanloop.training.optimizer import rate_factor
 from leanloop.training.scoring import validate
 from leanloop.training.state import Run, diverged
@@ -71,6 +72,7 @@ def log_training(run: Run, bar: Any) -> None:
     run.records.log("train", step, values)
     if "train" not in run.records.monitor.stages:
         run.records.monitor.forget_warm_up()
+    release_freed_memory()  # the heap's holes would add up, and look just like a leak
     held = run.records.monitor.mark("train")["held_bytes"]
     bar.set_postfix_str(f"loss {values['loss']:.3f}, {held >> 20:,} MiB", refresh=False)
     if values["non_finite_steps"] >= min(NON_FINITE_STEPS, run.total_steps):
