@@ -1,5 +1,5 @@
 # @package _global_
-# For TrashNet's photos (docs/data.md says where to get them).
+# For TrashNet's photos (docs/data.md says where to get them). Not yet tuned on a DenseNet.
 data:
   root: data/trashnet
   cache: ram
