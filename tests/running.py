@@ -1,6 +1,7 @@
 """Small data sets, and real runs on them."""
 
 import json
+import socket
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -100,6 +101,36 @@ def python(*arguments, status=0, prefix=(), **options):
     )
     assert status is None or done.returncode == status, done.stdout
     return done.stdout
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def launch(arguments, ranks=2, options=(), port=None, log="log"):
+    """train.py under torchrun."""
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        f"--nproc-per-node={ranks}",
+        *options,
+    ]
+    address = ["--master-addr=127.0.0.1", f"--master-port={port or free_port()}"]
+    with open(log, "w") as output:
+        return subprocess.Popen(
+            [*torchrun, *address, ROOT / "train.py", *arguments], stdout=output, stderr=output
+        )
+
+
+def finish(job, folder="run", succeeds=True):
+    try:
+        status = job.wait(300)
+    finally:
+        job.terminate()
+    assert (status == 0) == succeeds, Path("log").read_text()
+    return Result(Path(folder), Path("log").read_text())
 
 
 def on_small_disk(folder, size):

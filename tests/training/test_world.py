@@ -2,52 +2,15 @@
 
 import os
 import signal
-import socket
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 import psutil
 import pytest
-from running import ROOT, STEPS, Result, command, settings, train
+from running import ROOT, STEPS, command, finish, free_port, launch, settings, train
 
 pytestmark = pytest.mark.slow
 HALVED = "loader.batch_size=4"  # two ranks then make the usual global batch
-
-
-@pytest.fixture(autouse=True)
-def loopback(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-def launch(arguments, ranks=2, options=(), port=None, log="log"):
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        f"--nproc-per-node={ranks}",
-        *options,
-    ]
-    address = ["--master-addr=127.0.0.1", f"--master-port={port or free_port()}"]
-    with open(log, "w") as output:
-        return subprocess.Popen(
-            [*torchrun, *address, ROOT / "train.py", *arguments], stdout=output, stderr=output
-        )
-
-
-def finish(job, folder="run", succeeds=True):
-    try:
-        status = job.wait(300)
-    finally:
-        job.terminate()
-    assert (status == 0) == succeeds, Path("log").read_text()
-    return Result(Path(folder), Path("log").read_text())
 
 
 def ranks_of(job, once):
@@ -77,7 +40,6 @@ def two_ranks(photos, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
         return finish(launch(settings(photos, HALVED, "run_dir=run")), folder / "run")
 
 
