@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from leanloop.training import guard
-from leanloop.training.task import Classification
+from leanloop.data.source import Data
+from leanloop.recipe.tasks import Classification
+from leanloop.run import guard
 
 
 class Counting(Classification):
@@ -125,3 +126,56 @@ def label_nine():
 
 def stops_iteration():
     return next(iter(()))
+
+
+class GoesNonFinite(Counting):
+    """On the steps that BAD_STEPS lists, in the way that FAULT names."""
+
+    def spoil(self, loss, batch):
+        if str(self.calls) not in os.environ["BAD_STEPS"].split():
+            return loss
+        match os.environ["FAULT"]:
+            case "loss and gradient":
+                return loss * torch.nan
+            case "loss":
+                return loss + torch.inf
+            case "gradient":
+                loss.register_hook(lambda gradient: gradient * torch.inf)
+        return loss
+
+
+class TwoViews(Classification):
+    def __init__(self, cfg, classes, normalize):
+        super().__init__(cfg, classes, normalize)
+        self.normalize = normalize
+
+    def loss(self, model, batch):
+        first, second = self.normalize(batch[0]), self.normalize(255 - batch[0])
+        assert not torch.equal(first, second)
+        return torch.nn.functional.cross_entropy(model(first) - model(second), batch[1])
+
+
+class Ragged:
+    """Each batch is a message far larger than a pipe's buffer."""
+
+    fingerprint = "ragged"
+
+    def __len__(self):
+        return 10**6
+
+    def load(self, index, rng):
+        return [torch.rand(400 + n) for n in range(100)]
+
+
+def open_ragged(cfg, machine):
+    return Data({"train": Ragged()}, ["a", "b"], collate=list)
+
+
+class WaitsOnRequest(Classification):
+    """Stays inside a step, so that the worker fills its pipe and blocks half way through."""
+
+    def loss(self, model, batch):
+        Path("stepping").touch()
+        while Path("hang").exists():
+            time.sleep(0.05)
+        return next(model.parameters()).sum()

@@ -87,7 +87,7 @@ def describe_hardware() -> str:
     import torch
 
     from leanloop import load_config
-    from leanloop.training.hardware import has_bf16, set_up_hardware
+    from leanloop.run.hardware import has_bf16, set_up_hardware
 
     hardware = set_up_hardware(load_config().trainer)
     about = hardware.describe()

@@ -40,10 +40,10 @@ def whole_pass(
 ) -> tuple[float, float]:
     """MiB: the most private anonymous memory in any worker, and what the tree holds."""
     from leanloop import PackedList
-    from leanloop.data.workers import Crew, WorkerPool
+    from leanloop.data.workers import WorkerPool, WorkerSettings
 
     items = PackedList(entries(kind, count), storage)
-    with closing(WorkerPool(Reader(items), Crew(workers, 2, method), False, 600)) as pool:
+    with closing(WorkerPool(Reader(items), WorkerSettings(workers, 2, method), False, 600)) as pool:
         assert sum(pool.map(range(k, count, 4 * workers) for k in range(4 * workers))) == count
         return max(map(private_anonymous, pool.pids)) / MIB, tree_held() / MIB
 

@@ -57,8 +57,8 @@ def ours(root: Path, training: bool) -> Pass:
     """As the trainer does it. Evaluation is from the RAM cache."""
     from leanloop import load_config
     from leanloop.data.loader import Loader, open_data
-    from leanloop.data.normalize import Normalize
     from leanloop.data.order import one_pass
+    from leanloop.images.normalize import Normalize
     from leanloop.memory.allocator import reuse_freed_memory
 
     cache, split = ("none", "train") if training else ("ram", "val")
@@ -91,7 +91,7 @@ def rate(name: str, root: Path, training: bool) -> float:
 
 
 def run(options: Options) -> None:
-    from leanloop.data.walk import images_under
+    from leanloop.images.walk import images_under
 
     if options.data:
         found = [options.data.resolve() / name for name in images_under(options.data)]

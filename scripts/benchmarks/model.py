@@ -25,7 +25,7 @@ def step(contender: str, batch: int, precision: str, keep_freed: bool) -> Step:
 
     from leanloop import load_config
     from leanloop.models.densenet import densenet
-    from leanloop.training.hardware import set_up_hardware
+    from leanloop.run.hardware import set_up_hardware
 
     hardware = set_up_hardware(
         load_config(f"trainer.precision={precision if tuned else 'fp32'}").trainer

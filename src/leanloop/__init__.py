@@ -4,15 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from leanloop.data.decode import read_image
     from leanloop.data.generated import GeneratedDataset
     from leanloop.data.order import InfiniteSampler
     from leanloop.data.packed import PackedList
+    from leanloop.images.decode import read_image
     from leanloop.memory.buffers import allocate
     from leanloop.memory.monitor import MemoryMonitor
-    from leanloop.models.build import build_model
     from leanloop.overrides import load_config
-    from leanloop.training.preview import open_batches
+    from leanloop.preview import open_batches
+    from leanloop.recipe.model import build_model
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,10 +34,10 @@ _HOMES = {
     "MemoryMonitor": "memory.monitor",
     "PackedList": "data.packed",
     "allocate": "memory.buffers",
-    "build_model": "models.build",
+    "build_model": "recipe.model",
     "load_config": "overrides",
-    "open_batches": "training.preview",
-    "read_image": "data.decode",
+    "open_batches": "preview",
+    "read_image": "images.decode",
 }
 
 

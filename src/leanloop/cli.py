@@ -81,7 +81,7 @@ def _dispatch(options: argparse.Namespace) -> int:
 
 def _train(overrides: list[str]) -> int:
     cfg = load_config(*overrides)
-    from leanloop.training.run import train
+    from leanloop.run.run import train
 
     def write_report(run_dir: Path) -> None:
         if cfg.trainer.report and find_spec("leanloop.tools"):

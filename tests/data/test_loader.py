@@ -10,9 +10,9 @@ import torch
 from running import put_image, settings, snapshot
 
 from leanloop import load_config, open_batches
-from leanloop.data import folder
 from leanloop.data.loader import Loader, open_data
 from leanloop.data.order import one_pass
+from leanloop.images import folder
 
 
 def images(root, split, *overrides):

@@ -8,7 +8,7 @@ from running import python
 from safetensors.torch import save_file
 
 from leanloop import build_model, load_config
-from leanloop.models.build import input_statistics
+from leanloop.recipe.model import input_statistics
 
 
 def small(*overrides, classes=("a", "b", "c")):

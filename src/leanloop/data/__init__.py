@@ -1,1 +1,1 @@
-"""Folder, index, order, decoding, augmentation, batch."""
+"""Loading any kind of sample: the source, the order, the workers and the batches."""

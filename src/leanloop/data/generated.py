@@ -11,10 +11,10 @@ import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
 from leanloop.config import Config
-from leanloop.data import demo
 from leanloop.data.seeding import like_a_worker, seed_position
 from leanloop.data.source import Data, Machine
 from leanloop.errors import UserError
+from leanloop.images import demo
 from leanloop.plugins import locate
 
 T = TypeVar("T")

@@ -11,13 +11,13 @@ from torch.utils._pytree import tree_leaves
 from leanloop.config import Config
 from leanloop.console import log
 from leanloop.data.batch import Batch, BatchMaker, Request
-from leanloop.data.folder import open_folder
 from leanloop.data.generated import open_stream
 from leanloop.data.order import Balanced, Shuffled, StepPlan
 from leanloop.data.skipped import SkipLog
 from leanloop.data.source import Data, Machine
-from leanloop.data.workers import Crew, WorkerPool, fit_shared_memory, wanted_crew
+from leanloop.data.workers import WorkerPool, WorkerSettings, fit_shared_memory, wanted_crew
 from leanloop.errors import UserError
+from leanloop.images.folder import open_folder
 from leanloop.memory.sizes import MIB, format_size
 from leanloop.plugins import locate
 
@@ -108,7 +108,7 @@ def _choose_order(cfg: Config, data: Data) -> Shuffled | Balanced:
     return Balanced(source.labels(), cfg.seed)
 
 
-def _choose_crew(cfg: Config, batch_bytes: int, ranks: int) -> Crew:
+def _choose_crew(cfg: Config, batch_bytes: int, ranks: int) -> WorkerSettings:
     wanted = wanted_crew(cfg.loader, ranks)
     if wanted.start_method not in multiprocessing.get_all_start_methods():
         raise UserError(f"This system cannot {wanted.start_method}. Use loader.start_method=spawn.")
@@ -123,7 +123,7 @@ def _choose_crew(cfg: Config, batch_bytes: int, ranks: int) -> Crew:
     return crew
 
 
-def _warn_of_copies(cfg: Config, data: Data, crew: Crew) -> None:
+def _warn_of_copies(cfg: Config, data: Data, crew: WorkerSettings) -> None:
     each = sum(index.copy_per_worker(crew.start_method == "fork") for index in data.indexes)
     if each * crew.workers > 50 * MIB:
         log.warning(

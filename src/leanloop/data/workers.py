@@ -24,7 +24,7 @@ from leanloop.signals import STOP_SIGNALS
 
 
 @dataclass(frozen=True)
-class Crew:
+class WorkerSettings:
     workers: int
     prefetch: int
     start_method: str
@@ -35,16 +35,16 @@ class Crew:
         return self.workers * self.prefetch + 2 if self.workers else 0
 
 
-def wanted_crew(loader: LoaderConfig, ranks: int) -> Crew:
+def wanted_crew(loader: LoaderConfig, ranks: int) -> WorkerSettings:
     workers, method = loader.num_workers, loader.start_method
     if workers == "auto":
         workers = min(8, max(1, usable_cores() // ranks))
     if method == "auto":
         method = "fork" if sys.platform == "linux" else "spawn"
-    return Crew(workers, loader.prefetch_factor, method)
+    return WorkerSettings(workers, loader.prefetch_factor, method)
 
 
-def fit_shared_memory(crew: Crew, batch_bytes: int, ranks: int) -> Crew:
+def fit_shared_memory(crew: WorkerSettings, batch_bytes: int, ranks: int) -> WorkerSettings:
     """Lower the prefetch, and then the worker count, until the batches in flight fit /dev/shm."""
     room = free_shared_memory()
     while room is not None and crew.batches_in_flight * batch_bytes * ranks > 0.9 * room:
@@ -62,7 +62,9 @@ class WorkerPool:
     flight would leave it holding old copies of the trainer's pages.
     """
 
-    def __init__(self, dataset: Dataset[Any], crew: Crew, pin: bool, timeout: float) -> None:
+    def __init__(
+        self, dataset: Dataset[Any], crew: WorkerSettings, pin: bool, timeout: float
+    ) -> None:
         self.on_wait: Callable[[], None] = lambda: None  # called each second without a batch
         self._requests = _Requests()
         self._timeout = timeout

@@ -5,7 +5,7 @@ import os
 import platform
 import sys
 
-from leanloop.memory.sizes import MIB
+from .sizes import MIB
 
 LARGE_BLOCK = 8 * MIB
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4

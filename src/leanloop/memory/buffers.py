@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from leanloop.memory.machine import memory_room
-from leanloop.memory.measure import read_tree
-from leanloop.memory.sizes import format_size, parse_size
+from .machine import memory_room
+from .measure import read_tree
+from .sizes import format_size, parse_size
 
 STRATEGIES = ("zeros", "empty", "none")
 

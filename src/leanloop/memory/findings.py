@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import TypedDict
 
-from leanloop.memory.rows import Row, held_parts
-from leanloop.memory.sizes import MIB, format_size
+from .rows import Row, held_parts
+from .sizes import MIB, format_size
 
 WINDOWS = 5  # the history is cut into this many, and the first is warm-up
 LEAST_SAMPLES = 2 * WINDOWS

@@ -29,7 +29,7 @@ class Usage:
 
 
 @dataclass(frozen=True)
-class Glance:
+class QuickReading:
     """What /proc/PID/status says, some hundred times cheaper than a true reading."""
 
     anonymous: int
@@ -45,13 +45,13 @@ class Reading:
     workers: Usage  # every descendant
     worker_count: int
     measure: str  # "pss"; or "uss" or "rss" where the system offers nothing better
-    glance: Glance
+    glance: QuickReading
 
     @property
     def held(self) -> int:
         return self.main.held + self.workers.held
 
-    def updated(self, now: Glance, with_shared: bool) -> "Reading":
+    def updated(self, now: QuickReading, with_shared: bool) -> "Reading":
         """An estimate: this reading, plus what the main process has gained since."""
         anonymous = now.anonymous - self.glance.anonymous
         shared = now.shared - self.glance.shared if with_shared else 0
@@ -91,13 +91,13 @@ def read_process(process: psutil.Process) -> tuple[Usage, str]:
     return Usage(held, 0, held, held, info.rss, info.vms), measure
 
 
-def glance() -> Glance:
+def glance() -> QuickReading:
     status = _proc_sizes("/proc/self/status")
     names = ("RssAnon", "RssShmem", "VmRSS", "VmHWM", "VmSize")
     if all(name in status for name in names):
-        return Glance(*(status[name] for name in names))
+        return QuickReading(*(status[name] for name in names))
     info = psutil.Process().memory_info()
-    return Glance(info.rss, 0, info.rss, getattr(info, "peak_wset", 0), info.vms)
+    return QuickReading(info.rss, 0, info.rss, getattr(info, "peak_wset", 0), info.vms)
 
 
 def open_files() -> int:

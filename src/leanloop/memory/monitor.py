@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Self, TypeVar
 
-from leanloop.memory import findings
-from leanloop.memory.findings import Finding, Sample
-from leanloop.memory.machine import memory_room
-from leanloop.memory.measure import current_gpu, glance, open_files, read_device, read_tree
-from leanloop.memory.rows import Row, add_to_stages, append_row, breakdown, stage_table
-from leanloop.memory.sizes import parse_size
+from . import findings
+from .findings import Finding, Sample
+from .machine import memory_room
+from .measure import current_gpu, glance, open_files, read_device, read_tree
+from .rows import Row, add_to_stages, append_row, breakdown, stage_table
+from .sizes import parse_size
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

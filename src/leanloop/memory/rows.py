@@ -9,8 +9,8 @@ from typing import Any
 
 from tabulate import tabulate
 
-from leanloop.memory.measure import Reading, Usage
-from leanloop.memory.sizes import MIB
+from .measure import Reading, Usage
+from .sizes import MIB
 
 Row = dict[str, Any]
 

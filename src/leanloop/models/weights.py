@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from leanloop.console import log, some
+from leanloop.console import first_few, log
 from leanloop.errors import Failure, UserError
 
 HUB_PATIENCE_SECONDS = 8
@@ -75,7 +75,7 @@ def load_weights(model: nn.Module, path: Path, head: str, classes: list[str] | N
     wrong = [key for key in body if not fits(key)] + [key for key in state if key not in own]
     if wrong:
         raise UserError(
-            f"{path} is for another model: see {some(wrong, 2)}. Change model or model.weights."
+            f"{path} is for another model: see {first_few(wrong, 2)}. Change model or model.weights."
         )
     same_classes = classes is None or saved.get("classes", classes) == classes
     new_head = not (same_classes and all(map(fits, head_keys)))

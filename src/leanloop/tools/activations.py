@@ -10,9 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from leanloop.config import Config
-from leanloop.data.normalize import Normalize
-from leanloop.models.build import IMAGENET
-from leanloop.training.task import build_task
+from leanloop.images.normalize import Normalize
+from leanloop.recipe.model import IMAGENET
+from leanloop.recipe.tasks import build_task
 
 TRACED_BATCH = 4096  # so large that the weights' gradients vanish beside it
 

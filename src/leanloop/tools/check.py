@@ -14,22 +14,22 @@ from tabulate import tabulate
 from torch.utils.data import Dataset
 
 from leanloop.config import Config
-from leanloop.console import log, plain, progress, some
-from leanloop.data.decode import Picture
-from leanloop.data.index import Census, Listing, list_files, take_census
-from leanloop.data.layout import Labelled
+from leanloop.console import first_few, log, plain, progress
 from leanloop.data.order import one_pass
 from leanloop.data.packed import PackedList
 from leanloop.data.seeding import like_a_worker, seed_position
 from leanloop.data.skipped import refuse_many
 from leanloop.data.source import DataWarning, Unreadable
-from leanloop.data.transforms import TrainTransform
 from leanloop.data.workers import WorkerPool, wanted_crew
 from leanloop.errors import Failure, UserError
 from leanloop.files import write_csv, write_json
+from leanloop.images.decode import Picture
+from leanloop.images.index import Census, Listing, list_files, take_census
+from leanloop.images.layout import Labelled
+from leanloop.images.transforms import TrainTransform
 from leanloop.overrides import load_config
+from leanloop.run.run_dir import choose_run_dir
 from leanloop.tools.pictures import sheet, short
-from leanloop.training.run_dir import choose_run_dir
 
 IMBALANCE = 3  # the ratio of the largest class to the smallest that is worth a warning
 LISTED = 20  # warnings of one kind; samples.csv has them all
@@ -153,7 +153,7 @@ def _duplicates(
         if faults := [fault for fault, values in differing.items() if len(set(values)) > 1]:
             harmful.append(list(paths))
             if len(harmful) <= LISTED:
-                found.append(f"Identical files {' and '.join(faults)}: {some(paths)}.")
+                found.append(f"Identical files {' and '.join(faults)}: {first_few(paths)}.")
     if len(harmful) > LISTED:
         found.append(f"{len(harmful) - LISTED:,} more groups of identical files are in check.json.")
     return notes, harmful

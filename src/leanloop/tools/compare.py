@@ -12,8 +12,8 @@ from leanloop.files import read_json, write_csv
 from leanloop.memory.sizes import MIB
 from leanloop.overrides import load_config, sweep_choices
 from leanloop.processes import run_module
+from leanloop.run.run_dir import choose_run_dir
 from leanloop.tools.pictures import COLOURS, figure, png
-from leanloop.training.run_dir import choose_run_dir
 
 AS_FAST = 0.9  # short runs are noisy, so speeds this close to the best count as equal
 COLUMNS = (

@@ -12,16 +12,16 @@ from numpy.typing import NDArray
 from tabulate import tabulate
 
 from leanloop.console import log, plain
-from leanloop.data.folder import ImageFiles
 from leanloop.data.source import Source
 from leanloop.errors import UserError
 from leanloop.files import write_json
+from leanloop.images.folder import ImageFiles
 from leanloop.overrides import load_config
+from leanloop.run.run_dir import choose_run_dir
 from leanloop.tools.labelled import labelled_samples
 from leanloop.tools.pictures import figure, png, sheet, short
 from leanloop.tools.report import write_report
 from leanloop.tools.trained import Trained, load_trained
-from leanloop.training.run_dir import choose_run_dir
 
 MISTAKES_SHOWN = 16
 Counts = NDArray[np.int64]

@@ -14,8 +14,8 @@ from leanloop.errors import UserError
 from leanloop.files import replacing, write_json
 from leanloop.models.densenet import ARCHITECTURES
 from leanloop.overrides import load_config
+from leanloop.run.run_dir import choose_run_dir
 from leanloop.tools.trained import Trained, load_trained
-from leanloop.training.run_dir import choose_run_dir
 
 
 def main(overrides: list[str]) -> None:

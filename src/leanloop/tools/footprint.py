@@ -8,16 +8,16 @@ import torch
 from torch import nn
 
 from leanloop.config import Activations, Config
-from leanloop.data.folder import ImageFiles, cache_size
 from leanloop.data.loader import bytes_in
-from leanloop.data.workers import Crew, fit_shared_memory, wanted_crew
+from leanloop.data.workers import WorkerSettings, fit_shared_memory, wanted_crew
+from leanloop.images.folder import ImageFiles, cache_size
 from leanloop.memory.machine import memory_room
 from leanloop.memory.sizes import GIB, MIB
-from leanloop.models.build import build_model, choose_activations, without_initial_weights
+from leanloop.recipe.model import build_model, choose_activations, without_initial_weights
+from leanloop.run.hardware import DTYPES
+from leanloop.run.state import Run
 from leanloop.tools.activations import activation_bytes
 from leanloop.tools.rehearsal import bytes_per_worker, rehearsal, take_steps
-from leanloop.training.hardware import DTYPES
-from leanloop.training.state import Run
 
 PROBE_BATCH = 2
 PROBE_WORKERS = 2
@@ -40,7 +40,7 @@ class Footprint:
     sample: int  # as it travels
     activations: Callable[[Activations], int]  # for each sample, given model.activations
 
-    def crew(self, cfg: Config) -> Crew:
+    def crew(self, cfg: Config) -> WorkerSettings:
         return fit_shared_memory(wanted_crew(cfg.loader, 1), self.sample * cfg.loader.batch_size, 1)
 
     def host(self, cfg: Config) -> dict[str, int]:

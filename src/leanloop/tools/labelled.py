@@ -3,12 +3,12 @@
 from contextlib import suppress
 from pathlib import Path
 
-from leanloop.data.index import Listing, list_files, take_census
-from leanloop.data.layout import check_known
 from leanloop.data.loader import open_data
 from leanloop.data.packed import PackedList
 from leanloop.data.source import Source
 from leanloop.errors import UserError
+from leanloop.images.index import Listing, list_files, take_census
+from leanloop.images.layout import check_known
 from leanloop.tools.trained import Trained
 
 

@@ -15,9 +15,9 @@ from leanloop.memory.machine import free_shared_memory, memory_room
 from leanloop.memory.measure import read_tree
 from leanloop.memory.sizes import MIB, format_size, parse_size
 from leanloop.overrides import load_config
+from leanloop.run.guard import NEAR, safety_margin
+from leanloop.run.run_dir import choose_run_dir
 from leanloop.tools.footprint import Footprint, measure_footprint
-from leanloop.training.guard import NEAR, safety_margin
-from leanloop.training.run_dir import choose_run_dir
 
 LARGEST_BATCH = 2**20
 Fits = Callable[[Config], bool]
@@ -94,7 +94,7 @@ def _keeping_global_batch(cfg: Config, largest: int) -> dict[str, int]:
 def _advice(cfg: Config, footprint: Footprint, fits: Fits) -> list[str]:
     """Overrides that fit, taking first the changes that cost least. Empty if none do."""
     workers = footprint.crew(cfg).workers
-    mends: list[dict[str, Any]] = [
+    fixes: list[dict[str, Any]] = [
         {"data.storage": "mmap"},
         {"data.cache": "disk"},
         {"model.activations": "lean"},
@@ -109,7 +109,7 @@ def _advice(cfg: Config, footprint: Footprint, fits: Fits) -> list[str]:
         return sum([*footprint.host(candidate).values(), *footprint.on_device(candidate).values()])
 
     changes: dict[str, Any] = {}
-    for mend in mends:
+    for mend in fixes:
         if peak(changes | mend) < peak(changes):
             changes |= mend
         if fits(_changed(cfg, changes)):

@@ -9,16 +9,16 @@ from torch import Tensor
 
 from leanloop.config import Config
 from leanloop.console import log, progress
-from leanloop.data.folder import Index
 from leanloop.data.packed import PackedList
-from leanloop.data.walk import images_under
 from leanloop.errors import UserError
 from leanloop.files import replacing, write_csv
+from leanloop.images.folder import Index
+from leanloop.images.walk import images_under
 from leanloop.memory.buffers import OverBudget, allocate
-from leanloop.models.build import head_name
 from leanloop.overrides import load_config
+from leanloop.recipe.model import head_name
+from leanloop.run.run_dir import choose_run_dir
 from leanloop.tools.trained import load_trained
-from leanloop.training.run_dir import choose_run_dir
 
 
 def main(overrides: list[str]) -> None:

@@ -13,13 +13,13 @@ from leanloop.console import log
 from leanloop.data.loader import Loader
 from leanloop.memory.measure import read_process
 from leanloop.memory.monitor import MemoryMonitor
+from leanloop.recipe.loop import train_step
+from leanloop.run.guard import Guard
+from leanloop.run.records import Records
+from leanloop.run.setup import prepare
+from leanloop.run.state import Run
+from leanloop.run.world import World
 from leanloop.signals import StopRequests
-from leanloop.training.guard import Guard
-from leanloop.training.loop import train_step
-from leanloop.training.records import Records
-from leanloop.training.setup import prepare
-from leanloop.training.state import Run
-from leanloop.training.world import World
 
 
 @contextmanager

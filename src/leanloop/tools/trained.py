@@ -12,17 +12,17 @@ from torch import Tensor, nn
 from leanloop.config import Config
 from leanloop.console import progress
 from leanloop.data.batch import Batch
-from leanloop.data.folder import ImageFiles, Index
 from leanloop.data.loader import Loader
-from leanloop.data.normalize import Normalize
 from leanloop.data.order import one_pass
 from leanloop.data.source import Data, Source
 from leanloop.errors import UserError
+from leanloop.images.folder import ImageFiles, Index
+from leanloop.images.normalize import Normalize
 from leanloop.memory.allocator import reuse_freed_memory
-from leanloop.models.build import BUILDERS, build_model, without_initial_weights
 from leanloop.models.weights import checkpoint_in
-from leanloop.training.checkpoints import Checkpoint, read_checkpoint
-from leanloop.training.hardware import set_up_hardware
+from leanloop.recipe.model import BUILDERS, build_model, without_initial_weights
+from leanloop.run.checkpoints import Checkpoint, read_checkpoint
+from leanloop.run.hardware import set_up_hardware
 
 # timm options that would make it read a file or a URL.
 _LOADING_OPTIONS = ("pretrained", "checkpoint_path", "cache_dir")

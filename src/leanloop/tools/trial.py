@@ -14,12 +14,12 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from leanloop.config import Config
-from leanloop.data.folder import ImageFiles, Index, open_folder
 from leanloop.data.loader import Loader, open_data, plan_steps
 from leanloop.data.order import Shuffled, one_pass
 from leanloop.data.source import Data, Machine
 from leanloop.errors import Stop
 from leanloop.files import write_json
+from leanloop.images.folder import ImageFiles, Index, open_folder
 from leanloop.memory.monitor import MemoryMonitor
 from leanloop.overrides import load_config
 from leanloop.tools.rehearsal import bytes_per_worker, rehearsal, take_steps

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from leanloop.config import AugmentConfig
-from leanloop.data.decode import Pixels
 from leanloop.errors import UserError
+from leanloop.images.decode import Pixels
 
 ASPECTS = (3 / 4, 4 / 3)
 # A JPEG decoded at reduced size is sharper than a true resize. Leaving this much for the resize

@@ -16,8 +16,8 @@ from leanloop.files import read_json, read_rows, replacing, to_json, write_json,
 from leanloop.memory.monitor import MemoryMonitor
 from leanloop.memory.rows import Row, append_row
 from leanloop.overrides import to_yaml
-from leanloop.training.checkpoints import FORMAT_VERSION, Progress
-from leanloop.training.world import World
+from leanloop.run.checkpoints import FORMAT_VERSION, Progress
+from leanloop.run.world import World
 
 _FIRST_STEP_ONLY = ("first_batch", "forward", "backward", "optimizer_step")
 

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
-from leanloop.data.decode import Picture, Pixels, with_retries
-from leanloop.data.transforms import resize
+from leanloop.images.decode import Picture, Pixels, with_retries
+from leanloop.images.transforms import resize
 from leanloop.memory.buffers import reserve_disk
 from leanloop.memory.mapped import MappedBytes
 

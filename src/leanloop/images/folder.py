@@ -12,14 +12,14 @@ import torch
 
 from leanloop.config import Config
 from leanloop.console import log
-from leanloop.data.cache import PixelCache, Reduced, fit_area
-from leanloop.data.decode import Picture
-from leanloop.data.index import Census, list_files, take_census
 from leanloop.data.packed import PackedList
 from leanloop.data.source import Data, Machine, Unreadable
-from leanloop.data.transforms import TrainTransform, center_crop
 from leanloop.errors import UserError
 from leanloop.files import cache_folder
+from leanloop.images.cache import PixelCache, Reduced, fit_area
+from leanloop.images.decode import Picture
+from leanloop.images.index import Census, list_files, take_census
+from leanloop.images.transforms import TrainTransform, center_crop
 from leanloop.memory.buffers import describe_buffer, require_room
 from leanloop.memory.sizes import format_size
 

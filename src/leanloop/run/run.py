@@ -12,16 +12,16 @@ from leanloop.console import log
 from leanloop.errors import Diverged, Failure, RankLost, Stop, UserError
 from leanloop.memory.allocator import release_freed_memory
 from leanloop.memory.monitor import MemoryMonitor
+from leanloop.recipe.loop import fit
+from leanloop.run.guard import Guard
+from leanloop.run.records import Records, read_summary
+from leanloop.run.resume import resume_command
+from leanloop.run.run_dir import claimed
+from leanloop.run.scoring import final_test
+from leanloop.run.setup import prepare
+from leanloop.run.state import Run
+from leanloop.run.world import World, joined
 from leanloop.signals import StopRequests
-from leanloop.training.guard import Guard
-from leanloop.training.loop import fit
-from leanloop.training.records import Records, read_summary
-from leanloop.training.resume import resume_command
-from leanloop.training.run_dir import claimed
-from leanloop.training.scoring import final_test
-from leanloop.training.setup import prepare
-from leanloop.training.state import Run
-from leanloop.training.world import World, joined
 
 
 def train(cfg: Config, afterwards: Callable[[Path], None] = lambda run_dir: None) -> float | None:

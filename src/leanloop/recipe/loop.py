@@ -10,9 +10,9 @@ from leanloop.data.batch import Batch
 from leanloop.data.seeding import seed_position
 from leanloop.errors import Interrupted
 from leanloop.memory.allocator import release_freed_memory
-from leanloop.training.optimizer import rate_factor
-from leanloop.training.scoring import validate
-from leanloop.training.state import Run, diverged
+from leanloop.recipe.optimizer import rate_factor
+from leanloop.run.scoring import validate
+from leanloop.run.state import Run, diverged
 
 NON_FINITE_STEPS = 5  # in a row, before the run counts as diverged
 

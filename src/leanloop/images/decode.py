@@ -18,9 +18,9 @@ import simplejpeg
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageOps, PngImagePlugin, UnidentifiedImageError
 
-from leanloop.data.colour import to_rgb
 from leanloop.data.source import DataWarning, Unreadable
 from leanloop.errors import Failure
+from leanloop.images.colour import to_rgb
 
 T = TypeVar("T")
 Pixels = NDArray[np.uint8]

@@ -11,10 +11,10 @@ from torch.utils._pytree import tree_map_only
 
 from leanloop.config import Config
 from leanloop.data.loader import Loader, open_data, plan_steps
-from leanloop.data.normalize import RecyclingNormalize
 from leanloop.data.order import one_pass
 from leanloop.errors import UserError
-from leanloop.models.build import IMAGENET, build_model, input_statistics, without_initial_weights
+from leanloop.images.normalize import RecyclingNormalize
+from leanloop.recipe.model import IMAGENET, build_model, input_statistics, without_initial_weights
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from torch import nn
 
 from leanloop.config import OptimizerConfig, ScheduleConfig
 from leanloop.errors import UserError
-from leanloop.models.build import head_name
+from leanloop.recipe.model import head_name
 
 
 def build_optimizer(cfg: OptimizerConfig, model: nn.Module) -> torch.optim.Optimizer:

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from leanloop.console import progress, some
-from leanloop.data.layout import Labelled, split_named
-from leanloop.data.walk import IMAGE_SUFFIXES, images_under, nfc
+from leanloop.console import first_few, progress
 from leanloop.errors import UserError
+from leanloop.images.layout import Labelled, split_named
+from leanloop.images.walk import IMAGE_SUFFIXES, images_under, nfc
 
 # Header words, without case or punctuation. Earlier ones win.
 _LABEL_WORDS = (
@@ -49,7 +49,7 @@ def read_table(table: Path, base: Path, warnings: list[str]) -> Iterator[Labelle
         if not matches:
             problems.add("rows name no image and are left out", name or f"line {line}")
         elif len(matches) > 1:
-            paths = some([files.paths[n] for n in matches])
+            paths = first_few([files.paths[n] for n in matches])
             raise UserError(f"{table.name}, line {line}: {name} could be {paths}. Give its path.")
         elif label:
             meaning = meanings.setdefault((nfc(label), split), len(meanings))
@@ -69,7 +69,7 @@ def read_table(table: Path, base: Path, warnings: list[str]) -> Iterator[Labelle
                 split = split_folders[folder] = split_named(folder) or ""
             yield Labelled(path, label, split)
     if split_folders:
-        warnings.append(f"These folders give the splits: {some(sorted(split_folders))}.")
+        warnings.append(f"These folders give the splits: {first_few(sorted(split_folders))}.")
     warnings += [f"{table.name}: {sentence}" for sentence in problems.sentences()]
 
 
@@ -232,4 +232,4 @@ class _Problems:
 
     def sentences(self) -> Iterator[str]:
         for kind, count in self._counts.items():
-            yield f"{count:,} {kind}: {some(self._examples[kind])}{', ...' if count > 5 else '.'}"
+            yield f"{count:,} {kind}: {first_few(self._examples[kind])}{', ...' if count > 5 else '.'}"

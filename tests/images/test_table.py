@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from leanloop.data.layout import find_layout
-from leanloop.data.table import read_table
+from leanloop.images.layout import find_layout
+from leanloop.images.table import read_table
 
 
 def read(root, files, content):

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from leanloop.config import DataConfig
-from leanloop.console import progress, some
-from leanloop.data.demo import demo_folder
-from leanloop.data.layout import Labelled, check_known, find_layout
+from leanloop.console import first_few, progress
 from leanloop.data.packed import PackedList
-from leanloop.data.table import read_table
-from leanloop.data.walk import nfc
 from leanloop.errors import UserError
 from leanloop.files import cache_folder
+from leanloop.images.demo import demo_folder
+from leanloop.images.layout import Labelled, check_known, find_layout
+from leanloop.images.table import read_table
+from leanloop.images.walk import nfc
 
 SPLITS = ("train", "val", "test")
 
@@ -92,7 +92,7 @@ def take_census(listing: Listing) -> Census:
         )
     if len(classes) < 2:
         raise UserError(
-            f"{listing.root} has a single class, {some(classes)}. Point data.root at the folder "
+            f"{listing.root} has a single class, {first_few(classes)}. Point data.root at the folder "
             "that holds two or more class folders."
         )
     for split, labels in counts.items():
@@ -101,11 +101,11 @@ def take_census(listing: Listing) -> Census:
     spellings = Counter(map(_loosely, classes))
     if twins := [name for name in classes if spellings[_loosely(name)] > 1]:
         listing.warnings.append(
-            f"These count as different classes: {some(twins)}. Rename any typo."
+            f"These count as different classes: {first_few(twins)}. Rename any typo."
         )
     if untrained := [name for name in classes if name not in counts["train"]]:
         listing.warnings.append(
-            f"All images of {some(untrained)} fell to val. Add more, or change data.split_seed."
+            f"All images of {first_few(untrained)} fell to val. Add more, or change data.split_seed."
         )
     if "val" not in counts:
         listing.warnings.append(
@@ -114,7 +114,7 @@ def take_census(listing: Listing) -> Census:
     elif unscored := [name for name in classes if name not in counts["val"]]:
         mend = "Add some" if "val" in listing.given_splits else "Raise data.val_fraction"
         listing.warnings.append(
-            f"There are no val images of {some(unscored)}, so val does not score them. {mend}."
+            f"There are no val images of {first_few(unscored)}, so val does not score them. {mend}."
         )
     return Census(counts, {split: hashes[split].hexdigest() for split in counts}, classes)
 

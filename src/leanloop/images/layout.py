@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from leanloop.console import some
-from leanloop.data.walk import contents, has_images, images_under, nfc
+from leanloop.console import first_few
 from leanloop.errors import UserError
+from leanloop.images.walk import contents, has_images, images_under, nfc
 
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training", "trainset"), "train"),
@@ -43,7 +43,7 @@ class Layout:
             passed_over += [f"{folder}/{name}" for name in others]
         if passed_over:
             self.warnings.append(
-                f"Files in no supported format are left out, such as {some(passed_over[:3])}."
+                f"Files in no supported format are left out, such as {first_few(passed_over[:3])}."
             )
 
 
@@ -71,7 +71,7 @@ def find_layout(root: Path, table: Path | None = None) -> Layout:
 
     if level.is_flat_with_table:
         if len(level.tables) > 1:
-            raise UserError(f"Choose among the tables {some(level.tables)} with data.labels.")
+            raise UserError(f"Choose among the tables {first_few(level.tables)} with data.labels.")
         layout.table = level.path / level.tables[0]
     elif level.train_split:
         _add_splits(layout, level)
@@ -96,7 +96,7 @@ def check_known(labels: Collection[str], classes: Collection[str], where: str, t
         by_case = {name.lower(): name for name in classes}
         close = difflib.get_close_matches(unknown[0].lower(), by_case, 1, 0.8)
         mend = f"Did you mean {by_case[close[0]]}?" if close else "Rename or remove them."
-        raise UserError(f"{where} has classes that {than} lacks: {some(unknown)}. {mend}")
+        raise UserError(f"{where} has classes that {than} lacks: {first_few(unknown)}. {mend}")
 
 
 @dataclass
@@ -167,7 +167,7 @@ def _add_splits(layout: Layout, level: _Level) -> None:
             classes = names
         elif len(names) < 2 and not names & classes:
             problem = f"{folders[split]}/ has no class folders"
-            problem += f", only {some([*names])}/" if names else ""
+            problem += f", only {first_few([*names])}/" if names else ""
             if split == "val":
                 raise UserError(
                     f"{problem}. Sort it as {folders['train']}/ is, or use data.labels."
@@ -201,7 +201,7 @@ def _add_classes(layout: Layout, level: _Level, split: str) -> None:
         layout.class_folders.append(Labelled(path, nfc(name), split))
     if deeper and split in ("", "train"):
         layout.warnings.append(
-            f"{some(deeper)} take the label of the upper folder. If the lower ones are the "
+            f"{first_few(deeper)} take the label of the upper folder. If the lower ones are the "
             "classes, move them up or use data.labels."
         )
 
@@ -209,11 +209,13 @@ def _add_classes(layout: Layout, level: _Level, split: str) -> None:
 def _check_not_splits(layout: Layout, level: _Level, named: list[str]) -> None:
     if len(named) == len(level.folders) and len(set(map(split_named, named))) > 1:
         raise UserError(
-            f"{some(named)} look like splits, but there is no train folder of class folders. "
+            f"{first_few(named)} look like splits, but there is no train folder of class folders. "
             "Add one, use data.labels, or point data.root at one of them."
         )
     if len(named) > 1 or level.nested(named[0]):
-        layout.warnings.append(f"{some(named)}: read as a class, not as a split. Rename it if not.")
+        layout.warnings.append(
+            f"{first_few(named)}: read as a class, not as a split. Rename it if not."
+        )
 
 
 def _refuse_masks(level: _Level) -> None:
@@ -228,12 +230,14 @@ def _refuse_masks(level: _Level) -> None:
 
 def _warn_of_tables(layout: Layout, level: _Level) -> None:
     if level.tables:
-        layout.warnings.append(f"Unused unless data.labels names it: {some(level.tables)}.")
+        layout.warnings.append(f"Unused unless data.labels names it: {first_few(level.tables)}.")
 
 
 def _warn_of_leftovers(layout: Layout, level: _Level) -> None:
     def shown(names: list[str]) -> str:
-        return some([(level.path / name).relative_to(layout.base).as_posix() for name in names])
+        return first_few(
+            [(level.path / name).relative_to(layout.base).as_posix() for name in names]
+        )
 
     if level.empty:
         layout.warnings.append(f"Folders without images are left out: {shown(level.empty)}.")

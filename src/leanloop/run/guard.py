@@ -12,10 +12,10 @@ from leanloop.memory.findings import PARTS
 from leanloop.memory.machine import memory_room
 from leanloop.memory.rows import added_parts, held_parts
 from leanloop.memory.sizes import MIB, format_size
-from leanloop.models.build import choose_activations
+from leanloop.recipe.model import choose_activations
+from leanloop.run.records import Records
+from leanloop.run.world import World
 from leanloop.signals import StopRequests
-from leanloop.training.records import Records
-from leanloop.training.world import World
 
 NEAR = 0.98  # of memory.limit
 _ALLOCATION_FAILURE = re.compile("can't allocate memory|out of memory|bad_alloc|not enough memory")

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from PIL import Image, PngImagePlugin
 
 from leanloop import read_image
-from leanloop.data import decode
 from leanloop.data.source import DataWarning, Unreadable
 from leanloop.errors import Failure
+from leanloop.images import decode
 
 ROWS, COLUMNS = np.mgrid[:40, :56]
 PICTURE = np.dstack([20 + 4 * COLUMNS, 30 + 5 * ROWS, 200 - ROWS - COLUMNS]).astype(np.uint8)

@@ -9,8 +9,8 @@ from torch import Tensor
 from leanloop.console import log, progress
 from leanloop.data.order import one_pass
 from leanloop.errors import UserError
-from leanloop.training.checkpoints import read_checkpoint
-from leanloop.training.state import Run, diverged
+from leanloop.run.checkpoints import read_checkpoint
+from leanloop.run.state import Run, diverged
 
 
 def validate(run: Run) -> bool:

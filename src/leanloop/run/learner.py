@@ -12,9 +12,9 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from leanloop.config import Config
 from leanloop.data.batch import Batch
 from leanloop.errors import UserError
-from leanloop.training.hardware import Hardware
-from leanloop.training.optimizer import build_optimizer
-from leanloop.training.task import Task
+from leanloop.recipe.optimizer import build_optimizer
+from leanloop.recipe.tasks import Task
+from leanloop.run.hardware import Hardware
 
 
 class Learner:

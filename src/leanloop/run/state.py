@@ -12,14 +12,14 @@ from leanloop.data.loader import Loader
 from leanloop.data.order import StepPlan
 from leanloop.data.source import Data
 from leanloop.errors import Diverged
-from leanloop.models.build import input_statistics
-from leanloop.training.checkpoints import FORMAT_VERSION, Checkpoint, Checkpoints, Progress
-from leanloop.training.guard import Guard
-from leanloop.training.learner import Learner
-from leanloop.training.meter import Meter
-from leanloop.training.records import Records
-from leanloop.training.resume import fingerprints, fixed_settings
-from leanloop.training.world import World
+from leanloop.recipe.model import input_statistics
+from leanloop.run.checkpoints import FORMAT_VERSION, Checkpoint, Checkpoints, Progress
+from leanloop.run.guard import Guard
+from leanloop.run.learner import Learner
+from leanloop.run.meter import Meter
+from leanloop.run.records import Records
+from leanloop.run.resume import fingerprints, fixed_settings
+from leanloop.run.world import World
 
 
 @dataclass

@@ -8,27 +8,27 @@ from torch.utils._pytree import tree_leaves
 from leanloop.config import Config
 from leanloop.console import log
 from leanloop.data.loader import Loader, open_data, plan_steps
-from leanloop.data.normalize import Normalize
+from leanloop.images.normalize import Normalize
 from leanloop.memory.allocator import release_freed_memory, reuse_freed_memory
 from leanloop.memory.buffers import describe_buffer
 from leanloop.memory.machine import memory_room
 from leanloop.memory.sizes import format_size
-from leanloop.models.build import (
+from leanloop.recipe.model import (
     build_model,
     choose_activations,
     input_statistics,
     without_initial_weights,
 )
-from leanloop.training.checkpoints import Checkpoints, Progress
-from leanloop.training.guard import Guard
-from leanloop.training.hardware import Hardware, set_up_hardware
-from leanloop.training.learner import Learner
-from leanloop.training.meter import Meter
-from leanloop.training.records import Records, read_summary
-from leanloop.training.resume import check_data, check_settings
-from leanloop.training.state import Run, is_finished
-from leanloop.training.task import build_task
-from leanloop.training.world import World
+from leanloop.recipe.tasks import build_task
+from leanloop.run.checkpoints import Checkpoints, Progress
+from leanloop.run.guard import Guard
+from leanloop.run.hardware import Hardware, set_up_hardware
+from leanloop.run.learner import Learner
+from leanloop.run.meter import Meter
+from leanloop.run.records import Records, read_summary
+from leanloop.run.resume import check_data, check_settings
+from leanloop.run.state import Run, is_finished
+from leanloop.run.world import World
 
 
 def prepare(

@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from leanloop.data.decode import SIGNATURE, read_file
 from leanloop.data.source import Unreadable
 from leanloop.errors import UserError
+from leanloop.images.decode import SIGNATURE, read_file
 
 MAX_DEPTH = 64
 # These count as images whatever they hold, so that a broken one is reported and not passed over.

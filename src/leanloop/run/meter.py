@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from leanloop.memory.monitor import MemoryMonitor
-from leanloop.training.world import World
+from leanloop.run.world import World
 
 
 class Meter:

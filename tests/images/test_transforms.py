@@ -5,9 +5,9 @@ from PIL import Image
 from torchvision import transforms
 
 from leanloop import load_config
-from leanloop.data.decode import Picture
-from leanloop.data.normalize import Normalize, RecyclingNormalize
-from leanloop.data.transforms import TrainTransform, center_crop
+from leanloop.images.decode import Picture
+from leanloop.images.normalize import Normalize, RecyclingNormalize
+from leanloop.images.transforms import TrainTransform, center_crop
 
 
 def textured(name, height, width):

@@ -10,10 +10,10 @@ from typing import Any
 import psutil
 
 from leanloop.config import Config, settings
-from leanloop.console import some
+from leanloop.console import first_few
 from leanloop.data.source import Data
 from leanloop.errors import UserError
-from leanloop.training.checkpoints import Checkpoint
+from leanloop.run.checkpoints import Checkpoint
 
 _MEND = "Put that back, or start a new run_dir (model.weights=RUN starts from these weights)."
 
@@ -45,11 +45,13 @@ def check_settings(saved: Checkpoint, cfg: Config, ranks: int) -> None:
 def check_data(saved: Checkpoint, data: Data) -> None:
     if saved["classes"] != data.classes:
         differing = sorted(set(saved["classes"]) ^ set(data.classes)) or ["their order"]
-        raise UserError(f"This run cannot go on: the classes changed ({some(differing)}). {_MEND}")
+        raise UserError(
+            f"This run cannot go on: the classes changed ({first_few(differing)}). {_MEND}"
+        )
     before, now = saved["training"]["fingerprints"], fingerprints(data)
     if changed := [name for name in before | now if before.get(name) != now.get(name)]:
         raise UserError(
-            f"This run cannot go on: the {some(changed)} data changed. Files under data.root were "
+            f"This run cannot go on: the {first_few(changed)} data changed. Files under data.root were "
             f"added, removed, renamed or rewritten. {_MEND}"
         )
 

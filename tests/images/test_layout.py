@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from running import put_files, put_image
 
 from leanloop import load_config
-from leanloop.data.index import list_files, take_census
+from leanloop.images.index import list_files, take_census
 
 DATA = load_config("data.val_fraction=0").data
 

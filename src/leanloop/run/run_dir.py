@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from leanloop.errors import UserError
 from leanloop.files import make_folder
-from leanloop.training.world import World
+from leanloop.run.world import World
 
 
 def choose_run_dir(chosen: str | None, verb: str = "train") -> Path:

@@ -1,0 +1,1 @@
+"""Image folders: finding the files and their labels, decoding, augmenting and caching."""

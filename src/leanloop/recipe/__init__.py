@@ -1,0 +1,1 @@
+"""The part that a fork edits. Start with loop.py."""

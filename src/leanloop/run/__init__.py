@@ -1,0 +1,1 @@
+"""The machinery around a training loop, behind `Session`. It never imports the recipe."""

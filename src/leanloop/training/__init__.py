@@ -1,1 +1,0 @@
-"""The loop, the task, checkpoints, signals and many devices."""
