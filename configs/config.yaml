@@ -1,5 +1,4 @@
 # Every setting and its default. Override any of them: python train.py loader.num_workers=4
-# ${if_set:${data.root},A,B} is A on your own folder and B on the generated demo.
 defaults:
   - _self_
   - data: folder
@@ -9,15 +8,26 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
+# Without data.root, these values replace five defaults, so that the generated demo is quick. They
+# also apply to your own data.source or data.function, unless you set demo.enabled=false.
+# Below, ${if_set:${demo.enabled},A,B} is A for the demo and B for real data.
+demo:
+  enabled: ${if_set:${data.root},false,true}
+  image_size: 32
+  pretrained: false
+  lr: 1.0e-3
+  head_lr_factor: 1.0
+  epochs: 2
+
 data:
   source: folder # folder, stream, or your own package.module.function
   root: null # class folders, or train/val/test folders of them; null is the generated demo
   labels: null # a table of file names and labels, for a flat folder
-  image_size: ${if_set:${data.root},224,32} # the side of the square that the model sees
-  storage: mmap # how the index is held: mmap, numpy, tensor, or list (the trap)
+  image_size: ${if_set:${demo.enabled},${demo.image_size},224} # the side of the model's input
+  storage: mmap # how the index is held: mmap, numpy, tensor, or list, which workers copy
   cache: none # keep reduced pixels once for all workers: none, ram or disk
   cache_dir: null # for the disk cache and the demo; null is ~/.cache/leanloop
-  repeat_to: null # repeat the training index to this many entries, to rehearse a large data set
+  repeat_to: null # repeat the training index to this many entries, to imitate a large data set
   val_fraction: 0.1 # the share held out when there is no val folder
   split_seed: 0 # with each file's path, decides which files are held out
   value_range: null # [black,white] for 16-bit and float images; null is 0 to 65535, or 0 to 1
@@ -26,7 +36,7 @@ data:
   function: demo # data=stream: your package.module.function that makes one (input, label)
   num_classes: 4 # data=stream: how many labels the function makes
   train_samples: 1024 # data=stream: how many samples count as an epoch
-  val_samples: 256 # data=stream: how many are kept apart for validation
+  val_samples: 256 # data=stream: how many samples are used for validation
   options: {} # anything that your own source reads
 
 loader:
@@ -40,14 +50,18 @@ loader:
   timeout: 600 # seconds without a batch before a worker counts as hung
 
 memory:
-  preallocate: zeros # big buffers: zeros commits now, empty reserves now, none waits for the need
-  limit: auto # the machine's budget of held memory, such as 8GiB; auto is what is available
-  keep_freed: false # glibc keeps large freed blocks: faster if not lean, at a higher peak
+  # When big buffers get their memory: zeros commits it at the start, empty only reserves
+  # addresses, and none allocates each buffer when it is first needed.
+  preallocate: zeros
+  limit: auto # the most that the run's processes may hold, such as 8GiB; auto is all that is free
+  # Let glibc keep large freed blocks. This speeds up models other than the lean DenseNet, and
+  # raises the peak.
+  keep_freed: false
 
 model:
   builder: densenet # densenet, timm, or your own package.module.function
   name: densenet121 # the architecture
-  pretrained: ${if_set:${data.root},true,false} # ImageNet weights; the demo's are random
+  pretrained: ${if_set:${demo.enabled},${demo.pretrained},true} # start from ImageNet weights
   weights: null # start from this file or run instead, with a new head if the classes differ
   freeze: false # train the head only
   activations: auto # lean, checkpoint or standard; auto is lean on a CPU and standard elsewhere
@@ -70,8 +84,9 @@ augment:
 
 optimizer:
   name: adamw # any optimizer in torch.optim
-  lr: ${if_set:${data.root},4.0e-4,1.0e-3} # the peak learning rate
-  head_lr_factor: ${if_set:${data.root},10.0,1.0} # a new head has further to go than the rest
+  lr: ${if_set:${demo.enabled},${demo.lr},4.0e-4} # the peak learning rate
+  # A new head, and a task's own parameters, train at this multiple of the rate.
+  head_lr_factor: ${if_set:${demo.enabled},${demo.head_lr_factor},10.0}
   weight_decay: 0.05 # not applied to norms and biases
   momentum: 0.9 # for the optimizers that take one, such as sgd
   clip_norm: null # clip the gradient to this norm
@@ -83,12 +98,12 @@ schedule:
   final_factor: 0.0 # the last rate, as a share of the peak
 
 trainer:
-  epochs: ${if_set:${data.root},6,2} # the length in passes over the training data
+  epochs: ${if_set:${demo.enabled},${demo.epochs},6} # the length in passes over the training data
   max_steps: null # the length in optimizer steps; wins over epochs
   eval_every: null # steps between validations; null is an epoch's worth
   log_every: 10 # steps between rows in the logs
   checkpoint_every: null # steps between saves, besides those at each validation
-  checkpoint_minutes: 5 # and at least this often
+  checkpoint_minutes: 5 # save at least this often
   stop_after: null # pause at this step with exit status 75, leaving the schedule alone
   patience: null # stop early after this many validations without a new best
   ema: null # validate and keep an average of the weights with this decay, such as 0.99
@@ -101,7 +116,7 @@ trainer:
   report: true # write report.html at the end
 
 evaluate:
-  split: auto # train, val, test or all; auto is test, else val, and all of a new unsplit folder
+  split: auto # train, val, test or all; auto is test, else val, or all of an unsplit folder
 
 predict:
   save: none # also write logits or embeddings to a .npy
@@ -115,7 +130,7 @@ compare:
 
 seed: 0 # decides the initial weights, the order and the augmentation
 run_dir: null # where to write; null is a new folder under outputs/
-resume: null # go on in this run directory, with its own settings
+resume: null # continue the run in this directory, with its own settings
 checkpoint: null # for evaluate, predict and export: a file, or a run directory for its best
 
 # leanloop makes and locks its own run directory, so Hydra writes nothing for a single run.

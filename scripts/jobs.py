@@ -34,7 +34,7 @@ class Job:
         words = [str(argument) for argument in arguments]
         if _CAN_FORK:
             _CONTEXT.set_forkserver_preload(
-                ["leanloop.cli", "leanloop.run.run", "matplotlib.figure"]
+                ["leanloop.cli", "leanloop.recipe.loop", "matplotlib.figure"]
             )
         self._process = _CONTEXT.Process(
             target=_run, args=(words, self._log.name, dict(os.environ), os.getcwd())

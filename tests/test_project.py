@@ -18,9 +18,11 @@ PACKAGE = ROOT / "src" / "leanloop"
 MAY_IMPORT = {
     "memory": set(),
     "data": {"memory"},
+    "images": {"memory", "data"},
     "models": {"memory"},
-    "training": {"memory", "data", "models"},
-    "tools": {"memory", "data", "models", "training"},
+    "run": {"memory", "data"},
+    "recipe": {"memory", "data", "images", "models", "run"},
+    "tools": {"memory", "data", "images", "models", "run", "recipe"},
 }
 
 
@@ -36,7 +38,9 @@ def test_imports_point_down(layer):
         node.module.split(".")[1]
         for file in (PACKAGE / layer).glob("*.py")
         for node in ast.walk(ast.parse(file.read_text()))
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("leanloop.")
+        if isinstance(node, ast.ImportFrom)
+        and not node.level
+        and node.module.startswith("leanloop.")
     } - {layer}
     assert imported & {*MAY_IMPORT, "cli"} <= MAY_IMPORT[layer]
     assert layer != "memory" or not imported

@@ -77,6 +77,10 @@ class Tempered(Plain, nn.Module):
         return super().totals(lambda x: model(x) / self.temperature, batch)
 
 
+class BestAtFirst(Tempered):
+    higher_is_better = True
+
+
 class Penalised(Plain):
     """A loss of two terms, with a value that can be checked by hand."""
 

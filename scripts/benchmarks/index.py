@@ -40,10 +40,11 @@ def whole_pass(
 ) -> tuple[float, float]:
     """MiB: the most private anonymous memory in any worker, and what the tree holds."""
     from leanloop import PackedList
-    from leanloop.data.workers import WorkerPool, WorkerSettings
+    from leanloop.data.pool import WorkerPool
+    from leanloop.data.workers import WorkerSettings
 
     items = PackedList(entries(kind, count), storage)
-    with closing(WorkerPool(Reader(items), WorkerSettings(workers, 2, method), False, 600)) as pool:
+    with closing(WorkerPool(Reader(items), WorkerSettings(workers, 2, method), 600)) as pool:
         assert sum(pool.map(range(k, count, 4 * workers) for k in range(4 * workers))) == count
         return max(map(private_anonymous, pool.pids)) / MIB, tree_held() / MIB
 
@@ -76,12 +77,12 @@ def build(root: Path) -> tuple[float, int]:
     import torchvision  # noqa: F401  (or its import would be counted as the index's memory)
 
     from leanloop import load_config
-    from leanloop.data.loader import open_data
+    from leanloop.recipe.data import build_data
 
     cfg = load_config(f"data.root={root}")
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     before, began = proc_bytes("self", "status", "VmRSS"), time.perf_counter()
-    open_data(cfg)
+    build_data(cfg)
     return time.perf_counter() - began, proc_bytes("self", "status", "VmHWM") - before
 
 

@@ -56,15 +56,15 @@ def timm(root: Path, training: bool) -> Pass:
 def ours(root: Path, training: bool) -> Pass:
     """As the trainer does it. Evaluation is from the RAM cache."""
     from leanloop import load_config
-    from leanloop.data.loader import Loader, open_data
     from leanloop.data.order import one_pass
     from leanloop.images.normalize import Normalize
     from leanloop.memory.allocator import reuse_freed_memory
+    from leanloop.recipe.data import build_data, build_loader
 
     cache, split = ("none", "train") if training else ("ram", "val")
     cfg = load_config(f"data.root={root}", f"loader.num_workers={WORKERS}", f"data.cache={cache}")
-    data = open_data(cfg)
-    loader, normalize = Loader(cfg, data), Normalize(MEAN, STD, "zeros")
+    data = build_data(cfg)
+    loader, normalize = build_loader(cfg, data), Normalize(MEAN, STD, "zeros")
     _CLEAN_UP.append(loader.close)
     reuse_freed_memory(False)
     size = len(data.splits[split])

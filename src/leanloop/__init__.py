@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from leanloop.data.generated import GeneratedDataset
-    from leanloop.data.order import InfiniteSampler
     from leanloop.data.packed import PackedList
+    from leanloop.data.sampler import InfiniteSampler
     from leanloop.images.decode import read_image
     from leanloop.memory.buffers import allocate
     from leanloop.memory.monitor import MemoryMonitor
@@ -30,7 +30,7 @@ __all__ = [
 # Imported on first use, so that `--help` and a mistyped setting do not wait for torch.
 _HOMES = {
     "GeneratedDataset": "data.generated",
-    "InfiniteSampler": "data.order",
+    "InfiniteSampler": "data.sampler",
     "MemoryMonitor": "memory.monitor",
     "PackedList": "data.packed",
     "allocate": "memory.buffers",

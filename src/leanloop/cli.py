@@ -17,7 +17,6 @@ VERB --help        list every setting as well
 
 import argparse
 import os
-import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -26,10 +25,11 @@ from pathlib import Path
 from typing import Any
 
 from leanloop import __version__
+from leanloop.config import Config
 from leanloop.console import log, log_to_terminal
 from leanloop.errors import Failure, OutOfMemory, Stop, UserError
 from leanloop.memory.allocator import prefer_huge_pages
-from leanloop.overrides import CONFIG_DIR, load_config, quoted, to_yaml
+from leanloop.overrides import CONFIG_DIR, demo_settings, load_config, quoted, to_yaml
 from leanloop.signals import StopRequests, exit_on_signals
 from leanloop.sweep import sweep
 
@@ -61,9 +61,8 @@ def _dispatch(options: argparse.Namespace) -> int:
     if options.verb is None:
         print(__doc__, end="")
     elif options.help:
-        defaults = (CONFIG_DIR / "config.yaml").read_text("utf-8")
-        without_hydra = re.sub(r"(?s)defaults:.*?\n\n|\n\n# leanloop makes.*", "", defaults)
-        print(__doc__, without_hydra, sep="\n")
+        paragraphs = (CONFIG_DIR / "config.yaml").read_text("utf-8").split("\n\n")
+        print(__doc__.rstrip(), *(p for p in paragraphs if "hydra" not in p), sep="\n\n")
     elif options.cfg:
         print(to_yaml(load_config(*overrides)), end="")
     elif options.verb == "train":
@@ -72,7 +71,9 @@ def _dispatch(options: argparse.Namespace) -> int:
         raise UserError("--multirun goes with train. Run the other verbs one at a time.")
     else:
         if options.verb != "compare":  # which takes lists of values
-            load_config(*overrides)  # fail before the slow imports
+            cfg = load_config(*overrides)  # fail before the slow imports
+        if options.verb == "plan":
+            _announce_demo_settings(cfg, overrides)
         tool = _tool(options.verb)
         with StopRequests().listening():
             tool(overrides)
@@ -81,15 +82,29 @@ def _dispatch(options: argparse.Namespace) -> int:
 
 def _train(overrides: list[str]) -> int:
     cfg = load_config(*overrides)
-    from leanloop.run.run import train
+    _announce_demo_settings(cfg, overrides)
+    from leanloop.advice import leaner
+    from leanloop.recipe.loop import train
+    from leanloop.run.lifetime import open_session
 
     def write_report(run_dir: Path) -> None:
         if cfg.trainer.report and find_spec("leanloop.tools"):
             with suppress(OSError):  # a full disk has been reported already
                 import_module("leanloop.tools.report").write_report(run_dir)
 
-    train(cfg, afterwards=write_report)
+    with open_session(cfg, leaner(cfg), afterwards=write_report) as run:
+        train(run)
     return 0
+
+
+def _announce_demo_settings(cfg: Config, overrides: list[str]) -> None:
+    if not cfg.resume and (applied := demo_settings(overrides)):
+        data = cfg.data
+        is_demo = data.source == "folder" or (data.source == "stream" and data.function == "demo")
+        (log.info if is_demo else log.warning)(
+            f"Without data.root, the demo's settings apply: {' '.join(applied)}. Set your own, or "
+            "use demo.enabled=false for the defaults that suit real data."
+        )
 
 
 def _tool(verb: str) -> Callable[[list[str]], Any]:

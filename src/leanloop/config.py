@@ -4,8 +4,8 @@ A setting marked `Fixed` decides what a run learns and cannot change when it res
 others are free.
 """
 
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
@@ -44,6 +44,13 @@ def _rising(pair: list[float]) -> list[float]:
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+    # Scripts may edit what `load_config` returns, so it is a run's own copy that is frozen.
+    _frozen: bool = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._frozen and name != "_frozen":
+            raise AttributeError(f"A run's settings are frozen. Change {name} with cfg.replace().")
+        super().__setattr__(name, value)
 
 
 class DataConfig(Section):
@@ -181,6 +188,17 @@ class Config(Section):
     run_dir: str | None
     resume: str | None
     checkpoint: str | None
+
+    def replace(self, changes: Mapping[str, Any] | None = None, *, frozen: bool = True) -> Self:
+        """A copy with changes such as {"loader.batch_size": 8}."""
+        parts = {name: value.model_copy() for name, value in self if isinstance(value, Section)}
+        copy = parts[""] = self.model_copy(update=parts)
+        for key, value in (changes or {}).items():
+            section, _, name = key.rpartition(".")
+            BaseModel.__setattr__(parts[section], name, value)
+        for part in parts.values():
+            part._frozen = frozen
+        return copy
 
 
 def settings(section: Section, prefix: str = "") -> Iterator[tuple[str, Any, bool]]:

@@ -23,7 +23,7 @@ def first_few(names: Sequence[str], most: int = 5) -> str:
     return ", ".join(map(plain, names[:most])) + more
 
 
-def progress(label: str, items: Any = None, **options: Any) -> "tqdm[Any]":
+def progress_bar(label: str, items: Any = None, **options: Any) -> "tqdm[Any]":
     """A bar on the first rank only. In a log file it is redrawn rarely."""
     defaults: Any = {
         "leave": False,

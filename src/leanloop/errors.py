@@ -13,7 +13,7 @@ class Failure(Stop, Exception):
 
 
 class UserError(Failure, ValueError):
-    """A bad setting or input. The message names the cause and the mend."""
+    """A bad setting or input. The message names the cause and the fix."""
 
     exit_code = 2
 
@@ -25,6 +25,17 @@ class OutOfMemory(Failure):
 
 class Diverged(Failure):
     status = "diverged"
+
+    @classmethod
+    def at(cls, step: int, what: str) -> "Diverged":
+        return cls(
+            f"{what}, so the run stops at step {step}. Start a new run with a lower optimizer.lr "
+            "or with optimizer.clip_norm=1, or try trainer.precision=fp32."
+        )
+
+
+class AlreadyFinished(Stop):
+    """The run has nothing left to do, so the rest of the recipe is skipped."""
 
 
 class RankLost(Failure):

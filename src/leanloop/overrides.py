@@ -37,6 +37,7 @@ def load_config(*overrides: str) -> Config:
         values = _container(composed)
         if values["resume"]:
             values = _on_top_of_run(Path(values["resume"]).expanduser(), composed, typed)
+        values.pop("demo", None)  # by now its values stand in the settings that refer to them
         cfg = Config.model_validate(values)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise UserError(_explain_hydra(error)) from None
@@ -48,6 +49,16 @@ def load_config(*overrides: str) -> Config:
         if (path := getattr(owner, name)) is not None:
             setattr(owner, name, _checked_path(key, path, cfg))
     return cfg
+
+
+def demo_settings(overrides: Sequence[str]) -> list[str]:
+    """The settings that take their value from the config's `demo` section, as overrides."""
+    composed = _compose([quote_path(override) for override in overrides])
+    if not OmegaConf.select(composed, "demo.enabled"):
+        return []
+    written = _leaves(_container(composed, resolve=False))
+    keys = [key for key, value in written if "${demo." in str(value)]
+    return [f"{key}={str(OmegaConf.select(composed, key)).lower()}" for key in keys]
 
 
 def quote_path(override: str, *, sweeping: bool = False) -> str:

@@ -1,17 +1,15 @@
-"""Finding the code that a setting names: a built-in, or a fork's `package.module.function`."""
+"""Finding the code that a setting names, as in `package.module.function`."""
 
 import os
 import sys
-from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
 from leanloop.errors import UserError
 
 
-def locate(setting: str, name: str, built_in: Mapping[str, Any]) -> Any:
-    if name in built_in:
-        return built_in[name]
+def locate(setting: str, name: str, built_in: str) -> Any:
+    """`built_in` lists the setting's other choices, for the error message."""
     if os.getcwd() not in sys.path:  # an installed command does not look here by itself
         sys.path.append(os.getcwd())
     module, _, attribute = name.rpartition(".")
@@ -20,5 +18,5 @@ def locate(setting: str, name: str, built_in: Mapping[str, Any]) -> Any:
     except (ImportError, AttributeError, TypeError, ValueError) as error:
         raise UserError(
             f"{setting}={name} cannot be imported ({error}). "
-            f"Use {', '.join(built_in)} or a path such as package.module.function."
+            f"Use {built_in} or a path such as package.module.function."
         ) from None

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from leanloop.config import Config
-from leanloop.data.loader import Loader, open_data, plan_steps
-from leanloop.data.order import one_pass
+from leanloop.data.order import one_pass, plan_steps
 from leanloop.errors import UserError
-from leanloop.images.normalize import RecyclingNormalize
-from leanloop.recipe.model import IMAGENET, build_model, input_statistics, without_initial_weights
+from leanloop.images.normalize import Normalize
+from leanloop.recipe.data import build_data, build_loader
+from leanloop.recipe.model import IMAGENET, build_model, input_statistics, without_weights
 
 
 @contextmanager
@@ -24,7 +24,7 @@ def open_batches(cfg: Config, split: str = "train") -> Iterator[Iterator[Any]]:
     "train" gives the first epoch, or never ends under `loader.sampling=infinite`. "val" and "test"
     give one pass. Leaving the block ends the workers.
     """
-    data = open_data(cfg)
+    data = build_data(cfg)
     if split not in data.splits:
         raise UserError(f"There is no {split} split. Use {' or '.join(data.splits)}.")
     if split == "train":
@@ -35,16 +35,14 @@ def open_batches(cfg: Config, split: str = "train") -> Iterator[Iterator[Any]]:
     statistics = IMAGENET
     if cfg.model.builder != "densenet":
         with torch.device("meta"):
-            statistics = input_statistics(
-                build_model(without_initial_weights(cfg), len(data.classes))
-            )
-    normalize = RecyclingNormalize(statistics["mean"], statistics["std"])
+            statistics = input_statistics(build_model(without_weights(cfg), len(data.classes)))
+    normalize = Normalize(statistics["mean"], statistics["std"], "empty")
 
     def owned(tensor: Tensor) -> Tensor:
         # A tensor from a worker holds a file open for as long as someone keeps it.
         out = normalize(tensor)
         return out.clone() if out.is_shared() else out
 
-    with closing(Loader(cfg, data)) as loader:
+    with closing(build_loader(cfg, data)) as loader:
         batches = loader.batches(split, spans)
         yield (tree_map_only(Tensor, owned, batch.data) for batch in batches if batch.size)

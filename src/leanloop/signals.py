@@ -4,7 +4,7 @@ import _thread
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
@@ -31,7 +31,8 @@ def exit_on_signals() -> None:
 class StopRequests:
     def __init__(self) -> None:
         self.received: str | None = None
-        self.deferring = False
+        self.can_wait: Callable[[], bool] = lambda: False
+        self.raised: Interrupted | None = None
         self._first_at = 0.0
         self._emergency: Stop | None = None
 
@@ -41,8 +42,8 @@ class StopRequests:
         try:
             yield self
         except Exception:
-            if self.received and not self.deferring:
-                raise self.interruption from None  # it broke some library's clean-up on its way
+            if self.raised:  # a signal can raise at any line, and may break a library's clean-up
+                raise self.raised from None
             raise
         finally:
             for number, handler in previous.items():
@@ -63,10 +64,11 @@ class StopRequests:
             raise emergency
         if self.received is None:
             self.received, self._first_at = signal.Signals(number).name, time.monotonic()
-            if not self.deferring:
-                raise self.interruption
+            if not self.can_wait():
+                self.raised = self.interruption
+                raise self.raised
         elif number == signal.SIGINT and not self._is_echo():
-            os.write(2, b"\nStopped at once. The last checkpoint stands.\n")
+            os.write(2, b"\nStopped at once. The last checkpoint is kept.\n")
             os._exit(Interrupted.exit_code)
 
     def _is_echo(self) -> bool:

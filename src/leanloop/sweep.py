@@ -1,11 +1,11 @@
 """--multirun: Hydra's sweeper chooses the jobs, and each trains in a fresh process."""
 
+import argparse
 import json
 import math
 import sys
 from contextlib import suppress
 from pathlib import Path
-from unittest.mock import patch
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -13,6 +13,7 @@ from omegaconf import DictConfig
 
 from leanloop.errors import UserError
 from leanloop.overrides import CONFIG_DIR, load_config, quote_path, quoted, sweep_choices
+from leanloop.patching import patched
 from leanloop.processes import run_module
 
 
@@ -43,8 +44,10 @@ def sweep(overrides: list[str]) -> int:
                 return float(json.loads((run_dir / "summary.json").read_text())["best_metric"])
         return math.nan
 
-    # On Python 3.14, argparse's check of help texts trips over one of Hydra's.
-    no_help_check = patch("argparse.ArgumentParser._check_help", lambda *_: None, create=True)
-    with patch.object(sys, "argv", [sys.argv[0], "--multirun", *arguments]), no_help_check:
+    # Hydra reads sys.argv. And on Python 3.14, argparse's check of help texts fails on Hydra's.
+    with (
+        patched(sys, "argv", [sys.argv[0], "--multirun", *arguments]),
+        patched(argparse.ArgumentParser, "_check_help", lambda *_: None),
+    ):
         train()
     return max(status if status >= 0 else 1 for status in statuses)

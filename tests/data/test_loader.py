@@ -10,9 +10,9 @@ import torch
 from running import put_image, settings, snapshot
 
 from leanloop import load_config, open_batches
-from leanloop.data.loader import Loader, open_data
 from leanloop.data.order import one_pass
 from leanloop.images import folder
+from leanloop.recipe.data import build_data, build_loader
 
 
 def images(root, split, *overrides):
@@ -93,7 +93,7 @@ def test_both_caches_hold_the_same_pixels(photos):
 
 def test_the_ram_cache_is_filled_once_for_all_workers(own_photos):
     cfg = load_config(*settings(own_photos, "data.cache=ram", "loader.num_workers=2"))
-    with closing(Loader(cfg, open_data(cfg))) as loader:
+    with closing(build_loader(cfg, build_data(cfg))) as loader:
 
         def one_pass_of(split, size, batch_size):
             batches = loader.batches(split, one_pass(size, batch_size))
@@ -105,7 +105,7 @@ def test_the_ram_cache_is_filled_once_for_all_workers(own_photos):
         assert torch.equal(one_pass_of("train", 45, 4), first[1])
 
 
-def test_the_disk_cache_is_reused_and_mends_itself(own_photos, tmp_path, decoded):
+def test_the_disk_cache_is_reused_and_repairs_itself(own_photos, tmp_path, decoded):
     def cached():
         decoded.clear()
         return images(
@@ -162,12 +162,8 @@ def test_failed_pinning_costs_one_line_and_no_batch(photos, monkeypatch, caplog,
         return tensor
 
     monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
-    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
-    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)
     cfg = load_config(*settings(photos, "loader.pin_memory=true"))
-    with closing(Loader(cfg, open_data(cfg), torch.device("cuda"))) as loader:
+    with closing(build_loader(cfg, build_data(cfg), torch.device("cuda"))) as loader:
         indices = [n for batch in loader.batches("val", one_pass(15, 2)) for n in batch.indices]
     assert indices == list(range(15))
     assert len(calls) == fails_at + 1

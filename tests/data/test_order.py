@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from leanloop import InfiniteSampler
-from leanloop.data.order import Balanced, Shuffled, StepPlan, one_pass
+from leanloop.data.order import Balanced, StepPlan, one_pass
+from leanloop.data.sampler import Shuffled
 
 
 def take(count, *arguments, **options):

@@ -6,7 +6,7 @@ from torchvision import transforms
 
 from leanloop import load_config
 from leanloop.images.decode import Picture
-from leanloop.images.normalize import Normalize, RecyclingNormalize
+from leanloop.images.normalize import Normalize
 from leanloop.images.transforms import TrainTransform, center_crop
 
 
@@ -79,19 +79,18 @@ def test_own_transforms_come_from_the_config():
 
 
 @pytest.mark.parametrize("preallocate", ["zeros", "empty", "none"])
-def test_normalize_matches_torchvision_and_reuses_its_buffer(preallocate):
+def test_normalize_matches_torchvision_and_leaves_earlier_results_alone(preallocate):
     images = torch.randint(0, 256, (5, 6, 7, 3), dtype=torch.uint8)
     statistics = [0.4, 0.5, 0.6], [0.2, 0.3, 0.1]
     normalize = Normalize(*statistics, preallocate)
-    first = normalize(images)
+    first, _ = normalize(images), normalize(255 - images)
     torch.testing.assert_close(
         first, transforms.Normalize(*statistics)(images.permute(0, 3, 1, 2) / 255)
     )
-    assert (normalize(images[:2]).data_ptr() == first.data_ptr()) == (preallocate != "none")
 
 
 def test_a_lent_batch_is_recycled_only_when_no_view_of_it_is_left():
-    normalize = RecyclingNormalize([0] * 3, [1] * 3)
+    normalize = Normalize([0] * 3, [1] * 3, "zeros")
     black = torch.zeros(2, 4, 4, 3, dtype=torch.uint8)
     view = normalize(black)[0].numpy()
     address = view.ctypes.data

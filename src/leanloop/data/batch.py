@@ -10,12 +10,12 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import Dataset, get_worker_info
 
 from leanloop.console import log
 from leanloop.data.seeding import like_a_worker, seed_position
-from leanloop.data.source import Data, DataWarning, Unreadable
+from leanloop.data.source import Data, DataWarning, SupportsIsRandom, Unreadable
 from leanloop.errors import Failure, OutOfMemory
 
 
@@ -30,7 +30,7 @@ class Batch:
     indices: list[int] = field(default_factory=list)
     skipped: list[Unreadable] = field(default_factory=list)
     notes: list[DataWarning] = field(default_factory=list)
-    error: Failure | None = None  # carried, since torch would wrap a raised one in a traceback
+    error: Failure | None = None  # returned, since torch would wrap a raised error in a traceback
 
     pinning_failed: ClassVar[threading.Event] = threading.Event()
 
@@ -38,8 +38,12 @@ class Batch:
     def size(self) -> int:
         return len(self.indices)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(leaf.nbytes for leaf in tree_leaves(self.data) if isinstance(leaf, Tensor))
+
     def pin_memory(self) -> "Batch":
-        """Called by the DataLoader, which would drop the batch if this raised."""
+        """If pinning fails, this batch and all later ones stay unpinned."""
         if not self.pinning_failed.is_set():
             try:
                 pinned = tree_map_only(Tensor, lambda t: t.pin_memory(), self.data)
@@ -81,10 +85,11 @@ class BatchMaker(Dataset[Batch]):
     def _load(self, split: str, positions: range) -> Batch:
         source, batch, samples = self.data.splits[split], Batch(), []
         # Seeding takes as long as the rest of loading a cached image, so a source may opt out.
-        fixed = None if getattr(source, "is_random", True) else np.random.default_rng(0)
+        is_fixed = isinstance(source, SupportsIsRandom) and not source.is_random
+        unused_rng = np.random.default_rng(0) if is_fixed else None
         for position in positions:
             index = self.order(position) if split == "train" else position
-            rng = fixed or seed_position(self.seed, _apart(split, position))
+            rng = unused_rng or seed_position(self.seed, _seed_for(split, position))
             try:
                 samples.append(source.load(index, rng))
                 batch.indices.append(index)
@@ -107,7 +112,7 @@ class BatchMaker(Dataset[Batch]):
 def _ready_to_send(tensor: Tensor) -> Any:
     if tensor.dim() == 1 and len(tensor) <= 512:
         return _InTheMessage(tensor)
-    # Left to the queue's thread, a full /dev/shm would hang the run instead of raising.
+    # If the queue's thread did this, a full /dev/shm would hang the run instead of raising.
     return tensor.share_memory_()
 
 
@@ -121,6 +126,6 @@ class _InTheMessage:
         return partial(torch.tensor, dtype=self.tensor.dtype), (self.tensor.tolist(),)
 
 
-def _apart(split: str, position: int) -> int:
-    """Training counts up from 0. The other splits count down, so none shares its seeds."""
-    return position if split == "train" else -1 - 2 * position - (split != "val")
+def _seed_for(split: str, position: int) -> int:
+    """No two splits share a seed: val takes the odd negative numbers, and test the even ones."""
+    return {"train": position, "val": -1 - 2 * position}.get(split, -2 - 2 * position)

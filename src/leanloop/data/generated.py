@@ -10,12 +10,8 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
-from leanloop.config import Config
 from leanloop.data.seeding import like_a_worker, seed_position
-from leanloop.data.source import Data, Machine
 from leanloop.errors import UserError
-from leanloop.images import demo
-from leanloop.plugins import locate
 
 T = TypeVar("T")
 
@@ -36,7 +32,7 @@ class GeneratedDataset(IterableDataset[T], Generic[T]):
         rank: int = 0,
         world_size: int = 1,
     ) -> None:
-        self._make = _taking_rng(function)
+        self._make = taking_rng(function)
         self._seed, self._first, self._stride = int(seed) % 2**63, start + rank, world_size
 
     def __getitem__(self, position: int) -> T:
@@ -61,32 +57,18 @@ class Stream:
         return self.length
 
     def load(self, index: int, rng: np.random.Generator) -> Any:
-        # Indices recur each epoch and mean the same in every split. The generator does neither.
+        # The index recurs in every epoch and split, so only the generator decides the sample.
         sample = self.make(rng)
         if self.num_classes and not (len(sample) == 2 and 0 <= sample[1] < self.num_classes):
             raise UserError(
                 f"data.function must return (input, label), with labels from 0 to "
-                f"{self.num_classes - 1}. Mend it, or change data.num_classes."
+                f"{self.num_classes - 1}. Fix it, or change data.num_classes."
             )
         return sample
 
 
-def open_stream(cfg: Config, machine: Machine) -> Data:
-    data = cfg.data
-    if data.function == "demo" and data.num_classes != len(demo.CLASSES):
-        raise UserError(
-            f"The demo makes {len(demo.CLASSES)} classes. Set data.num_classes to that."
-        )
-    built_in = {"demo": partial(demo.draw_sample, size=data.image_size)}
-    make = _taking_rng(locate("data.function", data.function, built_in))
-    lengths = {"train": data.train_samples, "val": data.val_samples}
-    labels = data.num_classes if cfg.task.name == "classification" else None
-    splits = {name: Stream(make, length, data.function, labels) for name, length in lengths.items()}
-    numbers = [str(number) for number in range(data.num_classes)]
-    return Data(splits, list(demo.CLASSES) if data.function == "demo" else numbers)
-
-
-def _taking_rng(function: Callable[..., T]) -> Callable[[np.random.Generator], T]:
+def taking_rng(function: Callable[..., T]) -> Callable[[np.random.Generator], T]:
+    """`function` as one that takes a generator, whether or not it wants one."""
     try:
         first = next(iter(inspect.signature(function).parameters.values()), None)
     except ValueError:  # a built-in, such as random.random

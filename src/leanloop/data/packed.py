@@ -1,25 +1,32 @@
-"""A list that workers can read without copying it."""
+"""A list that workers can read without copying it. This file needs only numpy and torch."""
 
+import ctypes
 import io
+import logging
+import mmap
 import operator
+import os
 import pickle
+import shutil
 import struct
 import sys
+import tempfile
+import weakref
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, Any, TypeVar, overload
+from contextlib import suppress
+from functools import cached_property
+from multiprocessing.reduction import ForkingPickler
+from typing import IO, Any, Self, TypeVar, overload
 
 import numpy as np
 import torch
 
-from leanloop.console import log
-from leanloop.memory.machine import free_shared_memory
-from leanloop.memory.mapped import MappedBytes
-from leanloop.memory.sizes import MIB, format_size
-
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 STORAGES = ("mmap", "numpy", "tensor", "list")
 _SPAN = struct.Struct("=2q")
+_CLOSE_ON_EXEC = 1
 
 
 class PackedList(Sequence[T]):
@@ -42,7 +49,7 @@ class PackedList(Sequence[T]):
             self._block = list(items)
             self._length = len(self._block)
         else:
-            # Through a file, so that neither the items nor a growing buffer are ever all in memory.
+            # Writing to a file first means that the items are never all in memory at once.
             spool = MappedBytes.temporary()
             with open(spool.descriptor, "r+b", closefd=False) as file:
                 self._length, self._table = _pack(items, file)
@@ -103,11 +110,12 @@ def _pack(items: Iterable[Any], file: IO[bytes]) -> tuple[int, int]:
     return len(offsets) - 1, offsets[-1]
 
 
-def _load(spool: MappedBytes, file: io.BufferedRandom, storage: str) -> tuple[Any, str]:
-    size, room = file.tell(), free_shared_memory()
-    if storage == "tensor" and room is not None and size + 8 * MIB > room:
+def _load(spool: "MappedBytes", file: io.BufferedRandom, storage: str) -> tuple[Any, str]:
+    needed = file.tell() + 2**23  # leaves room for a few batches
+    is_limited = storage == "tensor" and os.path.isdir("/dev/shm")
+    if is_limited and needed > shutil.disk_usage("/dev/shm").free:
         log.warning(
-            f"{format_size(size)} do not fit /dev/shm, so storage=tensor falls back to mmap. "
+            f"/dev/shm has less than {needed >> 20:,} MiB, so storage=tensor falls back to mmap. "
             "Raise Docker's --shm-size to keep it."
         )
         storage = "mmap"
@@ -121,3 +129,61 @@ def _load(spool: MappedBytes, file: io.BufferedRandom, storage: str) -> tuple[An
 def _footprint(item: Any) -> int:
     parts = item if isinstance(item, tuple) else ()
     return sys.getsizeof(item) + 8 + sum(sys.getsizeof(p) for p in parts if isinstance(p, str))
+
+
+class MappedBytes:
+    """An open file, mapped on first use. Sent to another process, it travels as a path."""
+
+    def __init__(self, path: str | os.PathLike[str], descriptor: int | None = None) -> None:
+        if descriptor is None:
+            descriptor = os.open(path, os.O_RDWR | getattr(os, "O_BINARY", 0))
+        self.descriptor = descriptor
+        self._path = os.fspath(path)
+        weakref.finalize(self, os.close, descriptor).atexit = False
+
+    @classmethod
+    def temporary(cls, *, in_memory: bool = False) -> Self:
+        """An empty file. On Linux it has no name, so even a killed run leaves nothing behind."""
+        if in_memory and sys.platform == "linux":
+            # A memfd is not bound by /dev/shm's size. Conda's Python lacks os.memfd_create.
+            descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"leanloop", _CLOSE_ON_EXEC)
+            if descriptor < 0:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            return cls("", descriptor)
+        descriptor, path = tempfile.mkstemp(prefix="leanloop-")
+        mapped = cls(path, descriptor)
+        if sys.platform == "linux":
+            os.unlink(path)
+        else:
+            weakref.finalize(mapped, _remove, path, os.getpid())
+        return mapped
+
+    @cached_property
+    def view(self) -> memoryview:
+        return memoryview(mmap.mmap(self.descriptor, 0))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An ordinary pickle may outlive the file, so it takes the content."""
+        return _from_bytes, (bytes(self.view),)
+
+    def _by_reference(self) -> tuple[Any, ...]:
+        on_linux = sys.platform == "linux"
+        return MappedBytes, (
+            f"/proc/{os.getpid()}/fd/{self.descriptor}" if on_linux else self._path,
+        )
+
+
+ForkingPickler.register(MappedBytes, MappedBytes._by_reference)
+
+
+def _from_bytes(content: bytes) -> MappedBytes:
+    mapped = MappedBytes.temporary()
+    with open(mapped.descriptor, "wb", closefd=False) as file:
+        file.write(content)
+    return mapped
+
+
+def _remove(path: str, owner: int) -> None:
+    if os.getpid() == owner:  # not a forked worker
+        with suppress(OSError):
+            os.unlink(path)

@@ -17,7 +17,7 @@ FAIR_SAMPLE = 1000
 def refuse_many(data: DataConfig, broken: int, of: int, what: str) -> None:
     if broken >= 3 and broken > data.max_skipped * of:  # of a handful, a share means little
         raise UserError(
-            f"{broken:,} of {of:,} {what} are unreadable. Mend the files that leanloop check "
+            f"{broken:,} of {of:,} {what} are unreadable. Fix the files that leanloop check "
             "lists, or raise data.max_skipped."
         )
 
@@ -37,8 +37,8 @@ class SkipLog:
                 log.warning(f"{plain(str(note))}. leanloop check lists every such file.")
         for problem in batch.skipped:
             if self._data.on_error == "fail":
-                mend = "Mend it, or use data.on_error=skip."
-                raise UserError(f"Cannot read {plain(str(problem))}. {mend}")
+                fix = "Fix it, or use data.on_error=skip."
+                raise UserError(f"Cannot read {plain(str(problem))}. {fix}")
             self._record(plain(problem.name), split, plain(problem.reason))
         if batch.skipped:
             refuse_many(self._data, len(self._names[split]), split_size, f"{split} samples")

@@ -1,8 +1,8 @@
 """What the loop asks of data. A fork's own source implements `Source` and returns `Data`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 from torch.utils.data import default_collate
@@ -15,18 +15,37 @@ T = TypeVar("T")
 class Source(Protocol):
     """One split. It is sent to the workers, so keep anything long in a `PackedList`.
 
-    It may also have `labels()` for `loader.balanced`, `is_random = False` to skip seeding, and
-    `is_ready = True` when loading is a mere copy, which is then done without the workers.
+    The three protocols below describe the members that a source may add.
     """
 
     @property
     def fingerprint(self) -> str:
-        """Changes when the samples do. A run refuses to resume on another."""
+        """Changes when the samples do. A run refuses to resume if it has changed."""
 
     def __len__(self) -> int: ...
 
     def load(self, index: int, rng: np.random.Generator) -> Any:
         """Any nest of tensors. Raise `Unreadable` to leave the sample out."""
+
+
+@runtime_checkable
+class SupportsLabels(Protocol):
+    def labels(self) -> Iterable[int]:
+        """Each sample's class, which `loader.balanced` needs."""
+
+
+@runtime_checkable
+class SupportsIsRandom(Protocol):
+    @property
+    def is_random(self) -> bool:
+        """False if `load` draws nothing, which saves seeding each sample."""
+
+
+@runtime_checkable
+class SupportsIsReady(Protocol):
+    @property
+    def is_ready(self) -> bool:
+        """True while `load` is a mere copy, which is then done without the workers."""
 
 
 @dataclass

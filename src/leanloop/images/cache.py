@@ -15,10 +15,10 @@ from pathlib import Path
 
 import numpy as np
 
+from leanloop.data.packed import MappedBytes
 from leanloop.images.decode import Picture, Pixels, with_retries
 from leanloop.images.transforms import resize
 from leanloop.memory.buffers import reserve_disk
-from leanloop.memory.mapped import MappedBytes
 
 _HEADER = struct.Struct("<5I")  # checksum; stored height and width; the original's
 

@@ -21,6 +21,7 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, PngImagePlugin, Unidentifi
 from leanloop.data.source import DataWarning, Unreadable
 from leanloop.errors import Failure
 from leanloop.images.colour import to_rgb
+from leanloop.patching import patched
 
 T = TypeVar("T")
 Pixels = NDArray[np.uint8]
@@ -203,19 +204,12 @@ def _jpeg_orientation(content: bytes) -> int:
 @contextmanager
 def _our_pillow_limits() -> Iterator[None]:
     """Pillow's limits are globals, which the program around us may have set its own way."""
-    ours = [
-        (Image, "MAX_IMAGE_PIXELS", None),  # _check_size stands in for it
-        (ImageFile, "LOAD_TRUNCATED_IMAGES", False),
-        (PngImagePlugin, "MAX_TEXT_CHUNK", PngImagePlugin.MAX_TEXT_MEMORY),
-    ]
-    theirs = [(module, name, getattr(module, name)) for module, name, _ in ours]
-    try:
-        for setting in ours:
-            setattr(*setting)
+    with (
+        patched(Image, "MAX_IMAGE_PIXELS", None),  # _check_size takes its place
+        patched(ImageFile, "LOAD_TRUNCATED_IMAGES", False),
+        patched(PngImagePlugin, "MAX_TEXT_CHUNK", PngImagePlugin.MAX_TEXT_MEMORY),
+    ):
         yield
-    finally:
-        for setting in theirs:
-            setattr(*setting)
 
 
 @cache

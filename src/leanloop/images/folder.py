@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from leanloop.config import Config
+from leanloop.config import AugmentConfig, DataConfig, MemoryConfig
 from leanloop.console import log
 from leanloop.data.packed import PackedList
 from leanloop.data.source import Data, Machine, Unreadable
@@ -81,24 +81,25 @@ class ImageFiles:
         return Reduced(center_crop(picture, self.side, self.eval_crop).numpy(), picture.size)
 
 
-def open_folder(cfg: Config, machine: Machine) -> Data:
-    data = cfg.data
+def open_folder(
+    data: DataConfig, augment: AugmentConfig, memory: MemoryConfig, machine: Machine
+) -> Data:
     shared = data.storage == "mmap"
-    base, census, indexes = machine.once(lambda: _index(cfg)) if shared else _index(cfg)
+    base, census, indexes = machine.once(lambda: _index(data)) if shared else _index(data)
     splits = {
         split: ImageFiles(
             str(base),
             index,
             data.image_size,
-            cfg.augment.eval_crop,
+            augment.eval_crop,
             data.value_range,
             census.fingerprints[split],
             distinct=min(len(index), census.counts[split].total()),
-            augment=TrainTransform(cfg.augment, data.image_size) if split == "train" else None,
+            augment=TrainTransform(augment, data.image_size) if split == "train" else None,
         )
         for split, index in indexes.items()
     }
-    cache_bytes = 0 if data.cache == "none" else _attach_caches(cfg, machine, base, splits)
+    cache_bytes = 0 if data.cache == "none" else _attach_caches(data, memory, machine, splits)
     return Data(splits, census.classes, indexes=list(indexes.values()), cache_bytes=cache_bytes)
 
 
@@ -106,8 +107,8 @@ def cache_size(sources: Sequence[ImageFiles]) -> int:
     return sum(PixelCache.bytes_for(source.distinct, source.cached_area) for source in sources)
 
 
-def _index(cfg: Config) -> tuple[Path, Census, dict[str, Index]]:
-    listing = list_files(cfg.data)
+def _index(data: DataConfig) -> tuple[Path, Census, dict[str, Index]]:
+    listing = list_files(data)
     census = take_census(listing)
     for warning in listing.warnings:
         log.warning(warning)
@@ -119,25 +120,27 @@ def _index(cfg: Config) -> tuple[Path, Census, dict[str, Index]]:
     indexes = {}
     for split in census.counts:
         items = entries(split)
-        if split == "train" and cfg.data.repeat_to:
+        if split == "train" and data.repeat_to:
             # Each lap unpacks new objects, so a list costs what that many real files would.
             lap = PackedList(items)
-            items = islice((item for _ in count() for item in lap), cfg.data.repeat_to)
-        indexes[split] = PackedList(items, cfg.data.storage)
+            items = islice((item for _ in count() for item in lap), data.repeat_to)
+        indexes[split] = PackedList(items, data.storage)
     return listing.base, census, indexes
 
 
-def _attach_caches(cfg: Config, machine: Machine, base: Path, splits: dict[str, ImageFiles]) -> int:
-    size, strategy = cache_size(list(splits.values())), cfg.memory.preallocate
+def _attach_caches(
+    data: DataConfig, memory: MemoryConfig, machine: Machine, splits: dict[str, ImageFiles]
+) -> int:
+    size, strategy = cache_size(list(splits.values())), memory.preallocate
     files: dict[str, Path] = {}
-    if cfg.data.cache == "ram":
-        needed, mend = size * machine.ranks, "Use data.cache=disk or data.cache=none."
-        machine.once(lambda: require_room(needed, cfg.memory.limit, "The image cache", mend))
+    if data.cache == "ram":
+        needed, fix = size * machine.ranks, "Use data.cache=disk or data.cache=none."
+        machine.once(lambda: require_room(needed, memory.limit, "The image cache", fix))
         log.info(f"RAM cache of {format_size(size)}: {describe_buffer(size, strategy)}.")
         if machine.ranks > 1:
             log.info("Each rank has a RAM cache of its own. They would share data.cache=disk.")
     else:
-        folder = _cache_folder_outside(cfg, Path(cfg.data.root or base))
+        folder = _cache_folder_outside(Path(data.root or splits["train"].base), data.cache_dir)
         files = machine.once(lambda: {n: _cache_file(folder, n, s) for n, s in splits.items()})
         state = "reused" if all(map(Path.exists, files.values())) else "filled as it is read"
         log.info(f"Disk cache: {format_size(size)} in {folder}, {state}.")
@@ -145,13 +148,12 @@ def _attach_caches(cfg: Config, machine: Machine, base: Path, splits: dict[str, 
         for name, split in splits.items():
             split.cache = PixelCache(split.distinct, split.cached_area, files.get(name), strategy)
     except OSError as error:
-        mend = "Change data.cache_dir, or use data.cache=none."
-        raise UserError(f"Cannot make the cache: {error}. {mend}") from None
+        fix = "Change data.cache_dir, or use data.cache=none."
+        raise UserError(f"Cannot make the cache: {error}. {fix}") from None
     return size
 
 
-def _cache_folder_outside(cfg: Config, root: Path) -> Path:
-    chosen = cfg.data.cache_dir
+def _cache_folder_outside(root: Path, chosen: str | None) -> Path:
     folder = Path(chosen) if chosen else cache_folder(None)
     if folder.resolve().is_relative_to(root.resolve()):
         raise UserError(f"The cache would be inside {root}. Set data.cache_dir to another place.")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from leanloop.config import DataConfig
-from leanloop.console import first_few, progress
+from leanloop.console import first_few, progress_bar
 from leanloop.data.packed import PackedList
 from leanloop.errors import UserError
 from leanloop.files import cache_folder
@@ -62,7 +62,7 @@ def list_files(data: DataConfig) -> Listing:
     given: set[str] = set()
 
     def with_sizes() -> Iterator[tuple[str, str, str, int]]:
-        for path, label, split in progress("Indexing", found, unit=" files"):
+        for path, label, split in progress_bar("Indexing", found, unit=" files"):
             size = -1
             with suppress(OSError):  # it keeps its place, and is reported when it is read
                 size = os.stat(f"{layout.base}/{path}").st_size
@@ -112,9 +112,9 @@ def take_census(listing: Listing) -> Census:
             "There is nothing to validate on. Add a val folder or raise data.val_fraction."
         )
     elif unscored := [name for name in classes if name not in counts["val"]]:
-        mend = "Add some" if "val" in listing.given_splits else "Raise data.val_fraction"
+        fix = "Add some" if "val" in listing.given_splits else "Raise data.val_fraction"
         listing.warnings.append(
-            f"There are no val images of {first_few(unscored)}, so val does not score them. {mend}."
+            f"There are no val images of {first_few(unscored)}, so val does not score them. {fix}."
         )
     return Census(counts, {split: hashes[split].hexdigest() for split in counts}, classes)
 

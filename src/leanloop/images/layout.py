@@ -95,8 +95,8 @@ def check_known(labels: Collection[str], classes: Collection[str], where: str, t
     if unknown := sorted(set(labels) - set(classes)):
         by_case = {name.lower(): name for name in classes}
         close = difflib.get_close_matches(unknown[0].lower(), by_case, 1, 0.8)
-        mend = f"Did you mean {by_case[close[0]]}?" if close else "Rename or remove them."
-        raise UserError(f"{where} has classes that {than} lacks: {first_few(unknown)}. {mend}")
+        fix = f"Did you mean {by_case[close[0]]}?" if close else "Rename or remove them."
+        raise UserError(f"{where} has classes that {than} lacks: {first_few(unknown)}. {fix}")
 
 
 @dataclass

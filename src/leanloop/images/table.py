@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from leanloop.console import first_few, progress
+from leanloop.console import first_few, progress_bar
 from leanloop.errors import UserError
 from leanloop.images.layout import Labelled, split_named
 from leanloop.images.walk import IMAGE_SUFFIXES, images_under, nfc
@@ -37,7 +37,7 @@ def read_table(table: Path, base: Path, warnings: list[str]) -> Iterator[Labelle
     assigned = array("i", [_UNLISTED]) * len(files.paths)
     problems = _Problems()
     rows = islice(_rows(table, columns.delimiter), columns.rows_above, None)
-    for line, row in progress("Reading labels", rows, unit=" rows"):
+    for line, row in progress_bar("Reading labels", rows, unit=" rows"):
         name, label, said = (_cell(row, n) for n in (columns.file, columns.label, columns.split))
         split = split_named(said) or ""
         if said and not split:
@@ -77,7 +77,7 @@ class _Files:
     """The images under a folder, found by path, by name, or by name without its extension."""
 
     def __init__(self, base: Path) -> None:
-        self.paths = sorted(progress("Listing", images_under(base), unit=" files"), key=nfc)
+        self.paths = sorted(progress_bar("Listing", images_under(base), unit=" files"), key=nfc)
         self.paths.sort(key=_stem)
 
     def find(self, name: str, split: str | None = None) -> list[int]:

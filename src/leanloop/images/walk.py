@@ -24,6 +24,7 @@ _CLUTTER = {
     *("__macosx", "__pycache__", "thumbs.db", "ehthumbs.db", "desktop.ini", "lost+found"),
     *("$recycle.bin", "system volume information", "@eadir", "#recycle", "#snapshot"),
     *("@recycle", "@recently-snapshot", "@__thumb", "paxheader", "paxheaders"),
+    "logged_images",  # a run's own, which lie inside the data with data.root=.
 }
 # With data.root=. the outputs land inside the data, and must not come back as a class.
 _OWN_PICTURES = {

@@ -51,17 +51,17 @@ def allocate(
     return (torch.zeros if strategy == "zeros" else torch.empty)(shape, dtype=dtype)
 
 
-def require_room(size: int, limit: str | int, what: str, mend: str) -> None:
+def require_room(size: int, limit: str | int, what: str, fix: str) -> None:
     """Refuse early: the kernel grants almost any size, and kills the process that fills it."""
     free = memory_room()[1]
     if limit != "auto":
         budget, held = parse_size(limit), read_tree().held
         free = max(0, min(free, budget - held))
-        lead = f"{mend} Or raise" if held < budget else "Raise"
-        mend = f"{lead} memory.limit: {format_size(held)} of its {format_size(budget)} are held."
+        lead = f"{fix} Or raise" if held < budget else "Raise"
+        fix = f"{lead} memory.limit: {format_size(held)} of its {format_size(budget)} are held."
     if size > free:
         raise OverBudget(
-            f"{what} needs {format_size(size)} but {format_size(free)} are free. {mend}"
+            f"{what} needs {format_size(size)} but {format_size(free)} are free. {fix}"
         )
 
 

@@ -12,7 +12,7 @@ WINDOWS = 5  # the history is cut into this many, and the first is warm-up
 LEAST_SAMPLES = 2 * WINDOWS
 LEAST_BYTES = 12 * MIB
 
-# part: (its name in a sentence, the likely mend)
+# part: (its name in a sentence, the likely fix)
 PARTS = {
     "workers": (
         "The workers' private memory",
@@ -72,7 +72,7 @@ def growth(history: Sequence[Sample], room: Mapping[str, int], held: int) -> lis
     windows = [history[start:stop] for start, stop in pairwise(edges)]
     seconds = max(windows[-1][0].seconds - windows[0][0].seconds, 1e-3)
     findings: list[Finding] = []
-    for part, (name, mend) in PARTS.items():
+    for part, (name, fix) in PARTS.items():
         # A step's activations come and go. A leak raises the floor under them.
         floors = [min(sample.parts[part] for sample in window) for window in windows]
         rise = floors[-1] - floors[0]
@@ -85,7 +85,7 @@ def growth(history: Sequence[Sample], room: Mapping[str, int], held: int) -> lis
         rate = rise / seconds * 60
         amount = f"{rate:,.0f}" if part == "open_files" else format_size(rate)
         left = _duration(max(0, room[part]) / rate)
-        message = f"{name} grows by {amount} a minute and reaches the limit in {left}. {mend}"
+        message = f"{name} grows by {amount} a minute and reaches the limit in {left}. {fix}"
         findings.append({"kind": f"{part}_growth", "message": message})
     return findings
 

@@ -45,7 +45,7 @@ class Reading:
     workers: Usage  # every descendant
     worker_count: int
     measure: str  # "pss"; or "uss" or "rss" where the system offers nothing better
-    glance: QuickReading
+    quick: QuickReading
 
     @property
     def held(self) -> int:
@@ -53,17 +53,17 @@ class Reading:
 
     def updated(self, now: QuickReading, with_shared: bool) -> "Reading":
         """An estimate: this reading, plus what the main process has gained since."""
-        anonymous = now.anonymous - self.glance.anonymous
-        shared = now.shared - self.glance.shared if with_shared else 0
+        anonymous = now.anonymous - self.quick.anonymous
+        shared = now.shared - self.quick.shared if with_shared else 0
         gain = Usage(
             held=anonymous + shared,
             shared=shared,
             private=anonymous,
             anonymous=anonymous,
-            rss=now.rss - self.glance.rss,
-            reserved=now.reserved - self.glance.reserved,
+            rss=now.rss - self.quick.rss,
+            reserved=now.reserved - self.quick.reserved,
         )
-        return replace(self, main=self.main + gain, glance=now)
+        return replace(self, main=self.main + gain, quick=now)
 
 
 def read_tree() -> Reading:
@@ -73,7 +73,7 @@ def read_tree() -> Reading:
         with suppress(psutil.Error):  # it has just exited
             workers.append(read_process(child)[0])
     main, measure = read_process(me)
-    return Reading(main, sum(workers, Usage()), len(workers), measure, glance())
+    return Reading(main, sum(workers, Usage()), len(workers), measure, read_quickly())
 
 
 def read_process(process: psutil.Process) -> tuple[Usage, str]:
@@ -91,7 +91,7 @@ def read_process(process: psutil.Process) -> tuple[Usage, str]:
     return Usage(held, 0, held, held, info.rss, info.vms), measure
 
 
-def glance() -> QuickReading:
+def read_quickly() -> QuickReading:
     status = _proc_sizes("/proc/self/status")
     names = ("RssAnon", "RssShmem", "VmRSS", "VmHWM", "VmSize")
     if all(name in status for name in names):

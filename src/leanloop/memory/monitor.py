@@ -12,15 +12,15 @@ from typing import Self, TypeVar
 from . import findings
 from .findings import Finding, Sample
 from .machine import memory_room
-from .measure import current_gpu, glance, open_files, read_device, read_tree
+from .measure import current_gpu, open_files, read_device, read_quickly, read_tree
 from .rows import Row, add_to_stages, append_row, breakdown, stage_table
 from .sizes import parse_size
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-GLANCE_SECONDS = 0.1
-READING_SHARE = 0.013  # of wall time; with the glances, sampling stays under 2%
+TICK_SECONDS = 0.1
+READING_SHARE = 0.013  # of wall time; with the quick readings, sampling stays under 2%
 HISTORY_LENGTH = 512
 SETTLING_SECONDS = 30  # no finding is announced mid-run on less history than this
 
@@ -54,14 +54,14 @@ class MemoryMonitor:
         self.rank, self.step = rank, 0
         self.cache_bytes = 0  # shared memory may grow this far without it being a leak
         self.sampling_seconds = self.waited_seconds = 0.0
-        self.on_glance: Callable[[], None] = lambda: None
+        self.on_tick: Callable[[], None] = lambda: None
         self.stages: dict[str, Row] = {}
 
         self._gpu = current_gpu()
         self._path: Path | None = None
         self._unwritten: list[Row] = []
         self._stage_peak = self.held_bytes
-        self._highest_rss = self._reading.glance.highest_rss
+        self._highest_rss = self._reading.quick.highest_rss
         self._history: list[Sample] = []
         self._spacing = 0.0
         self._found: dict[str, Finding] = {}
@@ -119,7 +119,7 @@ class MemoryMonitor:
     def held_now(self) -> int:
         """A cheap estimate, fit for every step."""
         with self._lock:
-            self._glance()
+            self._estimate()
             return self.held_bytes
 
     def forget_warm_up(self) -> None:
@@ -137,25 +137,25 @@ class MemoryMonitor:
         return list(self._found.values())
 
     def _watch(self) -> None:
-        while not self._closing.wait(GLANCE_SECONDS):
+        while not self._closing.wait(TICK_SECONDS):
             with self._lock:
                 now = time.monotonic()
                 if now > self._next_reading + 1:  # marks have had their chance to take it
                     self._sample(exact=True)
                 else:
-                    self._glance()
+                    self._estimate()
                 if now > self._next_diagnosis and self._history:
                     self._next_diagnosis = now + SETTLING_SECONDS / 3
                     if now - self._started - self._history[0].seconds > SETTLING_SECONDS:
                         self._diagnose()
-            self.on_glance()
+            self.on_tick()
 
-    def _glance(self) -> None:
-        began, now = time.thread_time(), glance()
+    def _estimate(self) -> None:
+        began, now = time.thread_time(), read_quickly()
         # A cache's pages may be counted in the workers already, when this process maps them too.
         self._reading = self._reading.updated(now, with_shared=not self.cache_bytes)
         self.held_bytes = self._reading.held
-        # A new high-water mark gives away a spike that came and went between two glances.
+        # A new high-water mark gives away a spike that came and went between two quick readings.
         spike = now.highest_rss - now.rss if now.highest_rss > self._highest_rss else 0
         self._highest_rss = now.highest_rss
         self._stage_peak = max(self._stage_peak, self.held_bytes + spike)
@@ -171,7 +171,7 @@ class MemoryMonitor:
             cost = time.thread_time() - began
             self.sampling_seconds += cost
             self._next_reading = now + cost / READING_SHARE
-        self._glance()
+        self._estimate()
         row = breakdown(self._reading)
         row |= {"estimated": not exact, "cache_bytes": self.cache_bytes}
         row |= {"open_files": open_files(), "device": read_device(self._gpu)}

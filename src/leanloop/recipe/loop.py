@@ -1,79 +1,147 @@
-"""The training loop. It knows a source, a model and a task, and nothing about images."""
+"""The training run from top to bottom: the loop, the set-up, the step and the evaluation."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
-from leanloop.console import progress
 from leanloop.data.batch import Batch
-from leanloop.data.seeding import seed_position
-from leanloop.errors import Interrupted
-from leanloop.memory.allocator import release_freed_memory
-from leanloop.recipe.optimizer import rate_factor
-from leanloop.run.scoring import validate
-from leanloop.run.state import Run, diverged
-
-NON_FINITE_STEPS = 5  # in a row, before the run counts as diverged
-
-
-def fit(run: Run) -> None:
-    trainer = run.cfg.trainer
-    with progress("Training", total=run.total_steps, initial=run.step, unit=" steps") as bar:
-        while not run.finished:
-            validation, steps = run.next_validation, run.next_steps()
-            batches = run.loader.batches("train", run.plan.batches(steps))
-            batches = run.records.monitor.timed(batches)
-            run.learner.start_training()
-            run.meter.restart()
-            for _ in steps:
-                train_step(run, batches)
-                if run.step % trainer.log_every == 0 or run.step == validation:
-                    log_training(run, bar)
-                bar.update()
-                run.save_if_due()
-                run.guard.check()  # raises for a signal, or when memory runs short
-            if run.step == validation:
-                run.save(is_best=validate(run))
-            if steps and run.step == trainer.stop_after and not run.finished:
-                raise Interrupted(f"Paused by trainer.stop_after={run.step}.")
+from leanloop.images.normalize import Normalize
+from leanloop.models.batchnorm import BatchNormGuard
+from leanloop.recipe.data import build_data, build_loader, reserve_float_batch
+from leanloop.recipe.model import (
+    build_model,
+    choose_activations,
+    describe_model,
+    evaluating,
+    input_statistics,
+    start_training,
+    without_weights,
+)
+from leanloop.recipe.optimizer import build_optimizer, rate_factor, update_average
+from leanloop.recipe.tasks import Task, build_task, split_loss
+from leanloop.run.session import Session
+from leanloop.run.states import Stateful
+from leanloop.run.world import add_totals, no_sync
 
 
-def train_step(run: Run, batches: Iterator[Batch]) -> None:
-    step, learner, plan, stage = run.step, run.learner, run.plan, run.records.stage
-    # Dropout and mixup depend on the step and the rank, so there is no random state to save.
-    rng = seed_position(run.cfg.seed, 2**62 + step * plan.world_size + plan.rank)
-    torch.manual_seed(int(rng.integers(2**63)))
-    summed_loss, samples = torch.zeros((), device=learner.hardware.device), 0
-    for n in range(plan.accumulate_steps):
-        with stage("first_batch"):
-            batch = next(batches)
-        run.inside_step = True
-        with learner.syncing(n == plan.accumulate_steps - 1):
-            with stage("forward"):
-                loss, size = learner.loss(batch)
-            with stage("backward"):
-                # Every sample weighs the same, also in a short batch. DDP divides by the ranks.
-                weight = size * plan.world_size / plan.global_batch
-                learner.scaler.scale(loss * weight).backward()
-        summed_loss += loss.detach() * size  # without detach(), the sum would keep every graph
-        samples += size
-    run.records.monitor.step = step + 1
-    with stage("optimizer_step"):
-        finite = learner.update(step, rate_factor(run.cfg.schedule, step, run.total_steps))
-    run.meter.add(summed_loss, samples, finite)
-    run.progress.step, run.unsaved, run.inside_step = step + 1, True, False
-    run.records.doing = "train"
+def train(run: Session) -> None:
+    """The session logs, saves and stops between steps, and never inside one."""
+    trainer = Trainer(run)
+    while not run.finished:
+        for batches in run.steps(trainer.loader):  # up to the next validation
+            trainer.train_step(batches)
+        run.validated(trainer.evaluate("val"))
+    if "test" in trainer.data.splits:
+        run.restore_best()
+        run.tested(trainer.evaluate("test"))
 
 
-def log_training(run: Run, bar: Any) -> None:
-    step, values = run.step, run.meter.read()
-    values["lr"] = run.cfg.optimizer.lr * rate_factor(run.cfg.schedule, step - 1, run.total_steps)
-    run.records.log("train", step, values)
-    if "train" not in run.records.monitor.stages:
-        run.records.monitor.forget_warm_up()
-    release_freed_memory()  # the heap's holes would add up, and look just like a leak
-    held = run.records.monitor.mark("train")["held_bytes"]
-    bar.set_postfix_str(f"loss {values['loss']:.3f}, {held >> 20:,} MiB", refresh=False)
-    if values["non_finite_steps"] >= min(NON_FINITE_STEPS, run.total_steps):
-        raise diverged("The loss or its gradient stays non-finite", step)
+class Trainer:
+    def __init__(self, run: Session) -> None:
+        """Each stage ends with a row in the memory log."""
+        self.run, cfg = run, run.cfg
+        with run.stage("index"):
+            self.data = build_data(cfg, run.world.machine)
+        run.begin(self.data)
+
+        with run.stage("model"):
+            classes, start_from = self.data.classes, without_weights(cfg) if run.step else cfg
+            self.model = build_model(start_from, len(classes), classes)
+            start_training(self.model)
+
+        # Workers start before the big buffers exist, or they would keep an old copy of each page
+        # that the trainer then writes.
+        with run.stage("workers"):
+            self.loader = build_loader(cfg, self.data, run.device, run.world.machine, run.folder)
+            run.close_at_exit(self.loader)
+
+        with run.stage("buffers"):
+            statistics, memory = input_statistics(self.model), cfg.memory
+            normalize = Normalize(**statistics, preallocate=memory.preallocate, limit=memory.limit)
+            reserve_float_batch(cfg, normalize, self.loader.example, run.device)
+            self.model.to(run.device)
+            self.task = build_task(cfg, classes, normalize, run.device)
+            self.optimizer = build_optimizer(cfg.optimizer, self.model, self.task)
+            self.eval_model = copy.deepcopy(self.model) if cfg.trainer.ema else self.model
+
+            # Whatever is restored here is also saved in every checkpoint from now on.
+            run.restore(model=self.eval_model, optimizer=self.optimizer)
+            if cfg.trainer.ema:
+                run.restore(unaveraged=self.model)
+            if isinstance(self.task, Stateful):
+                run.restore(task=self.task)
+
+            self.batch_norm = BatchNormGuard(self.model, cfg.loader.batch_size)
+            model = torch.compile(self.model) if cfg.trainer.compile else self.model
+            self.objective = run.world.distribute(Objective(model, self.task, self.batch_norm))
+
+        run.best_metric, run.higher_is_better = self.task.best_metric, self.task.higher_is_better
+        resolved = {"model.activations": choose_activations(cfg), **self.loader.resolved()}
+        run.describe(describe_model(cfg, self.model), resolved)
+
+    def train_step(self, batches: Iterator[tuple[Batch, bool]]) -> None:
+        """One optimizer step, over `trainer.accumulate_steps` batches."""
+        run, cfg, optimizer = self.run, self.run.cfg, self.optimizer
+        scaler = run.scaler  # a GradScaler that skips a non-finite step in every precision
+
+        for batch, is_last in batches:
+            with no_sync(self.objective, unless=is_last):  # ranks exchange gradients once a step
+                with run.stage("forward"), run.hardware.autocast():
+                    loss, values = self.objective(batch.to(run.device), batch.size)
+                with run.stage("backward"):
+                    # Every sample weighs the same, also in a short batch. DDP divides by the ranks.
+                    weight = batch.size * run.world.size / run.plan.global_batch
+                    scaler.scale(loss * weight).backward()
+            run.log_mean(values, batch.size)
+
+        with run.stage("optimizer_step"):
+            if cfg.optimizer.clip_norm:
+                scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(self.objective.parameters(), cfg.optimizer.clip_norm)
+            factor = rate_factor(cfg.schedule, run.step, run.total_steps)
+            for group in optimizer.param_groups:
+                group["lr"] = group["peak_lr"] * factor
+            scaler.step(optimizer)  # calls optimizer.step() if the gradients are finite
+            scaler.update()
+            optimizer.zero_grad()
+            self.batch_norm.undo_non_finite_statistics()
+            if cfg.trainer.ema:
+                update_average(self.eval_model, self.model, cfg.trainer.ema, run.step)
+        run.log(lr=optimizer.param_groups[0]["lr"])
+
+    @torch.no_grad()
+    def evaluate(self, split: str) -> dict[str, float]:
+        """The task's metrics, with each sample counted once over all ranks."""
+        run, model, task = self.run, self.eval_model, self.task
+        if split not in self.data.splits:
+            return {}
+        run.world.share_buffers(model)
+        totals: dict[str, Tensor] = {}
+        samples = 0
+        with evaluating(model, task):
+            for batch in run.one_pass(self.loader, split):
+                with run.hardware.autocast():
+                    totals = add_totals(totals, task.totals(model, batch.to(run.device)))
+                samples += batch.size
+
+            totals, samples = run.world.sum_totals(totals), sum(run.world.gather(samples))
+            scores = task.metrics(totals, samples) if samples else {}
+        return {name: float(score) for name, score in scores.items()} | {"samples": samples}
+
+
+class Objective(nn.Module):
+    """The model and the task as one module, so that DDP covers the parameters of both."""
+
+    def __init__(self, model: Any, task: Task, batch_norm: BatchNormGuard) -> None:
+        super().__init__()
+        self.model, self.task, self.batch_norm = model, task, batch_norm
+
+    def forward(self, batch: Any, size: int) -> tuple[Tensor, dict[str, Any]]:
+        """The loss, and the values to log."""
+        if self.batch_norm.can_train_on(size, lambda model: self.task.loss(model, batch)):
+            return split_loss(self.task.loss(self.model, batch))
+        # An epoch's last batch may be empty or too small. The other ranks still await a gradient.
+        return 0 * torch.stack([parameter.sum() for parameter in self.parameters()]).sum(), {}

@@ -1,17 +1,22 @@
-"""From settings to a model."""
+"""How the model is built, and what a checkpoint says about it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
-from leanloop.config import Activations, Config
+from leanloop.config import Activations, Config, ModelConfig
+from leanloop.console import log
 from leanloop.errors import UserError
 from leanloop.models.densenet import ARCHITECTURES, densenet
-from leanloop.models.weights import checkpoint_in, fetch_pretrained, load_weights
+from leanloop.models.weights import fetch_pretrained, load_weights
 from leanloop.plugins import locate
+from leanloop.saved import checkpoint_in
 
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+BUILT_IN = ("densenet", "timm")
 
 
 def build_model(cfg: Config, num_classes: int, classes: list[str] | None = None) -> nn.Module:
@@ -19,10 +24,19 @@ def build_model(cfg: Config, num_classes: int, classes: list[str] | None = None)
 
     Given `classes`, a checkpoint in `model.weights` keeps its head only if its names match.
     """
-    builder = locate("model.builder", cfg.model.builder, BUILDERS)
+    builder, size, activations = cfg.model.builder, cfg.data.image_size, choose_activations(cfg)
+    if cfg.model.activations not in ("auto", activations):
+        log.warning("model.activations applies only to a DenseNet without trainer.compile.")
+    # Imported before the seed is set, since importing a module may draw random numbers.
+    own = None if builder in BUILT_IN else locate("model.builder", builder, ", ".join(BUILT_IN))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(cfg.seed)
-        model: nn.Module = builder(cfg, num_classes)
+        if own:
+            model: nn.Module = own(cfg.replace(frozen=False), num_classes)
+        elif builder == "timm":
+            model = _timm(cfg.model, num_classes, size)
+        else:
+            model = _densenet(cfg.model, num_classes, size, activations)
     head = head_name(model)
     if cfg.model.weights:
         load_weights(model, checkpoint_in(cfg.model.weights), head, classes)
@@ -33,11 +47,44 @@ def build_model(cfg: Config, num_classes: int, classes: list[str] | None = None)
     return model.to(memory_format=torch.channels_last)
 
 
-def without_initial_weights(cfg: Config) -> Config:
-    """For a model whose weights are about to be replaced, or do not matter."""
-    cfg = cfg.model_copy(deep=True)
-    cfg.model.pretrained, cfg.model.weights = False, None
-    return cfg
+def without_weights(cfg: Config) -> Config:
+    """For a model whose initial weights are about to be replaced, or do not matter."""
+    return cfg.replace({"model.pretrained": False, "model.weights": None})
+
+
+def start_training(model: nn.Module) -> None:
+    """`model.train()`, except that a frozen layer's statistics stay frozen too."""
+    for module in model.train().modules():
+        parameters = list(module.parameters())
+        if parameters and not any(parameter.requires_grad for parameter in parameters):
+            module.eval()
+
+
+@contextmanager
+def evaluating(*parts: object) -> Iterator[None]:
+    """Put those that are modules in eval mode, and then each layer back in the mode that it had."""
+    roots = [part for part in parts if isinstance(part, nn.Module)]
+    modes = {module: module.training for root in roots for module in root.modules()}
+    for root in roots:
+        root.eval()
+    yield
+    for module, was_training in modes.items():
+        if module.training != was_training:
+            module.train(was_training)
+
+
+def describe_model(cfg: Config, model: nn.Module) -> dict[str, Any]:
+    """What `evaluate`, `predict` and `export` need to find in a checkpoint."""
+    return {
+        "architecture": cfg.model.model_dump(include={"builder", "name", "dropout", "options"}),
+        "preprocessing": {
+            "image_size": cfg.data.image_size,
+            "eval_crop": cfg.augment.eval_crop,
+            "value_range": cfg.data.value_range,
+            **input_statistics(model),
+        },
+        "data": {"root": cfg.data.root, "labels": cfg.data.labels},
+    }
 
 
 def head_name(model: Any) -> str:
@@ -64,29 +111,29 @@ def choose_activations(cfg: Config) -> Activations:
     return "lean" if on_cpu else "standard"  # lean has not been measured on a GPU
 
 
-def _densenet(cfg: Config, num_classes: int) -> nn.Module:
-    name = cfg.model.name
+def _densenet(cfg: ModelConfig, num_classes: int, image_size: int, activations: str) -> nn.Module:
+    name = cfg.name
     if name not in ARCHITECTURES:
         raise UserError(
             f"model.name={name} is not one of {', '.join(ARCHITECTURES)}. Add model=timm."
         )
     smallest = 2 ** (len(ARCHITECTURES[name][1]) + 1) - 3
-    if cfg.data.image_size < smallest:
+    if image_size < smallest:
         raise UserError(f"{name} needs data.image_size={smallest} or more.")
-    model = densenet(num_classes, name, choose_activations(cfg), cfg.model.dropout)
-    if cfg.model.pretrained and not cfg.model.weights:
+    model = densenet(num_classes, name, activations, cfg.dropout)
+    if cfg.pretrained and not cfg.weights:
         if name == "densenet_small":
             raise UserError("densenet_small has no pretrained weights. Use model.pretrained=false.")
         load_weights(model, fetch_pretrained(f"timm/{name}.tv_in1k"), "classifier", None)
     return model
 
 
-def _timm(cfg: Config, num_classes: int) -> nn.Module:
+def _timm(cfg: ModelConfig, num_classes: int, image_size: int) -> nn.Module:
     try:
         import timm
     except ImportError:
         raise UserError("model=timm needs the timm extra: pip install timm") from None
-    name, options = cfg.model.name, dict(cfg.model.options)
+    name, options = cfg.name, dict(cfg.options)
     try:
         # Only registered names: a prefix such as "hf-hub:" would fetch a stranger's settings.
         if ":" in name or not timm.is_model(name):
@@ -94,20 +141,17 @@ def _timm(cfg: Config, num_classes: int) -> nn.Module:
         source = timm.get_pretrained_cfg(name)
     except RuntimeError as error:
         raise UserError(f"model.name={name}: {error}. timm.list_models() lists them.") from None
-    pretrained = cfg.model.pretrained and not cfg.model.weights
+    pretrained = cfg.pretrained and not cfg.weights
     if pretrained:
         if not (source and source.hf_hub_id):
             raise UserError(f"{name} has no pretrained weights. Use model.pretrained=false.")
         options["pretrained_cfg_overlay"] = {"file": str(fetch_pretrained(source.hf_hub_id))}
     if source and source.fixed_input_size:
-        options.setdefault("img_size", cfg.data.image_size)
-    if cfg.model.dropout:
-        options["drop_rate"] = cfg.model.dropout
+        options.setdefault("img_size", image_size)
+    if cfg.dropout:
+        options["drop_rate"] = cfg.dropout
     try:
         model: nn.Module = timm.create_model(name, pretrained, num_classes=num_classes, **options)
     except TypeError as error:
         raise UserError(f"{name} cannot be built ({error}). Check model.options.") from None
     return model
-
-
-BUILDERS = {"densenet": _densenet, "timm": _timm}

@@ -1,4 +1,4 @@
-"""The optimizer, and the learning rate as a function of the step."""
+"""The optimizer, the learning rate as a function of the step, and the average of the weights."""
 
 import inspect
 import math
@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from leanloop.config import OptimizerConfig, ScheduleConfig
 from leanloop.errors import UserError
 from leanloop.recipe.model import head_name
+from leanloop.recipe.tasks import Task
 
 
-def build_optimizer(cfg: OptimizerConfig, model: nn.Module) -> torch.optim.Optimizer:
+def build_optimizer(cfg: OptimizerConfig, model: nn.Module, task: Task) -> torch.optim.Optimizer:
     kinds: dict[str, Any] = {
         name.lower(): kind
         for name, kind in vars(torch.optim).items()
@@ -21,29 +23,32 @@ def build_optimizer(cfg: OptimizerConfig, model: nn.Module) -> torch.optim.Optim
     if not (kind := kinds.get(cfg.name.lower())):
         raise UserError(f"optimizer.name={cfg.name} is not one of {', '.join(sorted(kinds))}.")
 
-    head = head_name(model)
-    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            factor = cfg.head_lr_factor if name.startswith(f"{head}.") else 1.0
-            decay = cfg.weight_decay if parameter.dim() > 1 else 0.0
-            groups.setdefault((factor, decay), []).append(parameter)
-
+    groups = _parameter_groups(cfg, model, f"{head_name(model)}.")
+    if isinstance(task, nn.Module):  # all of a task's parameters are as new as a head
+        groups += _parameter_groups(cfg, task, "")
     wanted: dict[str, Any] = {"lr": cfg.lr, "momentum": cfg.momentum, "fused": True}
     if cfg.options.get("foreach"):
         del wanted["fused"]
     options = {key: wanted[key] for key in wanted if key in inspect.signature(kind).parameters}
     try:
-        optimizer: torch.optim.Optimizer = kind(
-            [
-                {"params": parameters, "weight_decay": decay, "peak_lr": cfg.lr * factor}
-                for (factor, decay), parameters in groups.items()
-            ],
-            **options | cfg.options,
-        )
+        optimizer: torch.optim.Optimizer = kind(groups, **options | cfg.options)
     except (TypeError, ValueError, RuntimeError) as error:
         raise UserError(f"{cfg.name} cannot be built ({error}). Check optimizer.options.") from None
     return optimizer
+
+
+def _parameter_groups(cfg: OptimizerConfig, module: nn.Module, head: str) -> list[dict[str, Any]]:
+    """Names that start with `head` get a higher rate. Norms and biases get no weight decay."""
+    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+    for name, parameter in module.named_parameters():
+        if parameter.requires_grad:
+            factor = cfg.head_lr_factor if name.startswith(head) else 1.0
+            decay = cfg.weight_decay if parameter.dim() > 1 else 0.0
+            groups.setdefault((factor, decay), []).append(parameter)
+    return [
+        {"params": parameters, "weight_decay": decay, "peak_lr": cfg.lr * factor}
+        for (factor, decay), parameters in groups.items()
+    ]
 
 
 def rate_factor(cfg: ScheduleConfig, step: int, total: int) -> float:
@@ -54,3 +59,13 @@ def rate_factor(cfg: ScheduleConfig, step: int, total: int) -> float:
     done = (step - warmup) / max(1, total - warmup)
     left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}
     return cfg.final_factor + (1 - cfg.final_factor) * left[cfg.name]
+
+
+@torch.no_grad()
+def update_average(average: nn.Module, model: nn.Module, decay: float, step: int) -> None:
+    """An exponential moving average of the parameters and the buffers."""
+    # It starts as a copy and decays faster at first, or it would long remember the initial weights.
+    blend = get_ema_multi_avg_fn(min(decay, (1 + step) / (10 + step)) if step else 0.0)
+    averages, tensors = ([*m.parameters(), *m.buffers()] for m in (average, model))
+    for dtype in {tensor.dtype for tensor in tensors}:  # one fused call for each type
+        blend(*([t for t in each if t.dtype == dtype] for each in (averages, tensors)), step)

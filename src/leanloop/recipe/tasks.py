@@ -1,24 +1,29 @@
-"""What is learned: the loss and the metrics. A fork to another job replaces this class."""
+"""What is learned: the loss and the metrics."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.transforms.v2 import MixUp
 
 from leanloop.config import Config
+from leanloop.errors import UserError
 from leanloop.plugins import locate
 
 
 class Task(Protocol):
-    """Built as `Task(cfg, classes, normalize)`. A batch is on the device, as the source made it."""
+    """Built as `Task(cfg, classes, normalize)`. A batch is on the device, as the source made it.
+
+    A task that is an `nn.Module` has its parameters trained and saved along with the model's.
+    """
 
     best_metric: str  # which of `metrics` picks best.pt
     higher_is_better: bool
 
-    def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        """The mean over the batch."""
+    def loss(self, model: nn.Module, batch: Any) -> Tensor | dict[str, Any]:
+        """The mean over the batch, or a dict with that as "loss" and other means to log."""
 
     def totals(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         """Sums over the batch, which are then added over batches and ranks."""
@@ -38,11 +43,12 @@ class Classification:
         alpha = cfg.augment.mixup
         self._mixup = MixUp(alpha=alpha, num_classes=len(classes)) if alpha else None
 
-    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+    def loss(self, model: nn.Module, batch: Any) -> Tensor | dict[str, Any]:
         images, labels = self._normalize(batch[0]), batch[1]
         if self._mixup:
             images, labels = self._mixup(images, labels)
-        return F.cross_entropy(model(images).float(), labels, label_smoothing=self._smoothing)
+        logits = model(images).float()
+        return F.cross_entropy(logits, labels, label_smoothing=self._smoothing)
 
     def totals(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         logits, labels = model(self._normalize(batch[0])).float(), batch[1]
@@ -55,7 +61,24 @@ class Classification:
         return {name: total.item() / samples for name, total in totals.items()}
 
 
-def build_task(cfg: Config, classes: list[str], normalize: Callable[[Tensor], Tensor]) -> Task:
-    make = locate("task.name", cfg.task.name, {"classification": Classification})
-    task: Task = make(cfg, classes, normalize)
+def build_task(
+    cfg: Config, classes: list[str], normalize: Callable[[Tensor], Tensor], device: torch.device
+) -> Task:
+    if cfg.task.name == "classification":
+        make = Classification
+    else:
+        make = locate("task.name", cfg.task.name, "classification")
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(cfg.seed + 1)  # not the draws that made the model
+        task: Task = make(cfg.replace(frozen=False), classes, normalize)
+    if isinstance(task, nn.Module):
+        task.to(device)
     return task
+
+
+def split_loss(result: Tensor | dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
+    """What a task's `loss` returned, as the loss itself and all the values to log."""
+    values = result if isinstance(result, dict) else {"loss": result}
+    if not isinstance(values.get("loss"), Tensor):
+        raise UserError('A task\'s loss() must return a tensor, or a dict with one as "loss".')
+    return values["loss"], values

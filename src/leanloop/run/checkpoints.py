@@ -1,29 +1,22 @@
 """A run's checkpoints: written whole or not at all, and checked when read."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from leanloop.console import log
+from leanloop.console import first_few, log
 from leanloop.errors import Failure, UserError
 from leanloop.files import replacing
-from leanloop.models.weights import Damaged, read_saved
+from leanloop.saved import Damaged, read_saved
 
 FORMAT_VERSION = 1
 Checkpoint = dict[str, Any]
 
 
-@dataclass
-class Progress:
-    """Where a run stands. The position in the data and all random state follow from `step`."""
-
-    step: int = 0
-    validated_step: int = 0
-    best_step: int | None = None
-    best: dict[str, float] | None = None  # the validation scores at `best_step`
-    stale: int = 0  # validations since the metric last improved
+def state_in(checkpoint: Checkpoint, name: str) -> Any:
+    """The model lies at the top level, where those who only want the weights look for it."""
+    return (checkpoint if name == "model" else checkpoint["training"]).get(name)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -77,11 +70,16 @@ class Checkpoints:
             self.folder.mkdir(exist_ok=True)
             with replacing(path, keep_old_as) as file:
                 torch.save(checkpoint, file)
+                file.flush()
+                if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file.name):
+                    raise UserError(
+                        f"A state_dict() holds {first_few(unsafe)}, which cannot be loaded safely. "
+                        "Return only tensors, and Python's numbers, strings, lists and dicts."
+                    )
         except (OSError, RuntimeError) as error:
             cause = error if isinstance(error, OSError) else error.__context__
             if not isinstance(cause, OSError):  # torch's zip writer raises over the real error
                 raise
             raise Failure(
-                f"Cannot write {path}: {cause.strerror}. The last good checkpoint is kept. Free "
-                "some disk space, then resume."
+                f"Cannot write {path}: {cause.strerror}. Free some space, then resume."
             ) from None

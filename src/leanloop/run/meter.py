@@ -1,45 +1,67 @@
-"""The training loss and speed between two log rows, gathered without waiting for the device."""
+"""The values of the next training row, gathered without waiting for the device."""
 
 import math
 import time
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from leanloop.errors import UserError
 from leanloop.memory.monitor import MemoryMonitor
 from leanloop.run.world import World
 
 
 class Meter:
-    def __init__(self, device: torch.device, monitor: MemoryMonitor, world: World) -> None:
-        self._device, self._monitor, self._world = device, monitor, world
-        self.bad_streak = torch.zeros((), device=device)  # non-finite steps in a row
+    def __init__(self, monitor: MemoryMonitor, world: World) -> None:
+        self._monitor, self._world = monitor, world
         self.restart()
 
     def restart(self) -> None:
-        self._loss = torch.zeros((), device=self._device)
-        self._finite_samples = torch.zeros((), device=self._device)
+        self.latest: dict[str, Tensor] = {}
+        self._sums: dict[str, Tensor] = {}
+        self._counts: dict[str, Tensor] = {}
         self._samples = 0
         self._began, self._waited = time.monotonic(), self._monitor.waited_seconds
 
-    def add(self, summed_loss: Tensor, samples: int, gradient_is_finite: Tensor) -> None:
-        finite = summed_loss.isfinite() & gradient_is_finite
-        self._loss += summed_loss.where(finite, 0)
-        self._finite_samples += samples * finite
+    def count(self, samples: int) -> None:
         self._samples += samples
-        self.bad_streak = (self.bad_streak + 1) * ~finite
+
+    def add(self, means: Mapping[str, Any], samples: int) -> None:
+        """Values that are not finite are left out, since their step is skipped."""
+        for name, mean in as_scalars(means).items():
+            finite = mean.isfinite()
+            self._sums[name] = self._sums.get(name, 0) + mean.float().where(finite, 0) * samples
+            self._counts[name] = self._counts.get(name, 0) + finite * samples
 
     def read(self) -> dict[str, float]:
         """Over all ranks, since the last reading. This is where the host waits for the device."""
-        sums = torch.stack([self._loss, self._finite_samples, self.bad_streak]).tolist()
-        seconds = time.monotonic() - self._began
+        sums, counts = map(self._world.sum_totals, (self._sums, self._counts))
         waited = self._monitor.waited_seconds - self._waited
-        rows = self._world.gather_numbers([*sums, self._samples, waited])
-        losses, counted, streaks, samples, waits = zip(*rows, strict=True)
+        samples, waits = zip(*self._world.gather_numbers([self._samples, waited]), strict=True)
+        seconds = time.monotonic() - self._began
+        values = {"loss": math.nan} | {name: (sums[name] / counts[name]).item() for name in sums}
+        values |= {name: value.item() for name, value in self.latest.items()}
         self.restart()
-        return {
-            "loss": sum(losses) / sum(counted) if sum(counted) else math.nan,
+        return values | {
             "samples_per_second": sum(samples) / seconds,
             "data_wait": max(waits) / seconds,
-            "non_finite_steps": int(max(streaks)),
         }
+
+
+def as_scalars(values: Mapping[str, Any]) -> dict[str, Tensor]:
+    scalars = {}
+    for name, value in values.items():
+        if name in ("step", "split"):
+            raise UserError(f"Every log row has a {name} already. Give your value another name.")
+        try:
+            # Without detach(), a logged loss would keep its whole graph alive.
+            is_tensor = isinstance(value, Tensor)
+            scalar = (
+                value.detach().clone() if is_tensor else torch.tensor(value, dtype=torch.double)
+            )
+            scalars[name] = scalar.reshape(())
+        except (TypeError, ValueError, RuntimeError):
+            raise UserError(f"Cannot log {name}, which is not one number. Log its mean.") from None
+    return scalars

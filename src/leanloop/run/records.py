@@ -3,50 +3,53 @@
 import json
 import platform
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from leanloop import __version__
 from leanloop.config import Config
+from leanloop.console import log
 from leanloop.errors import UserError
 from leanloop.files import read_json, read_rows, replacing, to_json, write_json, write_text
 from leanloop.memory.monitor import MemoryMonitor
 from leanloop.memory.rows import Row, append_row
 from leanloop.overrides import to_yaml
-from leanloop.run.checkpoints import FORMAT_VERSION, Progress
+from leanloop.run.checkpoints import FORMAT_VERSION
+from leanloop.run.hardware import Hardware
+from leanloop.run.pictures import save_picture
+from leanloop.run.progress import Progress
 from leanloop.run.world import World
-
-_FIRST_STEP_ONLY = ("first_batch", "forward", "backward", "optimizer_step")
 
 
 class Records:
-    """Writes nothing until `begin`, so that a refused resume leaves the run as it was."""
+    """Writes nothing until `start`, so that a refused resume leaves the run as it was."""
 
     def __init__(self, folder: Path, monitor: MemoryMonitor, world: World) -> None:
         self.folder, self.monitor, self._world = folder, monitor, world
-        self.begun = False
-        self.progress = Progress()
-        self.doing = "start"  # the stage to name if memory runs out
         self.facts: dict[str, Any] = {}  # for the summary
         self._board: Any = None
         self._started = time.monotonic()
 
-    def begin(self, cfg: Config) -> None:
-        self._world.from_main(lambda: self._reset_files(cfg, self.progress))
-        self.begun = True
-        self.monitor.step = self.progress.step
+    def status(self) -> str | None:
+        """How the run last ended."""
+        return read_json(self.folder / "summary.json").get("status")
+
+    def start(self, cfg: Config, progress: Progress) -> None:
+        self._world.from_main(lambda: self._reset_files(cfg, progress))
+        self.monitor.step = progress.step
         self.monitor.write_to(self.folder / "memory.jsonl")
 
-    @contextmanager
-    def stage(self, name: str) -> Iterator[None]:
-        """Log the memory once the block is done."""
-        self.doing = name
-        yield
-        if name not in _FIRST_STEP_ONLY or name not in self.monitor.stages:
-            self.monitor.mark(name)
+    def announce(self, hardware: Hardware, resolved: dict[str, Any]) -> None:
+        """Say once what each `auto` came to."""
+        about = hardware.describe()
+        chosen = {f"trainer.{key}": about[key] for key in ("device", "precision", "threads")}
+        chosen |= resolved
+        self.facts |= {"ranks": self._world.size, "resolved": chosen, "hardware": about}
+        log.info(
+            "Using " + " ".join(f"{key}={str(value).lower()}" for key, value in chosen.items())
+        )
 
     def log(self, split: str, step: int, values: dict[str, float]) -> None:
         if self._world.is_main:
@@ -57,8 +60,13 @@ class Records:
                     self._board.add_scalar(f"{split}/{name}", value, step)
                 self._board.add_scalar("memory/held_bytes", self.monitor.held_bytes, step)
 
-    def write_summary(self, status: str, **results: Any) -> None:
-        progress = self.progress
+    def log_image(self, name: str, step: int, images: Any) -> None:
+        if self._world.is_main:
+            grid = save_picture(images, self.folder / "logged_images", f"{name}_{step:06}")
+            if self._board:
+                self._board.add_image(name, grid, step)
+
+    def write_summary(self, status: str, progress: Progress, **results: Any) -> None:
         if self._board:
             self._board.close()
         if not self._world.is_main:
@@ -87,7 +95,7 @@ class Records:
     def _reset_files(self, cfg: Config, progress: Progress) -> None:
         """Drop what was logged after the checkpoint: those steps are about to happen again."""
 
-        def stands(row: Row) -> bool:
+        def is_kept(row: Row) -> bool:
             is_score = row.get("split") == "val" or row.get("stage") == "validation"
             last = progress.validated_step if is_score else progress.step
             return progress.step > 0 and row.get("split") != "test" and row["step"] <= last
@@ -100,15 +108,11 @@ class Records:
         if cfg.trainer.tensorboard:
             self._board = _tensorboard(self.folder, progress.step)
         (self.folder / "summary.json").unlink(missing_ok=True)  # it describes an ended run
-        if not progress.step:  # starting over, perhaps on mended data
+        if not progress.step:  # starting over, perhaps on repaired data
             (self.folder / "skipped.csv").unlink(missing_ok=True)
         for name in ("memory.jsonl", "metrics.jsonl"):
-            _keep_rows(self.folder / name, stands)
+            _keep_rows(self.folder / name, is_kept)
         write_text(settings, to_yaml(cfg))
-
-
-def read_summary(folder: Path) -> dict[str, Any]:
-    return read_json(folder / "summary.json")
 
 
 def _keep_rows(path: Path, keep: Callable[[Row], bool]) -> None:

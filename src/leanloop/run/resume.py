@@ -10,12 +10,12 @@ from typing import Any
 import psutil
 
 from leanloop.config import Config, settings
-from leanloop.console import first_few
+from leanloop.console import first_few, log
 from leanloop.data.source import Data
 from leanloop.errors import UserError
 from leanloop.run.checkpoints import Checkpoint
 
-_MEND = "Put that back, or start a new run_dir (model.weights=RUN starts from these weights)."
+_FIX = "Put that back, or start a new run_dir (model.weights=RUN starts from these weights)."
 
 
 def fixed_settings(cfg: Config) -> dict[str, Any]:
@@ -39,21 +39,28 @@ def check_settings(saved: Checkpoint, cfg: Config, ranks: int) -> None:
         product = "loader.batch_size x trainer.accumulate_steps x ranks"
         changed.append(f"the global batch ({product}) was {was} and is now {now}")
     if changed:
-        raise UserError(f"This run cannot go on: {'; '.join(changed)}. {_MEND}")
+        raise UserError(f"This run cannot go on: {'; '.join(changed)}. {_FIX}")
 
 
 def check_data(saved: Checkpoint, data: Data) -> None:
     if saved["classes"] != data.classes:
         differing = sorted(set(saved["classes"]) ^ set(data.classes)) or ["their order"]
         raise UserError(
-            f"This run cannot go on: the classes changed ({first_few(differing)}). {_MEND}"
+            f"This run cannot go on: the classes changed ({first_few(differing)}). {_FIX}"
         )
     before, now = saved["training"]["fingerprints"], fingerprints(data)
     if changed := [name for name in before | now if before.get(name) != now.get(name)]:
         raise UserError(
             f"This run cannot go on: the {first_few(changed)} data changed. Files under data.root were "
-            f"added, removed, renamed or rewritten. {_MEND}"
+            f"added, removed, renamed or rewritten. {_FIX}"
         )
+
+
+def announce(saved: Checkpoint, total_steps: int) -> None:
+    log.info(f"Resuming at step {saved['step']:,} of {total_steps:,}.")
+    if total_steps != (planned := saved["training"]["total_steps"]):
+        verb = "extended" if total_steps > planned else "shortened"
+        log.info(f"The run is {verb} from {planned:,} steps, so the schedule is recomputed.")
 
 
 def resume_command(run_dir: Path) -> str:

@@ -4,14 +4,16 @@ import os
 import pickle
 import socket
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import reduce
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, TypeVar
 
 import torch
-from torch import distributed, nn
+from torch import Tensor, distributed, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from leanloop.data.source import Machine
 from leanloop.errors import Failure
@@ -63,6 +65,17 @@ class World:
         result: T = _unwrap(outcome[0])
         return result
 
+    def sum_totals(self, totals: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Over all ranks, on the CPU. A rank that had no samples may lack some of the names."""
+        return reduce(add_totals, self.gather({k: v.cpu() for k, v in totals.items()}))
+
+    def distribute(self, module: nn.Module) -> nn.Module:
+        if self.size == 1:
+            return module
+        return DistributedDataParallel(
+            module, broadcast_buffers=False, gradient_as_bucket_view=True
+        )
+
     def share_buffers(self, model: nn.Module) -> None:
         """Each rank has its own BatchNorm statistics. Rank 0's are the ones that are saved."""
         if self.size > 1:
@@ -85,6 +98,16 @@ class _SharedMachine(Machine):
             _unwrap(failure)
         result: T = _unwrap(outcome)
         return result
+
+
+def add_totals(totals: dict[str, Tensor], more: dict[str, Tensor]) -> dict[str, Tensor]:
+    return totals | {name: totals.get(name, 0) + value for name, value in more.items()}
+
+
+def no_sync(module: nn.Module, unless: bool) -> AbstractContextManager[None]:
+    """DDP's `no_sync()`, which does nothing on a single rank."""
+    is_distributed = isinstance(module, DistributedDataParallel)
+    return module.no_sync() if is_distributed and not unless else nullcontext()  # type: ignore[operator]
 
 
 @contextmanager

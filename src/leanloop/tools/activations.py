@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from leanloop.config import Config
 from leanloop.images.normalize import Normalize
-from leanloop.recipe.model import IMAGENET
+from leanloop.recipe.loop import Objective, Trainer
+from leanloop.recipe.model import IMAGENET, evaluating
 from leanloop.recipe.tasks import build_task
+from leanloop.run.hardware import DTYPES
 
 TRACED_BATCH = 4096  # so large that the weights' gradients vanish beside it
 
@@ -41,37 +42,30 @@ class PeakOfTensors(TorchDispatchMode):
         self.alive -= size
 
 
-def activation_bytes(
-    cfg: Config, model: nn.Module, classes: list[str], example: Any, dtype: torch.dtype
-) -> int:
+def activation_bytes(trainer: Trainer, model: nn.Module) -> int:
     """For each sample: the peak of a training step or of an evaluation, whichever is higher."""
     try:
-        return _trace(cfg, model, classes, example, dtype, "meta", TRACED_BATCH)
+        return _trace(trainer, model, torch.device("meta"), TRACED_BATCH)
     except (RuntimeError, NotImplementedError):  # it looks at values, so give it a few real ones
-        small, large = (_trace(cfg, model, classes, example, dtype, "cpu", n) for n in (2, 6))
+        small, large = (_trace(trainer, model, torch.device("cpu"), size) for size in (2, 6))
         return (6 * large - 2 * small) // 4
 
 
-def _trace(
-    cfg: Config,
-    model: nn.Module,
-    classes: list[str],
-    example: Any,
-    dtype: torch.dtype,
-    device: str,
-    size: int,
-) -> int:
+def _trace(trainer: Trainer, model: nn.Module, device: torch.device, size: int) -> int:
     normalize = Normalize(IMAGENET["mean"], IMAGENET["std"])
     batch = tree_map_only(
-        Tensor, lambda t: normalize(t.to(device).repeat(size, *[1] * (t.dim() - 1))), example
+        Tensor,
+        lambda t: normalize(t.to(device).repeat(size, *[1] * (t.dim() - 1))),
+        trainer.loader.example.data,
     )
     # Autocast does not act on the meta device. Casting the whole model comes close.
+    run, dtype = trainer.run, DTYPES[trainer.run.hardware.precision]
     model = copy.deepcopy(model).to(device, dtype)
-    task = build_task(cfg, classes, lambda images: images.to(dtype))
+    task = build_task(run.cfg, trainer.data.classes, lambda images: images.to(dtype), device)
     with PeakOfTensors() as tensors:
-        task.loss(model, batch).backward()
-        with torch.no_grad():
-            task.totals(model.eval(), batch)
+        Objective(model, task, trainer.batch_norm)(batch, size)[0].backward()
+        with torch.no_grad(), evaluating(model, task):
+            task.totals(model, batch)
     return int(tensors.peak) // size
 
 

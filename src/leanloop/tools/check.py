@@ -14,13 +14,14 @@ from tabulate import tabulate
 from torch.utils.data import Dataset
 
 from leanloop.config import Config
-from leanloop.console import first_few, log, plain, progress
+from leanloop.console import first_few, log, plain, progress_bar
 from leanloop.data.order import one_pass
 from leanloop.data.packed import PackedList
+from leanloop.data.pool import WorkerPool
 from leanloop.data.seeding import like_a_worker, seed_position
 from leanloop.data.skipped import refuse_many
 from leanloop.data.source import DataWarning, Unreadable
-from leanloop.data.workers import WorkerPool, wanted_crew
+from leanloop.data.workers import wanted_workers
 from leanloop.errors import Failure, UserError
 from leanloop.files import write_csv, write_json
 from leanloop.images.decode import Picture
@@ -90,9 +91,9 @@ def _check(cfg: Config, out: Path, report: dict[str, Any]) -> None:
         unreadable = listed.total() - counts[split].total()
         refuse_many(cfg.data, unreadable, listed.total(), f"{split} images")
     if broken and cfg.data.on_error == "fail":
-        raise UserError(f"{broken} images are unreadable. Mend them, or use data.on_error=skip.")
+        raise UserError(f"{broken} images are unreadable. Fix them, or use data.on_error=skip.")
     if sum(any(counts[split][name] for split in counts) for name in census.classes) < 2:
-        raise UserError("Fewer than two classes have a readable image. Mend the broken files.")
+        raise UserError("Fewer than two classes have a readable image. Fix the broken files.")
     found += _imbalance(counts["train"])
     report["sizes"] = _sizes(verdicts)
     for side, sizes in report["sizes"].items():
@@ -126,8 +127,8 @@ class _Inspector(Dataset[list[Verdict] | Failure]):
 
 def _inspect_all(cfg: Config, listing: Listing) -> Iterator[Verdict]:
     inspector, total = _Inspector(listing, cfg.data.value_range), len(listing.files)
-    pool = WorkerPool(inspector, wanted_crew(cfg.loader, 1), pin=False, timeout=cfg.loader.timeout)
-    with closing(pool), progress("Decoding", total=total, unit=" images") as bar:
+    pool = WorkerPool(inspector, wanted_workers(cfg.loader), cfg.loader.timeout)
+    with closing(pool), progress_bar("Decoding", total=total, unit=" images") as bar:
         for verdicts in pool.map(one_pass(total, 16)):
             if isinstance(verdicts, Failure):
                 raise verdicts
@@ -148,7 +149,8 @@ def _duplicates(
     harmful = []
     for members in groups.values():
         paths, labels, splits = zip(*(files[n] for n in members), strict=True)
-        notes |= {n: f"identical to {paths[n == members[0]]}" for n in members}
+        notes |= dict.fromkeys(members, f"identical to {paths[0]}")
+        notes[members[0]] = f"identical to {paths[1]}"
         differing = {"have conflicting labels": labels, "leak across splits": splits}
         if faults := [fault for fault, values in differing.items() if len(set(values)) > 1]:
             harmful.append(list(paths))

@@ -5,21 +5,19 @@ from dataclasses import dataclass
 from functools import cache
 
 import torch
-from torch import nn
 
 from leanloop.config import Activations, Config
-from leanloop.data.loader import bytes_in
-from leanloop.data.workers import WorkerSettings, fit_shared_memory, wanted_crew
+from leanloop.data.workers import WorkerSettings, fit_shared_memory, wanted_workers
 from leanloop.images.folder import ImageFiles, cache_size
 from leanloop.memory.machine import memory_room
 from leanloop.memory.sizes import GIB, MIB
-from leanloop.recipe.model import build_model, choose_activations, without_initial_weights
-from leanloop.run.hardware import DTYPES
-from leanloop.run.state import Run
+from leanloop.recipe.loop import Trainer
+from leanloop.recipe.model import build_model, choose_activations, without_weights
 from leanloop.tools.activations import activation_bytes
-from leanloop.tools.rehearsal import bytes_per_worker, rehearsal, take_steps
+from leanloop.tools.rehearsal import bytes_per_worker, rehearsal
 
 PROBE_BATCH = 2
+PROBE_STEPS = 3
 PROBE_WORKERS = 2
 PROBE_INDEX = 20_000
 KERNELS = 50 * MIB  # what a first step adds, for when even the miniature is too large to take one
@@ -40,11 +38,11 @@ class Footprint:
     sample: int  # as it travels
     activations: Callable[[Activations], int]  # for each sample, given model.activations
 
-    def crew(self, cfg: Config) -> WorkerSettings:
-        return fit_shared_memory(wanted_crew(cfg.loader, 1), self.sample * cfg.loader.batch_size, 1)
+    def workers(self, cfg: Config) -> WorkerSettings:
+        return fit_shared_memory(wanted_workers(cfg.loader), self.sample * cfg.loader.batch_size)
 
     def host(self, cfg: Config) -> dict[str, int]:
-        workers, batch = self.crew(cfg).workers, self.sample * cfg.loader.batch_size
+        workers, batch = self.workers(cfg).count, self.sample * cfg.loader.batch_size
         parts = {
             "runtime": self.runtime,
             "index": 0 if cfg.data.storage == "mmap" else self.index + workers * self.index_copy,
@@ -54,7 +52,7 @@ class Footprint:
             "batches_in_flight": (workers + 2) * batch,
         }
         if self.device.type == "cuda":  # the prefetched ones are pinned as well
-            parts["batches_in_flight"] += self.crew(cfg).batches_in_flight * batch
+            parts["batches_in_flight"] += self.workers(cfg).batches_in_flight * batch
             return parts
         step = self._step(cfg)
         live = step["activations"]
@@ -78,63 +76,61 @@ class Footprint:
 
 def measure_footprint(cfg: Config) -> Footprint:
     small = _miniature(cfg)
-    with rehearsal(small) as run:
-        device, crew, indexes = run.learner.hardware.device, run.loader.crew, run.data.indexes
-        state, per_sample = _state_bytes(run), _activations(run, run.learner.model)
+    with rehearsal(small, PROBE_STEPS) as trainer:
+        run, loader, indexes = trainer.run, trainer.loader, trainer.data.indexes
+        state, per_sample = _state_bytes(trainer), activation_bytes(trainer, trainer.model)
         can_step = per_sample * PROBE_BATCH < min(GIB, memory_room()[1] // 4)
         if can_step:
-            take_steps(run, 3)
-        worker, index = bytes_per_worker(run.loader), sum(each.held_bytes for each in indexes)
+            for batches in run.steps(loader):
+                trainer.train_step(batches)
+        worker, index = bytes_per_worker(loader), sum(each.held_bytes for each in indexes)
 
         # The runtime is whatever the miniature held that no other part accounts for.
-        runtime = run.records.monitor.peak_bytes - index - crew.workers * worker
+        runtime = run.monitor.peak_bytes - index - loader.workers.count * worker
         if not can_step:
             runtime += KERNELS
-        elif device.type != "cuda":
+        elif run.device.type != "cuda":
             runtime -= state + per_sample * PROBE_BATCH
 
     @cache
     def activations(way: Activations) -> int:
         if way == choose_activations(cfg):
             return per_sample
-        other = small.model_copy(deep=True)
-        other.model.activations = way
-        return _activations(run, build_model(other, len(run.data.classes)))
+        other = small.replace({"model.activations": way})
+        return activation_bytes(trainer, build_model(other, len(trainer.data.classes)))
 
     scale = (cfg.data.repeat_to or 1) / (small.data.repeat_to or 1)
-    copy = sum(each.copy_per_worker(crew.start_method == "fork") for each in indexes)
+    copy = sum(each.copy_per_worker(loader.workers.start_method == "fork") for each in indexes)
     return Footprint(
-        device=device,
+        device=run.device,
         runtime=runtime,
         parameters=state,
         index=int(index * scale),
         index_copy=int(copy * scale),
-        cache=cache_size([s for s in run.data.splits.values() if isinstance(s, ImageFiles)]),
+        cache=cache_size([s for s in trainer.data.splits.values() if isinstance(s, ImageFiles)]),
         worker=worker,
-        sample=bytes_in(run.loader.example),
+        sample=loader.example.nbytes,
         activations=activations,
     )
 
 
 def _miniature(cfg: Config) -> Config:
-    small = without_initial_weights(cfg)
-    small.loader.batch_size, small.trainer.accumulate_steps = PROBE_BATCH, 1
-    small.loader.num_workers = min(PROBE_WORKERS, wanted_crew(cfg.loader, 1).workers)
-    small.data.repeat_to = cfg.data.repeat_to and min(cfg.data.repeat_to, PROBE_INDEX)
-    small.data.cache, small.memory.limit = "none", "auto"
-    small.model.activations = choose_activations(cfg)
-    small.trainer.compile = small.trainer.tensorboard = False
-    return small
+    changes = {
+        "loader.batch_size": PROBE_BATCH,
+        "loader.num_workers": min(PROBE_WORKERS, wanted_workers(cfg.loader).count),
+        "data.repeat_to": cfg.data.repeat_to and min(cfg.data.repeat_to, PROBE_INDEX),
+        "data.cache": "none",
+        "memory.limit": "auto",
+        "model.activations": choose_activations(cfg),
+        "trainer.accumulate_steps": 1,
+        "trainer.compile": False,
+    }
+    return without_weights(cfg).replace(changes)
 
 
-def _activations(run: Run, model: nn.Module) -> int:
-    dtype = DTYPES[run.learner.hardware.precision]
-    return activation_bytes(run.cfg, model, run.data.classes, run.loader.example.data, dtype)
-
-
-def _state_bytes(run: Run) -> int:
-    parameters = list(run.learner.model.parameters())
+def _state_bytes(trainer: Trainer) -> int:
+    cfg, parameters = trainer.run.cfg, list(trainer.objective.parameters())
     trained = sum(parameter.nbytes for parameter in parameters if parameter.requires_grad)
-    moments = 1 if run.cfg.optimizer.name.lower() == "sgd" else 2
-    copies = 2 if run.learner.average else 1
+    moments = 1 if cfg.optimizer.name.lower() == "sgd" else 2
+    copies = 2 if cfg.trainer.ema else 1
     return copies * sum(parameter.nbytes for parameter in parameters) + (1 + moments) * trained

@@ -3,12 +3,13 @@
 from contextlib import suppress
 from pathlib import Path
 
-from leanloop.data.loader import open_data
+from leanloop.config import Config
 from leanloop.data.packed import PackedList
 from leanloop.data.source import Source
 from leanloop.errors import UserError
 from leanloop.images.index import Listing, list_files, take_census
 from leanloop.images.layout import check_known
+from leanloop.recipe.data import build_data
 from leanloop.tools.trained import Trained
 
 
@@ -21,19 +22,20 @@ def labelled_samples(trained: Trained) -> tuple[str, Source]:
 def _folder(trained: Trained) -> tuple[str, Source]:
     data, own = trained.cfg.data, trained.saved["data"]
     if data.root in (None, own["root"]):
-        data.root, data.labels = own["root"], data.labels or own["labels"]
-        if data.root and not Path(data.root).exists():
-            raise UserError(f"The run's data is no longer at {data.root}. Name it with data.root.")
-    _take_from_run(trained, "val_fraction", "split_seed")
-    listing = list_files(data)
+        root, labels = own["root"], data.labels or own["labels"]
+        if root and not Path(root).exists():
+            raise UserError(f"The run's data is no longer at {root}. Name it with data.root.")
+        trained.cfg = trained.cfg.replace({"data.root": root, "data.labels": labels})
+    listing = list_files(_as_in_the_run(trained, "data.val_fraction", "data.split_seed").data)
 
     wanted = trained.cfg.evaluate.split
     split = _unseen_split(trained, listing) if wanted == "auto" else wanted
     files = PackedList(file for file, _ in listing.entries() if split in ("all", file.split))
     if not files:
         raise UserError(f"{listing.root} has no {split} images. Change evaluate.split.")
-    labels = {file.label for file in files}
-    check_known(labels, trained.classes, str(listing.root), "the checkpoint")
+    check_known(
+        {file.label for file in files}, trained.classes, str(listing.root), "the checkpoint"
+    )
     numbers = {name: number for number, name in enumerate(trained.classes)}
     return split, trained.files(listing.base, PackedList((f.path, numbers[f.label]) for f in files))
 
@@ -53,14 +55,14 @@ def _unseen_split(trained: Trained, listing: Listing) -> str:
 def _own(trained: Trained) -> tuple[str, Source]:
     cfg, settings = trained.cfg, trained.saved["training"]["settings"]
     if settings["data.source"] == "stream":
-        cfg.data.source = "stream"
+        cfg = cfg.replace({"data.source": "stream"})
     # Code is named on the command line, never taken from the file.
     for key, value in (("data.source", cfg.data.source), ("data.function", cfg.data.function)):
         if value != settings[key]:
             raise UserError(f"This run's samples come from your code. Add {key}={settings[key]}.")
-    cfg.seed = settings["seed"]
-    _take_from_run(trained, "num_classes", "train_samples", "val_samples", "options")
-    splits = open_data(cfg).splits
+    sizes = (f"data.{key}" for key in ("num_classes", "train_samples", "val_samples"))
+    trained.cfg = _as_in_the_run(trained, "seed", "data.source", "data.options", *sizes)
+    splits = build_data(trained.cfg).splits
     unseen = "test" if "test" in splits else "val"
     split = unseen if cfg.evaluate.split == "auto" else cfg.evaluate.split
     if split not in splits:
@@ -68,6 +70,5 @@ def _own(trained: Trained) -> tuple[str, Source]:
     return split, splits[split]
 
 
-def _take_from_run(trained: Trained, *names: str) -> None:
-    for name in names:
-        setattr(trained.cfg.data, name, trained.saved["training"]["settings"][f"data.{name}"])
+def _as_in_the_run(trained: Trained, *keys: str) -> Config:
+    return trained.cfg.replace({key: trained.saved["training"]["settings"][key] for key in keys})

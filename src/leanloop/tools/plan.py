@@ -9,7 +9,7 @@ from tabulate import tabulate
 
 from leanloop.config import Config
 from leanloop.console import log
-from leanloop.data.workers import wanted_crew
+from leanloop.data.workers import wanted_workers
 from leanloop.files import write_json
 from leanloop.memory.machine import free_shared_memory, memory_room
 from leanloop.memory.measure import read_tree
@@ -62,27 +62,19 @@ def make_plan(cfg: Config) -> dict[str, Any]:
 
 
 def _shared_memory(cfg: Config, footprint: Footprint) -> dict[str, Any]:
-    wanted, crew = wanted_crew(cfg.loader, 1), footprint.crew(cfg)
-    overrides = [f"loader.num_workers={crew.workers}", f"loader.prefetch_factor={crew.prefetch}"]
+    wanted, used = wanted_workers(cfg.loader), footprint.workers(cfg)
+    overrides = [f"loader.num_workers={used.count}", f"loader.prefetch_factor={used.prefetch}"]
     return {
         "needed_bytes": wanted.batches_in_flight * footprint.sample * cfg.loader.batch_size,
         "free_bytes": free_shared_memory(),
-        "fits": crew == wanted,
-        "overrides": [] if crew == wanted else overrides,
+        "fits": used == wanted,
+        "overrides": [] if used == wanted else overrides,
     }
-
-
-def _changed(cfg: Config, changes: dict[str, Any]) -> Config:
-    cfg = cfg.model_copy(deep=True)
-    for key, value in changes.items():
-        section, name = key.split(".")
-        setattr(getattr(cfg, section), name, value)
-    return cfg
 
 
 def _largest_batch(cfg: Config, fits: Fits) -> int:
     sizes = range(1, LARGEST_BATCH)
-    return bisect_left(sizes, True, key=lambda n: not fits(_changed(cfg, {"loader.batch_size": n})))
+    return bisect_left(sizes, True, key=lambda n: not fits(cfg.replace({"loader.batch_size": n})))
 
 
 def _keeping_global_batch(cfg: Config, largest: int) -> dict[str, int]:
@@ -93,7 +85,7 @@ def _keeping_global_batch(cfg: Config, largest: int) -> dict[str, int]:
 
 def _advice(cfg: Config, footprint: Footprint, fits: Fits) -> list[str]:
     """Overrides that fit, taking first the changes that cost least. Empty if none do."""
-    workers = footprint.crew(cfg).workers
+    workers = footprint.workers(cfg).count
     fixes: list[dict[str, Any]] = [
         {"data.storage": "mmap"},
         {"data.cache": "disk"},
@@ -105,16 +97,16 @@ def _advice(cfg: Config, footprint: Footprint, fits: Fits) -> list[str]:
     ]
 
     def peak(changes: dict[str, Any]) -> int:
-        candidate = _changed(cfg, changes)
+        candidate = cfg.replace(changes)
         return sum([*footprint.host(candidate).values(), *footprint.on_device(candidate).values()])
 
     changes: dict[str, Any] = {}
-    for mend in fixes:
-        if peak(changes | mend) < peak(changes):
-            changes |= mend
-        if fits(_changed(cfg, changes)):
+    for fix in fixes:
+        if peak(changes | fix) < peak(changes):
+            changes |= fix
+        if fits(cfg.replace(changes)):
             if "loader.batch_size" in changes:  # no smaller than it has to be
-                changes |= _keeping_global_batch(cfg, _largest_batch(_changed(cfg, changes), fits))
+                changes |= _keeping_global_batch(cfg, _largest_batch(cfg.replace(changes), fits))
             return [f"{key}={str(value).lower()}" for key, value in changes.items()]
     return []
 

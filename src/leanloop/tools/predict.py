@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from leanloop.config import Config
-from leanloop.console import log, progress
+from leanloop.console import log, progress_bar
 from leanloop.data.packed import PackedList
 from leanloop.errors import UserError
 from leanloop.files import replacing, write_csv
@@ -22,9 +22,9 @@ from leanloop.tools.trained import load_trained
 
 
 def main(overrides: list[str]) -> None:
-    trained = load_trained(load_config(*overrides))
+    # Whatever can be read is worth labelling.
+    trained = load_trained(load_config(*overrides).replace({"data.max_skipped": 1.0}))
     cfg, classes = trained.cfg, trained.classes
-    cfg.data.max_skipped = 1.0  # whatever can be read is worth labelling
     base, index = _find_images(cfg)
     source = trained.files(base, index)
     out = choose_run_dir(cfg.run_dir, "predict")
@@ -46,7 +46,7 @@ def main(overrides: list[str]) -> None:
 
     write_csv(out / "predictions.csv", ("path", "label", "confidence"), rows())
     if not labelled:
-        raise UserError(f"No image under {cfg.data.root} can be read. Mend the files named above.")
+        raise UserError(f"No image under {cfg.data.root} can be read. Fix the files named above.")
     left_out = f"; {len(index) - labelled:,} unreadable left out" if labelled < len(index) else ""
     log.info(f"Labelled {labelled:,} images{left_out}: {out / 'predictions.csv'}")
     vectors.save()
@@ -57,7 +57,9 @@ def _find_images(cfg: Config) -> tuple[Path, Index]:
         raise UserError("Name a file or a folder to label with data.root=PATH.")
     root = Path(cfg.data.root)
     names = (
-        progress("Indexing", images_under(root), unit=" files") if root.is_dir() else [root.name]
+        progress_bar("Indexing", images_under(root), unit=" files")
+        if root.is_dir()
+        else [root.name]
     )
     index = PackedList(((name, 0) for name in names), cfg.data.storage)
     if not index:

@@ -19,7 +19,9 @@ from leanloop.overrides import load_config
 from leanloop.tools.pictures import COLOURS, figure, png
 
 _SETUP = ("start", "index", "model", "workers", "buffers", "first_batch", "forward", "backward")
-_SPLIT_STYLES = {"train": ("-", COLOURS[0]), "val": ("o-", COLOURS[1]), "test": ("s", COLOURS[2])}
+_SPLIT_STYLES = {"train": "-", "val": "o-", "test": "s", "extra": "o-"}
+_NOT_SCORES = {"step", "split", "loss", "samples", "skipped", "samples_per_second", "data_wait"}
+_NOT_SCORES |= {"non_finite_steps", "skipped_steps"}
 
 
 def main(overrides: list[str]) -> None:
@@ -123,12 +125,13 @@ def _stack(axes: Any, x: Sequence[float], rows: Sequence[Row]) -> None:
 
 
 def _metrics_plot(rows: Sequence[Row]) -> bytes:
-    scores = {key for row in rows if row["split"] == "val" for key in row}
-    scores -= {"step", "split", "loss", "samples", "skipped"}
+    scores = {key for row in rows for key in row} - _NOT_SCORES
     keys = ["loss", *sorted(scores), "samples_per_second", "data_wait"]
-    drawing = figure(10, 2.7)
-    for axes, key in zip(drawing.subplots(1, len(keys)), keys, strict=True):
-        for split, (style, colour) in _SPLIT_STYLES.items():
+    lines = -(-len(keys) // 5)
+    drawing = figure(10, 2.7 * lines)
+    for number, key in enumerate(keys, 1):
+        axes = drawing.add_subplot(lines, -(-len(keys) // lines), number)
+        for (split, style), colour in zip(_SPLIT_STYLES.items(), COLOURS, strict=True):
             known = [row for row in rows if row["split"] == split and row.get(key) is not None]
             if known:
                 steps, values = ([row[name] for row in known] for name in ("step", key))

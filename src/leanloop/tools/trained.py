@@ -10,19 +10,20 @@ import torch
 from torch import Tensor, nn
 
 from leanloop.config import Config
-from leanloop.console import progress
+from leanloop.console import progress_bar
 from leanloop.data.batch import Batch
 from leanloop.data.loader import Loader
 from leanloop.data.order import one_pass
+from leanloop.data.skipped import SkipLog
 from leanloop.data.source import Data, Source
 from leanloop.errors import UserError
 from leanloop.images.folder import ImageFiles, Index
 from leanloop.images.normalize import Normalize
 from leanloop.memory.allocator import reuse_freed_memory
-from leanloop.models.weights import checkpoint_in
-from leanloop.recipe.model import BUILDERS, build_model, without_initial_weights
+from leanloop.recipe.model import BUILT_IN, build_model, without_weights
 from leanloop.run.checkpoints import Checkpoint, read_checkpoint
 from leanloop.run.hardware import set_up_hardware
+from leanloop.saved import checkpoint_in
 
 # timm options that would make it read a file or a URL.
 _LOADING_OPTIONS = ("pretrained", "checkpoint_path", "cache_dir")
@@ -56,10 +57,10 @@ class Trained:
         )
         spans = one_pass(len(source), cfg.loader.batch_size)
         skipped_list.unlink(missing_ok=True)
-        data = Data({split: source}, self.classes)
+        data, skips = Data({split: source}, self.classes), SkipLog(cfg.data, skipped_list)
         with (
-            closing(Loader(cfg, data, hardware.device, skipped_list=skipped_list)) as loader,
-            progress("Reading", total=len(source), unit=" images") as bar,
+            closing(Loader(cfg.loader, data, cfg.seed, skips, hardware.device)) as loader,
+            progress_bar("Reading", total=len(source), unit=" images") as bar,
         ):
             reuse_freed_memory(cfg.memory.keep_freed)
             model = self.model.to(hardware.device)
@@ -82,7 +83,7 @@ def load_trained(cfg: Config, any_task: bool = False) -> Trained:
             "Its scores are in the run's summary.json, and leanloop export gives its weights."
         )
     architecture: dict[str, Any] = saved["architecture"]
-    if (builder := architecture["builder"]) not in (*BUILDERS, cfg.model.builder):
+    if (builder := architecture["builder"]) not in (*BUILT_IN, cfg.model.builder):
         raise UserError(
             f"{path} was built by your own code. To run it, add model.builder={builder}."
         )
@@ -90,13 +91,16 @@ def load_trained(cfg: Config, any_task: bool = False) -> Trained:
         k: v for k, v in architecture["options"].items() if not k.startswith(_LOADING_OPTIONS)
     }
 
-    cfg = without_initial_weights(cfg)
-    cfg.model = cfg.model.model_copy(
-        update=architecture | {"options": options, "activations": "standard"}
-    )
-    cfg.data.image_size = saved["preprocessing"]["image_size"]
-    cfg.data.value_range = cfg.data.value_range or saved["preprocessing"]["value_range"]
-    cfg.augment.eval_crop = saved["preprocessing"]["eval_crop"]
+    preprocessing = saved["preprocessing"]
+    changes = {
+        **{f"model.{key}": architecture[key] for key in ("builder", "name", "dropout")},
+        "model.options": options,
+        "model.activations": "standard",
+        "data.image_size": preprocessing["image_size"],
+        "data.value_range": cfg.data.value_range or preprocessing["value_range"],
+        "augment.eval_crop": preprocessing["eval_crop"],
+    }
+    cfg = without_weights(cfg).replace(changes)
     model = build_model(cfg, len(saved["classes"]))
     model.load_state_dict(saved["model"])
     return Trained(cfg, path, saved, model.eval())

@@ -14,15 +14,17 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from leanloop.config import Config
-from leanloop.data.loader import Loader, open_data, plan_steps
-from leanloop.data.order import Shuffled, one_pass
+from leanloop.data.loader import Loader
+from leanloop.data.order import one_pass, plan_steps
+from leanloop.data.sampler import Shuffled
 from leanloop.data.source import Data, Machine
 from leanloop.errors import Stop
-from leanloop.files import write_json
+from leanloop.files import read_rows, write_json
 from leanloop.images.folder import ImageFiles, Index, open_folder
 from leanloop.memory.monitor import MemoryMonitor
 from leanloop.overrides import load_config
-from leanloop.tools.rehearsal import bytes_per_worker, rehearsal, take_steps
+from leanloop.recipe.data import build_data, build_loader
+from leanloop.tools.rehearsal import bytes_per_worker, rehearsal
 
 WARM_UP_STEPS = 2
 ENTRIES_A_VISIT = 1000
@@ -44,7 +46,7 @@ class IndexWalk:
 
 
 def open_walkable(cfg: Config, machine: Machine) -> Data:
-    data = open_folder(cfg, machine)
+    data = open_folder(cfg.data, cfg.augment, cfg.memory, machine)
     train = data.splits["train"]
     assert isinstance(train, ImageFiles)
     data.splits = {**data.splits, "index": IndexWalk(train.index)}
@@ -53,29 +55,32 @@ def open_walkable(cfg: Config, machine: Machine) -> Data:
 
 def run_trial(cfg: Config) -> dict[str, Any]:
     steps = cfg.trainer.max_steps or cfg.compare.steps
-    cfg.trainer.max_steps, cfg.trainer.tensorboard = WARM_UP_STEPS + steps, False
     if cfg.data.repeat_to and cfg.data.source == "folder":
-        cfg.data.source = "leanloop.tools.trial.open_walkable"
+        cfg = cfg.replace({"data.source": "leanloop.tools.trial.open_walkable"})
     return _loader_alone(cfg, steps) if cfg.compare.loader_only else _with_model(cfg, steps)
 
 
 def _with_model(cfg: Config, steps: int) -> dict[str, Any]:
-    with rehearsal(cfg) as run:
-        take_steps(run, WARM_UP_STEPS)
-        run.meter.restart()
-        take_steps(run, steps)
-        speed = run.meter.read()["samples_per_second"]
-        result = _digest(run.learner.model.state_dict().values())
-        return _figures(run.data, run.loader, run.records.monitor, speed, result)
+    with rehearsal(cfg, WARM_UP_STEPS + steps) as trainer:
+        run = trainer.run
+        for batches in run.steps(trainer.loader):
+            trainer.train_step(batches)
+            if run.step < WARM_UP_STEPS:
+                run.meter.restart()
+        *_, row = read_rows(run.folder / "metrics.jsonl")
+        result = _digest(trainer.model.state_dict().values())
+        return _figures(
+            trainer.data, trainer.loader, run.monitor, row["samples_per_second"], result
+        )
 
 
 def _loader_alone(cfg: Config, steps: int) -> dict[str, Any]:
     with MemoryMonitor() as monitor:
-        data = open_data(cfg)
+        data = build_data(cfg)
         plan = plan_steps(cfg, data)
-        with closing(Loader(cfg, data)) as loader:
+        with closing(build_loader(cfg, data)) as loader:
             # Every worker has started and delivered before the clock does.
-            warm = max(WARM_UP_STEPS, loader.crew.workers)
+            warm = max(WARM_UP_STEPS, loader.workers.count)
             batches = loader.batches("train", plan.batches(range(warm)))
             digests = [_digest(tree_leaves(batch.data)) for batch in batches]
             began = time.perf_counter()

@@ -35,6 +35,11 @@ def assert_gone(processes):
         time.sleep(0.05)
 
 
+def is_writing_to_a_pipe(process):
+    threads = Path(f"/proc/{process.pid}/task").iterdir()
+    return any("pipe_write" in (thread / "wchan").read_text() for thread in threads)
+
+
 def saved_step():
     return torch.load("run/checkpoints/last.pt")["step"]
 
@@ -139,6 +144,28 @@ def test_a_dead_worker_is_named_and_the_run_saved(photos, death, status):
     assert f"Worker 0 (pid {worker.pid})" in job.output
     assert "Traceback" not in job.output
     assert saved_step() == Result(Path("run"), "").summary["steps"]
+
+
+@pytest.mark.parametrize(
+    ("blow", "then", "status"),
+    [("SIGKILL", "", 3), ("SIGSTOP", "loader.timeout=2", 1), ("SIGSTOP", "SIGTERM", 75)],
+)
+def test_a_worker_lost_in_the_middle_of_a_message_does_not_hang_the_run(blow, then, status):
+    ragged = ["data.source=plants.open_ragged", "task.name=plants.WaitsOnRequest"]
+    Path("hang").touch()
+    job = Job("train", *settings(None, *ragged, *[then] * ("=" in then), "run_dir=run"))
+    assert job.wait_for(Path("stepping").exists), job.output
+    (worker,) = job.children()
+    assert job.wait_for(lambda: is_writing_to_a_pipe(worker))
+    worker.send_signal(getattr(signal, blow))
+    Path("hang").unlink()
+    if then == "SIGTERM":
+        time.sleep(1)
+        job.signal(signal.SIGTERM)
+    assert job.wait(20) == status, job.output
+    assert "Traceback" not in job.output
+    assert saved_step() == 1
+    assert_gone([worker])
 
 
 def test_a_hung_worker_is_named(photos):

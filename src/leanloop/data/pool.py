@@ -1,0 +1,249 @@
+"""A DataLoader whose workers serve every split, and can neither hang a run nor outlive it."""
+
+import gc
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from itertools import count
+from multiprocessing import resource_tracker
+from multiprocessing.context import BaseContext
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from leanloop.data.workers import WorkerSettings
+from leanloop.errors import Failure, OutOfMemory
+from leanloop.signals import STOP_SIGNALS
+
+POLL_SECONDS = 0.5
+
+
+class WorkerPool:
+    """One set of workers for the whole run.
+
+    A second set for validation would double the processes, and forking it in the middle of
+    training would leave it holding old copies of the trainer's pages.
+
+    Batches are received on a thread, because a worker that dies or hangs half way through a
+    message blocks its reader for good. With `pin`, that thread also pins them, one batch ahead.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset[Any],
+        workers: WorkerSettings,
+        timeout: float,
+        pin: Callable[[Any], Any] | None = None,
+    ) -> None:
+        self._dataset, self._timeout, self._pin = dataset, timeout, pin
+        self._requests = _Requests()
+        self._context = _RecordingContext(workers.start_method)
+        self._orders: SimpleQueue[tuple[Iterator[Any], Future[Any]] | None] = SimpleQueue()
+        self._receiver = threading.Thread(target=self._receive, name="batches", daemon=True)
+        if not workers.count:
+            return
+        self._loader: Iterable[Any] = _QuietLoader(
+            dataset,
+            batch_size=None,
+            sampler=self._requests,
+            collate_fn=_unchanged,
+            num_workers=workers.count,
+            multiprocessing_context=self._context,
+            prefetch_factor=workers.prefetch,
+            persistent_workers=True,
+            worker_init_fn=_start_worker,
+            generator=torch.Generator(),  # or each iter() would draw from the global generator
+        )
+        with _starting_workers(workers.start_method), _ignoring_child_exits():
+            iter(self._loader)
+            self._receiver.start()
+
+    @property
+    def pids(self) -> list[int]:
+        return [process.pid for process in self._context.processes]
+
+    def map(
+        self, requests: Iterable[Any], on_wait: Callable[[], None] = lambda: None
+    ) -> Iterator[Any]:
+        """`dataset[request]` for each, in order. A new call abandons the one before."""
+        return self._from_workers(requests, on_wait) if self.pids else self.map_here(requests)
+
+    def map_here(self, requests: Iterable[Any]) -> Iterator[Any]:
+        """The same, without the workers."""
+        return map(self._pin or _unchanged, map(self._dataset.__getitem__, requests))
+
+    def close(self) -> None:
+        """Workers hold nothing worth keeping, and a hung one would not leave when asked."""
+        if not self.pids:
+            return
+        with _ignoring_child_exits():
+            for process in self._context.processes:
+                process.kill()
+            for process in self._context.processes:
+                process.join()
+        # The first queue carries the results. With no writer left, a blocked read of it ends.
+        self._context.queues[0]._writer.close()
+        self._orders.put(None)
+        self._receiver.join(timeout=10)
+        self._loader = ()
+
+    def _from_workers(self, requests: Iterable[Any], on_wait: Callable[[], None]) -> Iterator[Any]:
+        def results() -> Iterator[Any]:
+            self._requests.pending = requests
+            yield from map(self._pin or _unchanged, self._loader)
+
+        stream, ahead = results(), None
+        for number in count():
+            result = self._wait(ahead or self._order(stream), number, on_wait)
+            if result is None:
+                return
+            ahead = self._order(stream) if self._pin else None
+            yield result
+
+    def _order(self, stream: Iterator[Any]) -> Future[Any]:
+        future: Future[Any] = Future()
+        self._orders.put((stream, future))
+        return future
+
+    def _receive(self) -> None:
+        if self._pin:
+            torch.set_num_threads(1)  # as in torch's own pin thread, or copies would use every core
+        for stream, future in iter(self._orders.get, None):
+            try:
+                future.set_result(next(stream, None))
+            except BaseException as error:
+                future.set_exception(error)
+
+    def _wait(self, future: Future[Any], number: int, on_wait: Callable[[], None]) -> Any:
+        deadline, processes = time.monotonic() + self._timeout, self._context.processes
+        while not wait([future], POLL_SECONDS).done:
+            self._raise_if_one_died()
+            on_wait()
+            if time.monotonic() > deadline:
+                number %= len(processes)  # the workers take turns
+                raise Failure(
+                    f"Worker {number} (pid {processes[number].pid}) hung: no batch for "
+                    f"{self._timeout:g} s. Check the storage, or raise loader.timeout."
+                )
+        if future.exception():
+            time.sleep(POLL_SECONDS)  # a dying worker's connection breaks before its exit shows
+            self._raise_if_one_died()
+        return future.result()
+
+    def _raise_if_one_died(self) -> None:
+        for number, process in enumerate(self._context.processes):
+            name = f"Worker {number} (pid {process.pid})"
+            if process.exitcode == -9:
+                raise OutOfMemory(
+                    f"{name} was killed, most likely for memory. Lower loader.num_workers, and use "
+                    "data.storage=mmap."
+                )
+            if process.exitcode is not None:
+                raise Failure(
+                    f"{name} died with status {process.exitcode}. loader.num_workers=0 shows why."
+                )
+
+
+class _RecordingContext(BaseContext):
+    """Keeps the processes and queues that a DataLoader makes, which it has no public way to give."""
+
+    def __init__(self, start_method: str) -> None:
+        self._real: Any = multiprocessing.get_context(start_method)
+        self.processes: list[Any] = []
+        self.queues: list[Any] = []
+        if start_method == "forkserver":  # workers then share one import of torch
+            self._real.set_forkserver_preload(["leanloop.data.loader", "torchvision"])
+
+    def Process(self, **options: Any) -> Any:
+        self.processes.append(self._real.Process(**options))
+        return self.processes[-1]
+
+    def Queue(self, maxsize: int = 0) -> Any:
+        self.queues.append(self._real.Queue(maxsize))
+        return self.queues[-1]
+
+    def Event(self) -> Any:
+        return _Flag(self._real.RawValue("b"))
+
+
+class _Flag:
+    """An event without a lock, since a killed worker may have died holding one."""
+
+    def __init__(self, shared: Any) -> None:
+        self._shared = shared
+
+    def set(self) -> None:
+        self._shared.value = 1
+
+    def is_set(self) -> bool:
+        return bool(self._shared.value)
+
+
+class _QuietLoader(DataLoader[Any]):
+    def check_worker_number_rationality(self) -> None:
+        """More workers than cores is a choice, whose cost the memory log shows."""
+
+
+class _Requests:
+    """A sampler whose content changes between passes."""
+
+    pending: Iterable[Any] = ()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.pending)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+@contextmanager
+def _ignoring_child_exits() -> Iterator[None]:
+    """torch's SIGCHLD handler would raise a worker's death at any line, even inside a save."""
+    if sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGCHLD, handler)
+
+
+@contextmanager
+def _starting_workers(start_method: str) -> Iterator[None]:
+    if sys.platform == "win32":
+        yield
+        return
+    # Schedulers signal the whole process group, and the workers must last until the save.
+    # They inherit this mask, which covers the time before they can ignore anything themselves.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    if start_method != "fork":
+        resource_tracker.ensure_running()  # which unblocks some of the signals
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    gc.freeze()  # or a worker's first full collection would copy every page of Python objects
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _start_worker(number: int) -> None:
+    for stop_signal in STOP_SIGNALS:
+        signal.signal(stop_signal, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(0)

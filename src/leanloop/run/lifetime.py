@@ -1,0 +1,105 @@
+"""Opening a session, and accounting for however it ends."""
+
+import errno
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+
+from leanloop.config import Config
+from leanloop.console import log
+from leanloop.errors import AlreadyFinished, Diverged, Failure, RankLost, Stop, UserError
+from leanloop.memory.allocator import release_freed_memory
+from leanloop.run.progress import Phase
+from leanloop.run.resume import resume_command
+from leanloop.run.run_dir import claimed
+from leanloop.run.session import Session
+from leanloop.run.world import joined
+from leanloop.signals import StopRequests
+
+
+@contextmanager
+def open_session(
+    cfg: Config,
+    advice: Sequence[str] = (),
+    afterwards: Callable[[Path], None] = lambda run_dir: None,
+) -> Iterator[Session]:
+    """`advice` is the overrides to suggest if memory runs out. `afterwards` follows the summary."""
+    with (
+        StopRequests().listening() as stop,
+        joined(cfg.trainer.device) as world,
+        claimed(cfg.run_dir, world) as folder,
+    ):
+        log.info(f"Run directory: {folder}")
+        cfg = cfg.replace({"run_dir": str(folder), "resume": None})
+        run = Session(cfg, folder, world, stop, advice)
+        try:
+            with run.monitor, run.resources:
+                try:
+                    run.open()
+                    yield run
+                    _finish(run)
+                except AlreadyFinished:
+                    log.info(
+                        "This run has finished. More trainer.epochs or max_steps would extend it."
+                    )
+                except (Stop, Exception) as error:
+                    run.guard.stop_watching()
+                    reason = stop.raised or run.guard.explain(error) or _explain(error) or error
+                    _stop_early(run, reason)
+                    if reason is error:
+                        raise
+                    raise reason from None
+        finally:
+            if run.phase is not Phase.CHECKING and world.is_main:
+                log.info(f"\n{run.monitor.table()}\n")
+                release_freed_memory()
+                afterwards(folder)
+
+
+def _finish(run: Session) -> None:
+    run.phase, progress = Phase.ENDING, run.progress
+    if progress.step < run.total_steps:
+        log.info(f"Stopped early: no better in {progress.stale} validations (trainer.patience).")
+    run.scaler.announce_skips(run.step)
+    run.monitor.mark("end")
+    findings = [found for each in run.world.gather(run.monitor.findings) for found in each]
+    best = (progress.best or {}).get(run.best_metric)
+    run.records.write_summary("finished", progress, best_metric=best, findings=findings)
+
+
+def _stop_early(run: Session, reason: BaseException) -> None:
+    """Save if the state is whole, record why the run ended, and say how to go on."""
+    phase, diverged = run.phase, isinstance(reason, Diverged)
+    refused = isinstance(reason, UserError) and phase in (Phase.CHECKING, Phase.SETTING_UP)
+    if phase is Phase.CHECKING and (refused or run.records.status() == "finished"):
+        return  # the run's files stay as they were
+    # A GPU may be stuck for good in a collective with the rank that is gone.
+    stuck = isinstance(reason, RankLost) and torch.cuda.is_initialized()
+    if phase is Phase.BETWEEN_STEPS and run.step > run.saved_step and not (diverged or stuck):
+        try:
+            run.save()
+            log.info(f"Saved a checkpoint at step {run.step:,}.")
+        except (Failure, OSError) as problem:
+            log.error(problem)
+    if phase is not Phase.CHECKING:
+        run.phase = Phase.ENDING
+    with suppress(OSError):  # a full disk must not hide the reason
+        run.monitor.mark("end")
+        status = reason.status if isinstance(reason, Stop) else "failed"
+        run.records.write_summary(status, run.progress, message=str(reason))
+    if not (diverged or refused):
+        log.info(f"To resume: {resume_command(run.folder)}")
+    elif run.saved_step:
+        log.info(f"The checkpoint of step {run.saved_step:,} is kept.")
+
+
+def _explain(error: BaseException) -> Stop | None:
+    """A short message for the errors that are not bugs."""
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return Failure(f"{error.strerror}. Free some space, then resume.")
+    if isinstance(error, RuntimeError) and "gloo" in str(error) and "onnection" in str(error):
+        # Ranks agree on a signal before they exit, so a rank that vanished has crashed.
+        return RankLost("Another rank has stopped. Its own message says why.")
+    return None

@@ -1,0 +1,47 @@
+"""The objects that a checkpoint holds, each under the name that the recipe gave it."""
+
+import copy
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+
+from leanloop.console import log
+from leanloop.errors import UserError
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+def state_on_cpu(kept: Stateful) -> Any:
+    state = kept.state_dict()
+    return tree_map_only(Tensor, Tensor.cpu, dict(state) if isinstance(kept, nn.Module) else state)
+
+
+def load_state(name: str, kept: Stateful, state: Any) -> None:
+    if state is None:
+        log.warning(f"The checkpoint has no state for {name}, so it stays as it was built.")
+        return
+    if not isinstance(kept, nn.Module):
+        # Only a module copies what it loads. Others would keep tensors mapped from the file.
+        state = copy.deepcopy(state)
+    if isinstance(kept, Optimizer):  # groups added since the checkpoint start afresh
+        state["param_groups"] += kept.state_dict()["param_groups"][len(state["param_groups"]) :]
+    try:
+        kept.load_state_dict(state)
+    except (RuntimeError, ValueError, KeyError) as error:
+        raise UserError(
+            f"The checkpoint's {name} does not fit the one built now ({str(error)[:200]}). Undo "
+            "the change to the code, or start a new run_dir."
+        ) from None
+
+
+def has_finite_weights(kept: Stateful) -> bool:
+    checks = [p.isfinite().all() for p in kept.parameters()] if isinstance(kept, nn.Module) else []
+    return not checks or bool(torch.stack(checks).all())

@@ -1,0 +1,77 @@
+"""What a fork's own task can do."""
+
+import pytest
+import torch
+import toy
+from running import command, finish, launch, train
+
+TEMPERED = [*toy.SETTINGS, "task.name=toy.Tempered"]
+
+
+def temperature(folder, name="last.pt"):
+    return torch.load(f"{folder}/checkpoints/{name}")["training"]["task"]["temperature"]
+
+
+def test_two_views_of_a_batch_stay_apart(photos):
+    two_views = ["task.name=plants.TwoViews", "trainer.max_steps=3"]
+    runs = [
+        train(photos, way, *two_views, f"memory.preallocate={way}") for way in ("zeros", "none")
+    ]
+    assert runs[0].weights == runs[1].weights
+
+
+def test_a_tasks_parameters_are_trained_saved_and_resumed():
+    whole = command("train", "whole", *TEMPERED)
+    command("train", "cut", *TEMPERED, "trainer.stop_after=4", status=75)
+    assert temperature("cut") != temperature("whole")
+    assert command("train", "cut", *TEMPERED).weights == whole.weights
+    assert temperature("cut") == temperature("whole")
+
+
+def test_the_test_scores_the_best_weights_with_the_task_as_it_was_then():
+    summary = command("train", "run", *TEMPERED, "task.name=toy.BestAtFirst").summary
+    assert temperature("run", "best.pt") != temperature("run")
+    assert summary["test_loss"] == summary["val_loss"]  # the two splits hold the same points
+
+
+def test_a_checkpoint_without_the_tasks_parameters_resumes():
+    command("train", "run", *toy.SETTINGS, "trainer.stop_after=4", status=75)
+    saved = torch.load("run/checkpoints/last.pt")
+    saved["training"]["settings"]["task.name"] = "toy.Tempered"
+    torch.save(saved, "run/checkpoints/last.pt")
+    run = command("train", "run", *TEMPERED)
+    assert "no state for task" in run.output
+    assert temperature("run") != temperature("run", "previous.pt")
+
+
+@pytest.mark.slow
+def test_ranks_share_a_tasks_parameters():
+    sgd = [*TEMPERED, "optimizer.name=sgd", "loader.batch_size=4"]
+    command("train", "alone", *sgd, "trainer.accumulate_steps=2")
+    finish(launch([*sgd, "run_dir=run"]))
+    torch.testing.assert_close(temperature("run"), temperature("alone"), atol=1e-10, rtol=0)
+
+
+def test_the_other_entries_of_a_loss_are_logged_as_means_over_samples():
+    halves = ["loader.batch_size=4", "trainer.accumulate_steps=2"]
+    run = command("train", "run", *toy.SETTINGS, "task.name=toy.Penalised", *halves)
+    rows = [row for row in run.rows("metrics.jsonl") if row["split"] == "train"]
+    assert [row["label"] for row in rows] == pytest.approx([toy.LABELS.double().mean().item()] * 3)
+    assert all(row["one"] == 1 and row["loss"] > 0.1 * row["penalty"] > 0 for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("returns", "said"), [("no loss", '"loss"'), ("a vector", "labels"), ("a taken name", "step")]
+)
+def test_a_loss_that_cannot_be_logged_gets_a_short_error(monkeypatch, returns, said):
+    monkeypatch.setenv("RETURNS", returns)
+    run = command("train", "run", *toy.SETTINGS, "task.name=toy.Returns", status=2)
+    assert said in run.summary["message"]
+
+
+def test_the_logged_rate_is_the_optimizers(photos):
+    run = train(photos, "run", "model.freeze=true", "trainer.max_steps=4")
+    groups = torch.load("run/checkpoints/last.pt")["training"]["optimizer"]["param_groups"]
+    rates = [row["lr"] for row in run.rows("metrics.jsonl") if row["split"] == "train"]
+    assert rates == pytest.approx([0.004, 0.001])  # only the head trains, at twice optimizer.lr
+    assert rates[-1] == groups[0]["lr"]
