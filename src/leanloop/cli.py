@@ -17,19 +17,17 @@ VERB --help        list every setting as well
 
 import argparse
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from leanloop import __version__
-from leanloop.config import Config
 from leanloop.console import log, log_to_terminal
 from leanloop.errors import Failure, OutOfMemory, Stop, UserError
 from leanloop.memory.allocator import prefer_huge_pages
-from leanloop.overrides import CONFIG_DIR, demo_settings, load_config, quoted, to_yaml
+from leanloop.overrides import CONFIG_DIR, announce_demo_settings, load_config, quoted, to_yaml
 from leanloop.signals import StopRequests, exit_on_signals
 from leanloop.sweep import sweep
 
@@ -54,10 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _dispatch(options: argparse.Namespace) -> int:
     overrides: list[str] = options.overrides
     if options.config_dir:
-        overrides = [
-            f"hydra.searchpath=[{quoted(os.path.abspath(options.config_dir))}]",
-            *overrides,
-        ]
+        overrides.insert(0, f"hydra.searchpath=[{quoted(os.path.abspath(options.config_dir))}]")
     if options.verb is None:
         print(__doc__, end="")
     elif options.help:
@@ -69,20 +64,20 @@ def _dispatch(options: argparse.Namespace) -> int:
         return sweep(overrides) if options.multirun else _train(overrides)
     elif options.multirun:
         raise UserError("--multirun goes with train. Run the other verbs one at a time.")
+    elif not find_spec("leanloop.tools"):
+        raise Failure(f"{options.verb} lives in tools/, which this copy does not have.")
     else:
         if options.verb != "compare":  # which takes lists of values
-            cfg = load_config(*overrides)  # fail before the slow imports
-        if options.verb == "plan":
-            _announce_demo_settings(cfg, overrides)
-        tool = _tool(options.verb)
+            load_config(*overrides)  # a bad setting fails before the slow imports
+        tool = import_module(f"leanloop.tools.{options.verb}")
         with StopRequests().listening():
-            tool(overrides)
+            tool.main(overrides)
     return 0
 
 
 def _train(overrides: list[str]) -> int:
     cfg = load_config(*overrides)
-    _announce_demo_settings(cfg, overrides)
+    announce_demo_settings(cfg, overrides)
     from leanloop.advice import leaner
     from leanloop.recipe.loop import train
     from leanloop.run.lifetime import open_session
@@ -95,23 +90,6 @@ def _train(overrides: list[str]) -> int:
     with open_session(cfg, leaner(cfg), afterwards=write_report) as run:
         train(run)
     return 0
-
-
-def _announce_demo_settings(cfg: Config, overrides: list[str]) -> None:
-    if not cfg.resume and (applied := demo_settings(overrides)):
-        data = cfg.data
-        is_demo = data.source == "folder" or (data.source == "stream" and data.function == "demo")
-        (log.info if is_demo else log.warning)(
-            f"Without data.root, the demo's settings apply: {' '.join(applied)}. Set your own, or "
-            "use demo.enabled=false for the defaults that suit real data."
-        )
-
-
-def _tool(verb: str) -> Callable[[list[str]], Any]:
-    if not find_spec("leanloop.tools"):
-        raise Failure(f"{verb} lives in tools/, which this copy does not have.")
-    tool: Callable[[list[str]], Any] = import_module(f"leanloop.tools.{verb}").main
-    return tool
 
 
 def _parser() -> argparse.ArgumentParser:

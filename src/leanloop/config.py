@@ -23,7 +23,7 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
-# Typed as paths: quoted for Hydra, and made absolute.
+# These settings are paths, so they are quoted for Hydra and made absolute.
 PATH_KEYS = (
     *("data.root", "data.labels", "data.cache_dir", "model.weights"),
     *("run_dir", "resume", "checkpoint"),
@@ -36,7 +36,7 @@ def _size(value: str | int) -> str | int:
     return value
 
 
-def _rising(pair: list[float]) -> list[float]:
+def _low_then_high(pair: list[float]) -> list[float]:
     if len(pair) != 2 or pair[0] >= pair[1]:
         raise ValueError("give [low,high], such as [0,4095]")
     return pair
@@ -55,7 +55,7 @@ class Section(BaseModel):
 
 class DataConfig(Section):
     source: Fixed[str]
-    root: str | None  # a moved folder resumes: the data's fingerprint is what is fixed
+    root: str | None  # free, so that a moved folder resumes; its fingerprint must match
     labels: str | None
     image_size: Fixed[Count]
     storage: Literal["mmap", "numpy", "tensor", "list"]
@@ -64,7 +64,7 @@ class DataConfig(Section):
     repeat_to: Fixed[Count | None]
     val_fraction: Fixed[Fraction]
     split_seed: Fixed[Seed]
-    value_range: Fixed[Annotated[list[float], AfterValidator(_rising)] | None]
+    value_range: Fixed[Annotated[list[float], AfterValidator(_low_then_high)] | None]
     on_error: Literal["skip", "fail"]
     max_skipped: Share
     function: Fixed[str]

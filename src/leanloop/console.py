@@ -34,7 +34,7 @@ def progress_bar(label: str, items: Any = None, **options: Any) -> "tqdm[Any]":
 
 
 def log_to_terminal() -> None:
-    tqdm.set_lock(threading.RLock())  # its own is a named semaphore, which can outlive a kill
+    tqdm.set_lock(threading.RLock())  # tqdm's default lock would be left behind by a killed run
     log.handlers = [_AboveTheBar()]
     log.propagate = False
     log.setLevel(logging.WARNING if _rank() else logging.INFO)

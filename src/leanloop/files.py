@@ -15,7 +15,7 @@ from leanloop.errors import UserError
 
 @contextmanager
 def replacing(path: Path, keep_old_as: Path | None = None) -> Iterator[IO[bytes]]:
-    """Write beside `path`, sync, and only then take its name."""
+    """Write to a temporary file, sync it, and only then rename it to `path`."""
     partial = path.with_name(path.name + ".partial")
     try:
         with partial.open("wb") as file:
@@ -27,7 +27,7 @@ def replacing(path: Path, keep_old_as: Path | None = None) -> Iterator[IO[bytes]
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    with suppress(OSError):  # the new name is in the folder, which not every system can sync
+    with suppress(OSError):  # syncing the folder makes the rename last, where that is possible
         folder = os.open(path.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
@@ -50,7 +50,7 @@ def to_json(value: Any, indent: int | None = None) -> str:
 
 
 def read_rows(path: Path) -> Iterator[dict[str, Any]]:
-    """The whole rows of a JSON-lines file. A killed run may have torn the last."""
+    """The complete rows of a JSON-lines file. A killed run may have cut the last one short."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
             with suppress(ValueError):
@@ -72,7 +72,7 @@ def csv_cell(value: Any) -> Any:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty if the file is missing or torn."""
+    """Empty if the file is missing or incomplete."""
     with suppress(OSError, ValueError):
         return dict(json.loads(path.read_bytes()))
     return {}

@@ -18,6 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from leanloop.config import PATH_KEYS, Config
+from leanloop.console import log
 from leanloop.errors import UserError
 
 # A wheel carries configs/ inside the package; a clone keeps it at the top.
@@ -37,7 +38,7 @@ def load_config(*overrides: str) -> Config:
         values = _container(composed)
         if values["resume"]:
             values = _on_top_of_run(Path(values["resume"]).expanduser(), composed, typed)
-        values.pop("demo", None)  # by now its values stand in the settings that refer to them
+        values.pop("demo", None)  # by now its values are in the settings that refer to them
         cfg = Config.model_validate(values)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise UserError(_explain_hydra(error)) from None
@@ -51,14 +52,17 @@ def load_config(*overrides: str) -> Config:
     return cfg
 
 
-def demo_settings(overrides: Sequence[str]) -> list[str]:
-    """The settings that take their value from the config's `demo` section, as overrides."""
+def announce_demo_settings(cfg: Config, overrides: Sequence[str]) -> None:
+    """Name the settings that took their values from the config's `demo` section."""
     composed = _compose([quote_path(override) for override in overrides])
-    if not OmegaConf.select(composed, "demo.enabled"):
-        return []
-    written = _leaves(_container(composed, resolve=False))
-    keys = [key for key, value in written if "${demo." in str(value)]
-    return [f"{key}={str(OmegaConf.select(composed, key)).lower()}" for key in keys]
+    keys = [key for key, value in _leaves(_container(composed, False)) if "${demo." in str(value)]
+    if keys and OmegaConf.select(composed, "demo.enabled") and not cfg.resume:
+        applied = " ".join(f"{key}={OmegaConf.select(composed, key)}".lower() for key in keys)
+        is_demo = cfg.data.source in ("folder", "stream") and cfg.data.function == "demo"
+        (log.info if is_demo else log.warning)(
+            f"Without data.root, the demo's settings apply: {applied}. Set your own, or use "
+            "demo.enabled=false for the defaults that suit real data."
+        )
 
 
 def quote_path(override: str, *, sweeping: bool = False) -> str:
@@ -80,7 +84,7 @@ def quoted(text: str) -> str:
 
 
 def sweep_choices(overrides: Sequence[str]) -> list[list[str]]:
-    """For each override, the plain overrides it stands for: `a=1,2` gives `a=1` and `a=2`."""
+    """For each override, the plain overrides that it expands to: `a=1,2` gives `a=1` and `a=2`."""
     choices = []
     for text in (quote_path(override, sweeping=True) for override in overrides):
         try:
@@ -124,7 +128,7 @@ def _leaves(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
 
 
 def _on_top_of_run(run: Path, composed: DictConfig, overrides: Sequence[str]) -> Any:
-    """The run's own settings, but for those that the overrides name or change."""
+    """The run's own settings, except those that the overrides name or change."""
     try:
         saved = dict(_leaves(yaml.safe_load((run / "config.yaml").read_text("utf-8"))))
     except (OSError, AttributeError):
@@ -139,7 +143,7 @@ def _on_top_of_run(run: Path, composed: DictConfig, overrides: Sequence[str]) ->
             section, _, name = key.rpartition(".")
             (values[section] if section else values)[name] = saved[key]
     if "run_dir" in named and Path(values["run_dir"]).expanduser().resolve() != run.resolve():
-        raise UserError("resume goes on in its own directory. Leave out run_dir, or copy the run.")
+        raise UserError("A run resumes in its own directory. Leave out run_dir, or copy the run.")
     return values | {"run_dir": str(run)}
 
 

@@ -1,4 +1,4 @@
-"""Running a job in a fresh process, whose memory figures owe nothing to the job before it."""
+"""Running a job in a fresh process, so that earlier jobs do not affect its memory figures."""
 
 import os
 import signal

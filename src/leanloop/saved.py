@@ -30,7 +30,7 @@ def read_saved(path: Path) -> dict[str, Any]:
     except (MemoryError, Failure):
         raise
     except OSError as error:
-        if error.errno not in (None, 22):  # not the content's fault; 22 is a seek out of the file
+        if error.errno not in (None, 22):  # 22 is a seek past the end, which means damage
             raise UserError(f"Cannot read {path} ({error.strerror}). Check the path.") from None
         raise Damaged(f"{path} is damaged ({error}).") from None
     except Exception as error:

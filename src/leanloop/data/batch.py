@@ -1,11 +1,10 @@
 """What a worker does: turn a range of positions into a batch."""
 
-import threading
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +12,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import Dataset, get_worker_info
 
-from leanloop.console import log
 from leanloop.data.seeding import like_a_worker, seed_position
 from leanloop.data.source import Data, DataWarning, SupportsIsRandom, Unreadable
 from leanloop.errors import Failure, OutOfMemory
@@ -32,8 +30,6 @@ class Batch:
     notes: list[DataWarning] = field(default_factory=list)
     error: Failure | None = None  # returned, since torch would wrap a raised error in a traceback
 
-    pinning_failed: ClassVar[threading.Event] = threading.Event()
-
     @property
     def size(self) -> int:
         return len(self.indices)
@@ -41,20 +37,6 @@ class Batch:
     @property
     def nbytes(self) -> int:
         return sum(leaf.nbytes for leaf in tree_leaves(self.data) if isinstance(leaf, Tensor))
-
-    def pin_memory(self) -> "Batch":
-        """If pinning fails, this batch and all later ones stay unpinned."""
-        if not self.pinning_failed.is_set():
-            try:
-                pinned = tree_map_only(Tensor, lambda t: t.pin_memory(), self.data)
-                return replace(self, data=pinned)
-            except RuntimeError as error:
-                self.pinning_failed.set()
-                log.warning(
-                    f"Pinning memory failed ({str(error).splitlines()[0]}), so the run goes on "
-                    "without it. loader.pin_memory=false skips the attempt."
-                )
-        return self
 
     def to(self, device: torch.device) -> Any:
         # CUDA keeps a pinned batch alive until its copy is done. Other devices may not.
@@ -111,14 +93,14 @@ class BatchMaker(Dataset[Batch]):
 
 def _ready_to_send(tensor: Tensor) -> Any:
     if tensor.dim() == 1 and len(tensor) <= 512:
-        return _InTheMessage(tensor)
+        return _SentByValue(tensor)
     # If the queue's thread did this, a full /dev/shm would hang the run instead of raising.
     return tensor.share_memory_()
 
 
 @dataclass
-class _InTheMessage:
-    """Arrives as a tensor. Labels are not worth a shared-memory file and a socket of their own."""
+class _SentByValue:
+    """A small tensor that is pickled, which costs less than a shared-memory file of its own."""
 
     tensor: Tensor
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from leanloop.config import LoaderConfig
 from leanloop.console import log
@@ -36,7 +37,10 @@ class Loader:
         self.example = _first_sample(data, seed)
         self.workers = choose_workers(cfg, self.example.nbytes * cfg.batch_size, ranks_on_machine)
         self._warn_of_copies()
-        self.pinned = _choose_pinning(cfg.pin_memory, device)
+        self.pinned = bool(cfg.pin_memory) and device.type == "cuda"
+        if cfg.pin_memory is True and not self.pinned:
+            log.warning(f"loader.pin_memory=true does nothing on {device.type}, so it is off.")
+        self._pin(Batch(torch.zeros(1)))  # finds out now whether pinning works
         self._maker = BatchMaker(data, seed, _choose_order(data, seed, cfg.balanced))
         pin = self._pin if self.pinned else None
         self.pool = WorkerPool(self._maker, self.workers, cfg.timeout, pin)
@@ -67,9 +71,18 @@ class Loader:
         self.pool.close()
 
     def _pin(self, batch: Batch) -> Batch:
-        # Each thread has its own current GPU, and pinning opens a context there.
-        with torch.accelerator.device_index(self._device.index):
-            return batch.pin_memory()
+        try:
+            if self.pinned:
+                # Each thread has its own current GPU, and pinning opens a context on that one.
+                with torch.accelerator.device_index(self._device.index):
+                    batch.data = tree_map_only(torch.Tensor, torch.Tensor.pin_memory, batch.data)
+        except RuntimeError as error:
+            self.pinned = False
+            log.warning(
+                f"Pinning memory failed ({str(error).splitlines()[0]}), so the run goes on without "
+                "it. loader.pin_memory=false skips the attempt."
+            )
+        return batch
 
     def _warn_of_copies(self) -> None:
         indexes, count, method = self._data.indexes, self.workers.count, self.workers.start_method
@@ -103,14 +116,3 @@ def _choose_order(data: Data, seed: int, balanced: bool) -> Shuffled | Balanced:
     if not isinstance(source, SupportsLabels):
         raise UserError("loader.balanced needs a source with a labels() method. Set it to false.")
     return Balanced(source.labels(), seed)
-
-
-def _choose_pinning(wanted: str | bool, device: torch.device) -> bool:
-    """`device` is already current, so that pinning opens no context on a full GPU 0."""
-    if device.type != "cuda" or not wanted:
-        if wanted is True:
-            log.warning(f"loader.pin_memory=true does nothing on {device.type}, so it is off.")
-        return False
-    Batch.pinning_failed.clear()
-    Batch(torch.zeros(1)).pin_memory()
-    return not Batch.pinning_failed.is_set()

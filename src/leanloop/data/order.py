@@ -13,7 +13,7 @@ from leanloop.data.source import Data
 
 
 class Balanced:
-    """Position to index: the classes take turns, and each walks its own shuffled passes."""
+    """Position to index: the classes take turns, and each class is shuffled on its own."""
 
     def __init__(self, labels: Iterable[int], seed: int) -> None:
         array = np.fromiter(labels, np.int32)

@@ -163,7 +163,7 @@ class MappedBytes:
         return memoryview(mmap.mmap(self.descriptor, 0))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """An ordinary pickle may outlive the file, so it takes the content."""
+        """An ordinary pickle may outlive the file, so it holds a copy of the content."""
         return _from_bytes, (bytes(self.view),)
 
     def _by_reference(self) -> tuple[Any, ...]:

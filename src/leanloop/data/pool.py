@@ -153,7 +153,7 @@ class WorkerPool:
 
 
 class _RecordingContext(BaseContext):
-    """Keeps the processes and queues that a DataLoader makes, which it has no public way to give."""
+    """Keeps the processes and queues that a DataLoader makes, since it does not expose them."""
 
     def __init__(self, start_method: str) -> None:
         self._real: Any = multiprocessing.get_context(start_method)

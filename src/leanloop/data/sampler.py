@@ -26,8 +26,8 @@ class Shuffled:
     stream: int = 0
 
     def __call__(self, position: int) -> int:
-        lap, index = divmod(position, self.size)
-        keys = _round_keys(self.seed, self.stream, lap)
+        epoch, index = divmod(position, self.size)
+        keys = _round_keys(self.seed, self.stream, epoch)
         side = max(8, math.isqrt(self.size - 1) + 1)  # a smaller grid mixes unevenly
         while True:
             row, column = divmod(index, side)

@@ -20,7 +20,7 @@ def seed_position(seed: int, position: int) -> np.random.Generator:
 
 @contextmanager
 def like_a_worker() -> Iterator[None]:
-    """One thread, since the count changes rounding, and the global generators put back after."""
+    """Use one thread, since the count changes rounding, and restore the global generators."""
     threads = torch.get_num_threads()
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     if threads > 1:

@@ -1,4 +1,4 @@
-"""Keeping account of unreadable samples: each is named once, and too many stop the run."""
+"""Counting unreadable samples: each is named once, and too many stop the run."""
 
 import csv
 from collections import defaultdict
@@ -11,11 +11,11 @@ from leanloop.errors import UserError
 from leanloop.files import csv_cell
 
 NAMED_IN_LOG = 50
-FAIR_SAMPLE = 1000
+ENOUGH_TO_JUDGE = 1000
 
 
 def refuse_many(data: DataConfig, broken: int, of: int, what: str) -> None:
-    if broken >= 3 and broken > data.max_skipped * of:  # of a handful, a share means little
+    if broken >= 3 and broken > data.max_skipped * of:  # one or two files prove nothing
         raise UserError(
             f"{broken:,} of {of:,} {what} are unreadable. Fix the files that leanloop check "
             "lists, or raise data.max_skipped."
@@ -42,14 +42,14 @@ class SkipLog:
             self._record(plain(problem.name), split, plain(problem.reason))
         if batch.skipped:
             refuse_many(self._data, len(self._names[split]), split_size, f"{split} samples")
-        if split == "train":  # being shuffled, it shows its share long before an epoch is over
+        if split == "train":  # it is shuffled, so its first samples are typical of the rest
             self._drawn += batch.size + len(batch.skipped)
             self._drawn_broken += len(batch.skipped)
-            if self._drawn >= FAIR_SAMPLE and len(self._names[split]) >= 3:
+            if self._drawn >= ENOUGH_TO_JUDGE and len(self._names[split]) >= 3:
                 refuse_many(self._data, self._drawn_broken, self._drawn, "samples drawn so far")
 
     def _record(self, name: str, split: str, reason: str) -> None:
-        self._catch_up()
+        self._read_new_rows()
         if csv_cell(name) in self._names[split]:
             return
         self._names[split].add(csv_cell(name))
@@ -63,8 +63,8 @@ class SkipLog:
                 header = [("path", "split", "reason")] if file.tell() == 0 else []
                 csv.writer(file).writerows([*header, map(csv_cell, (name, split, reason))])
 
-    def _catch_up(self) -> None:
-        """Take in what other ranks, and this run before it was resumed, have listed."""
+    def _read_new_rows(self) -> None:
+        """Read the files that other ranks, or this run before it resumed, have listed."""
         if self._path and self._path.exists():
             with self._path.open("rb") as file:
                 file.seek(self._bytes_read)

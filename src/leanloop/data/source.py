@@ -25,7 +25,7 @@ class Source(Protocol):
     def __len__(self) -> int: ...
 
     def load(self, index: int, rng: np.random.Generator) -> Any:
-        """Any nest of tensors. Raise `Unreadable` to leave the sample out."""
+        """Tensors, in any tuples, lists or dicts. Raise `Unreadable` to leave the sample out."""
 
 
 @runtime_checkable
@@ -36,16 +36,12 @@ class SupportsLabels(Protocol):
 
 @runtime_checkable
 class SupportsIsRandom(Protocol):
-    @property
-    def is_random(self) -> bool:
-        """False if `load` draws nothing, which saves seeding each sample."""
+    is_random: bool  # false if `load` draws nothing, which saves seeding each sample
 
 
 @runtime_checkable
 class SupportsIsReady(Protocol):
-    @property
-    def is_ready(self) -> bool:
-        """True while `load` is a mere copy, which is then done without the workers."""
+    is_ready: bool  # true while `load` only copies, which is then done without the workers
 
 
 @dataclass
@@ -60,7 +56,7 @@ class Data:
 
 @dataclass(frozen=True)
 class Machine:
-    """The ranks that share this machine. Alone, a process is its own machine."""
+    """The ranks that share this machine. Without torchrun there is only one."""
 
     ranks: int = 1
 
@@ -70,7 +66,7 @@ class Machine:
 
 
 class Unreadable(ValueError):
-    """A sample that can never be loaded, as opposed to a passing failure."""
+    """A sample that can never be loaded, as opposed to a temporary failure."""
 
     def __init__(self, name: str, reason: str) -> None:
         super().__init__(name, reason)
@@ -81,7 +77,7 @@ class Unreadable(ValueError):
 
 
 class DataWarning(UserWarning):
-    """A sample was loaded, but perhaps not as meant. Training logs each `note` once."""
+    """A sample was loaded, but perhaps not as intended. Training logs each `note` once."""
 
     def __init__(self, name: str, note: str) -> None:
         super().__init__(name, note)

@@ -20,12 +20,12 @@ from leanloop.images.decode import Picture, Pixels, with_retries
 from leanloop.images.transforms import resize
 from leanloop.memory.buffers import reserve_disk
 
-_HEADER = struct.Struct("<5I")  # checksum; stored height and width; the original's
+_HEADER = struct.Struct("<5I")  # the checksum, the stored size and the original size
 
 
 @dataclass
 class Reduced:
-    """Stands in for a `Picture` of the original size."""
+    """Cached pixels that can be used like the `Picture` that they came from."""
 
     stored: Pixels
     size: tuple[int, int]
@@ -52,7 +52,7 @@ class PixelCache:
             self._slots = MappedBytes(file)
         else:
             self._slots = _shared_zeros(size)
-            if preallocate != "none":  # which leaves even the mapping to whoever first needs it
+            if preallocate != "none":  # under "none", each process maps it on first use
                 pages = np.frombuffer(self._slots.view, np.uint8)
                 if preallocate == "zeros":
                     pages.fill(0)

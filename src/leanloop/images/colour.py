@@ -27,7 +27,7 @@ def to_rgb(
         values = np.asarray(image).astype(np.uint16) << 8 | _low_bytes(image, content, layout)
         flat = _to_8_bits(values, image.info, value_range, note)
     elif layout in ("L;2", "L;4") and "transparency" in image.info:
-        # Pillow widens these pixels to 8 bits, but not the value that marks the clear ones.
+        # Pillow widens these pixels to 8 bits, but not the value that marks transparent ones.
         top = 2 ** int(layout[-1]) - 1
         if image.info["transparency"] <= top:
             image.info["transparency"] *= 255 // top

@@ -39,7 +39,7 @@ SIGNATURE = re.compile(
     re.DOTALL,
 )
 _END_MARKER = b"\xff\xd9"
-_LASTING_ERRORS = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENOTDIR)
+_PERMANENT_ERRORS = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENOTDIR)
 # What libjpeg says when it had to make pixels up. Its other warnings are harmless quirks.
 _LOST_PIXELS = re.compile(r"[Pp]remature end|bad Huffman|bad arithmetic|instead of RST")
 
@@ -63,7 +63,7 @@ class Picture:
         # All reading comes first, so that a failing disk is never taken for a broken image.
         self.content = read_file(path)
         self._image: Image.Image | None = None
-        with self._blaming_the_file():
+        with self._as_unreadable():
             if not self._open_as_jpeg():
                 self._image = self._decode_with_pillow()
                 self.size = self._image.height, self._image.width
@@ -71,7 +71,7 @@ class Picture:
     def decode(self, shrink: float) -> tuple[Pixels, float]:
         """The pixels, and the factor by which they are smaller than `size`: at most `shrink`."""
         factor = max(1, int(shrink))
-        with self._blaming_the_file():
+        with self._as_unreadable():
             if image := self._image:
                 return np.array(image.reduce(factor) if factor > 1 else image), factor
             factor = max(n for n in (1, 2, 4, 8) if n <= factor)  # libjpeg's fast sizes
@@ -90,7 +90,7 @@ class Picture:
         return True
 
     def _decode_jpeg(self, factor: int) -> Pixels | None:
-        """libjpeg-turbo, which unlike Pillow notices missing data. None leaves it to Pillow."""
+        """Decode with libjpeg-turbo, which notices missing data. None means: use Pillow."""
         height, width = (math.ceil(side / factor) for side in self._stored_size)
         smaller = {"min_height": height, "min_width": width} if factor > 1 else {}
         try:
@@ -98,7 +98,7 @@ class Picture:
             pixels: Pixels = simplejpeg.decode_jpeg(self.content, colours, **smaller)
         except ValueError as error:
             if "end of JPEG file" in str(error) and not self.content.endswith(_END_MARKER):
-                self.content += _END_MARKER  # some cameras leave out nothing else
+                self.content += _END_MARKER  # some cameras omit only the end marker
                 return self._decode_jpeg(factor)
             if _LOST_PIXELS.search(str(error)):
                 raise
@@ -120,7 +120,7 @@ class Picture:
             if factor > 1:
                 image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
             rgb = to_rgb(image, self.content, self._value_range, self._note)
-            with suppress(SyntaxError, TypeError, ValueError):  # damaged EXIF, good pixels
+            with suppress(SyntaxError, TypeError, ValueError):  # damaged EXIF harms no pixel
                 # Read after loading: Pillow has turned a TIFF by then, and removed the tag.
                 orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
                 rgb.getexif()[ExifTags.Base.Orientation] = orientation
@@ -131,13 +131,13 @@ class Picture:
         warnings.warn(DataWarning(self._path, note), stacklevel=2)
 
     @contextmanager
-    def _blaming_the_file(self) -> Iterator[None]:
+    def _as_unreadable(self) -> Iterator[None]:
         try:
             yield
         except (MemoryError, DataWarning, Failure):
             raise
         except UnidentifiedImageError:
-            raise Unreadable(self._path, _what_instead(self.content)) from None
+            raise Unreadable(self._path, _why_unidentified(self.content)) from None
         except _TooLarge as error:
             raise Unreadable(self._path, str(error)) from None
         except Exception as error:  # decoders raise almost anything on damaged input
@@ -160,13 +160,13 @@ def read_file(path: str, size: int = -1) -> bytes:
 
 
 def with_retries(path: str, action: Callable[[], T]) -> T:
-    """A missing or forbidden file is `Unreadable`. Any other I/O error may pass, and is retried."""
+    """A missing or forbidden file is `Unreadable`. Other I/O errors are retried."""
     pauses = iter(RETRY_SECONDS)
     while True:
         try:
             return action()
         except OSError as error:
-            if error.errno in _LASTING_ERRORS:
+            if error.errno in _PERMANENT_ERRORS:
                 reason = "a link to nothing" if os.path.islink(path) else error.strerror
                 raise Unreadable(path, str(reason)) from None
             if (pause := next(pauses, None)) is None:
@@ -222,7 +222,7 @@ def _formats() -> tuple[str, ...]:
     return tuple(name for name in (*_FORMATS, "HEIF") if name in Image.OPEN)
 
 
-def _what_instead(content: bytes) -> str:
+def _why_unidentified(content: bytes) -> str:
     if not content:
         return "an empty file"
     if re.match(_HEIC, content, re.DOTALL) and "HEIF" not in _formats():

@@ -18,7 +18,7 @@ from leanloop.errors import UserError
 from leanloop.files import cache_folder
 from leanloop.images.cache import PixelCache, Reduced, fit_area
 from leanloop.images.decode import Picture
-from leanloop.images.index import Census, list_files, take_census
+from leanloop.images.index import FileCounts, count_files, list_files
 from leanloop.images.transforms import TrainTransform, center_crop
 from leanloop.memory.buffers import describe_buffer, require_room
 from leanloop.memory.sizes import format_size
@@ -47,7 +47,7 @@ class ImageFiles:
 
     @property
     def is_ready(self) -> bool:
-        """Whether every sample lies finished in the cache, so that loading is a mere copy."""
+        """Whether the cache holds every sample in its final form, so that loading only copies."""
         return self.cache is not None and not self.is_random and self.cache.is_full
 
     def labels(self) -> Iterator[int]:
@@ -57,12 +57,12 @@ class ImageFiles:
         name, label = self.index[index]
         try:
             return self._image(index, f"{self.base}/{name}", rng), label
-        except Unreadable as problem:  # by a name that survives moving the folder
+        except Unreadable as problem:  # the relative path stays true if the folder moves
             raise Unreadable(name, problem.reason) from None
 
     @property
     def cached_area(self) -> int:
-        """Evaluation keeps its final crop. Training keeps a 4:3 picture's worth to crop from."""
+        """Evaluation caches its final crop. Training caches enough of a 4:3 picture to crop."""
         return round(self.side / self.eval_crop) ** 2 * 4 // 3 if self.augment else self.side**2
 
     def _image(self, index: int, path: str, rng: np.random.Generator) -> torch.Tensor:
@@ -85,7 +85,7 @@ def open_folder(
     data: DataConfig, augment: AugmentConfig, memory: MemoryConfig, machine: Machine
 ) -> Data:
     shared = data.storage == "mmap"
-    base, census, indexes = machine.once(lambda: _index(data)) if shared else _index(data)
+    base, counted, indexes = machine.once(lambda: _index(data)) if shared else _index(data)
     splits = {
         split: ImageFiles(
             str(base),
@@ -93,39 +93,39 @@ def open_folder(
             data.image_size,
             augment.eval_crop,
             data.value_range,
-            census.fingerprints[split],
-            distinct=min(len(index), census.counts[split].total()),
+            counted.fingerprints[split],
+            distinct=min(len(index), counted.counts[split].total()),
             augment=TrainTransform(augment, data.image_size) if split == "train" else None,
         )
         for split, index in indexes.items()
     }
     cache_bytes = 0 if data.cache == "none" else _attach_caches(data, memory, machine, splits)
-    return Data(splits, census.classes, indexes=list(indexes.values()), cache_bytes=cache_bytes)
+    return Data(splits, counted.classes, indexes=list(indexes.values()), cache_bytes=cache_bytes)
 
 
 def cache_size(sources: Sequence[ImageFiles]) -> int:
     return sum(PixelCache.bytes_for(source.distinct, source.cached_area) for source in sources)
 
 
-def _index(data: DataConfig) -> tuple[Path, Census, dict[str, Index]]:
+def _index(data: DataConfig) -> tuple[Path, FileCounts, dict[str, Index]]:
     listing = list_files(data)
-    census = take_census(listing)
+    counted = count_files(listing)
     for warning in listing.warnings:
         log.warning(warning)
-    numbers = {name: number for number, name in enumerate(census.classes)}
+    numbers = {name: number for number, name in enumerate(counted.classes)}
 
     def entries(split: str) -> Iterator[tuple[str, int]]:
         return ((f.path, numbers[f.label]) for f, _ in listing.entries() if f.split == split)
 
     indexes = {}
-    for split in census.counts:
+    for split in counted.counts:
         items = entries(split)
         if split == "train" and data.repeat_to:
-            # Each lap unpacks new objects, so a list costs what that many real files would.
-            lap = PackedList(items)
-            items = islice((item for _ in count() for item in lap), data.repeat_to)
+            # Each repeat unpacks new objects, so a list costs what that many real files would.
+            once = PackedList(items)
+            items = islice((item for _ in count() for item in once), data.repeat_to)
         indexes[split] = PackedList(items, data.storage)
-    return listing.base, census, indexes
+    return listing.base, counted, indexes
 
 
 def _attach_caches(
@@ -161,7 +161,7 @@ def _cache_folder_outside(root: Path, chosen: str | None) -> Path:
 
 
 def _cache_file(folder: Path, split: str, source: ImageFiles) -> Path:
-    """Named for the settings and the list of files. One for an earlier list is removed."""
+    """The name depends on the settings and the files. Caches of earlier file lists are removed."""
     settings = (source.base, split, source.side, source.eval_crop, source.value_range)
     family = "pixels-v1-" + hashlib.sha256(ascii(settings).encode()).hexdigest()[:16]
     names = hashlib.sha256()

@@ -41,13 +41,13 @@ class Listing:
             yield Labelled(path, label, split), size
 
     def _is_held_out(self, path: str) -> bool:
-        """By a hash of the path, so that adding files moves none between train and val."""
+        """A hash of the path decides, so adding files moves none between train and val."""
         digest = hashlib.blake2b(_portable(f"{self.split_seed}/{path}"), digest_size=8).digest()
         return int.from_bytes(digest) < self.val_fraction * 2**64
 
 
 @dataclass
-class Census:
+class FileCounts:
     counts: dict[str, Counter[str]]  # by split, then by label
     fingerprints: dict[str, str]  # of paths, labels and sizes, so a copied folder matches
     classes: list[str]
@@ -75,7 +75,7 @@ def list_files(data: DataConfig) -> Listing:
     )
 
 
-def take_census(listing: Listing) -> Census:
+def count_files(listing: Listing) -> FileCounts:
     """Count the files, and refuse a data set that cannot be trained on."""
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     hashes = {split: hashlib.sha256() for split in SPLITS}
@@ -92,20 +92,20 @@ def take_census(listing: Listing) -> Census:
         )
     if len(classes) < 2:
         raise UserError(
-            f"{listing.root} has a single class, {first_few(classes)}. Point data.root at the folder "
-            "that holds two or more class folders."
+            f"{listing.root} has a single class, {first_few(classes)}. Point data.root at the "
+            "folder that holds two or more class folders."
         )
     for split, labels in counts.items():
         check_known(labels, classes, split, "train")
 
-    spellings = Counter(map(_loosely, classes))
-    if twins := [name for name in classes if spellings[_loosely(name)] > 1]:
+    spellings = Counter(map(_loose_spelling, classes))
+    if lookalikes := [name for name in classes if spellings[_loose_spelling(name)] > 1]:
         listing.warnings.append(
-            f"These count as different classes: {first_few(twins)}. Rename any typo."
+            f"These count as different classes: {first_few(lookalikes)}. Rename any typo."
         )
     if untrained := [name for name in classes if name not in counts["train"]]:
         listing.warnings.append(
-            f"All images of {first_few(untrained)} fell to val. Add more, or change data.split_seed."
+            f"Only val has images of {first_few(untrained)}. Add more, or change data.split_seed."
         )
     if "val" not in counts:
         listing.warnings.append(
@@ -116,10 +116,10 @@ def take_census(listing: Listing) -> Census:
         listing.warnings.append(
             f"There are no val images of {first_few(unscored)}, so val does not score them. {fix}."
         )
-    return Census(counts, {split: hashes[split].hexdigest() for split in counts}, classes)
+    return FileCounts(counts, {split: hashes[split].hexdigest() for split in counts}, classes)
 
 
-def _loosely(name: str) -> str:
+def _loose_spelling(name: str) -> str:
     """The same for "Cat" and "cat.", or for "1" and "1.0"."""
     with suppress(ValueError):
         return str(float(name))

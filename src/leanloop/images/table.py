@@ -32,7 +32,7 @@ def read_table(table: Path, base: Path, warnings: list[str]) -> Iterator[Labelle
     """The images under `base` that the table labels, in sorted order."""
     files = _Files(base)
     columns = _find_columns(table, files)
-    # A number a file, not a dict of rows: a million files then cost 4 MB on top of their names.
+    # One integer for each file costs 4 MB for a million files, far less than a dict of rows.
     meanings: dict[tuple[str, str], int] = {}
     assigned = array("i", [_UNLISTED]) * len(files.paths)
     problems = _Problems()
@@ -86,7 +86,7 @@ class _Files:
         for stem in (_stem(name), _stem(name + ".jpg")):
             start = bisect_left(self.paths, stem, key=_stem)
             stop = bisect_right(self.paths, stem, start, key=_stem)
-            # Thousands of folders may each hold a 1.jpg, so try the very path before ranking them.
+            # Thousands of folders may each hold a 1.jpg, so try the exact path before ranking them.
             exact = bisect_left(self.paths, name, start, stop, key=nfc)
             if exact < stop and nfc(self.paths[exact]) == name:
                 return [exact]
@@ -131,7 +131,7 @@ def _find_columns(table: Path, files: _Files) -> _Columns:
     values = {n: {_cell(row, n) for row in rows[above:]} - {""} for n in others}
     filled = [n for n in others if values[n]]
 
-    # A column headed as the split is one, so that a value it does not know is refused.
+    # A heading such as "split" settles it, so that an unknown value there is refused.
     split = _column_named(header, _SPLIT_WORDS, others)
     if split is None and len(filled) > 1:
         unnamed = (n for n in filled if _cell(header, n) not in _LABEL_WORDS)
@@ -232,4 +232,5 @@ class _Problems:
 
     def sentences(self) -> Iterator[str]:
         for kind, count in self._counts.items():
-            yield f"{count:,} {kind}: {first_few(self._examples[kind])}{', ...' if count > 5 else '.'}"
+            ending = ", ..." if count > 5 else "."
+            yield f"{count:,} {kind}: {first_few(self._examples[kind])}{ending}"

@@ -49,7 +49,7 @@ class Sample:
     parts: dict[str, int]
 
     def merged(self, later: "Sample") -> "Sample":
-        """Keeps each part's floor, which is what growth is judged by."""
+        """Keeps each part's minimum, since growth is judged by the minimum."""
         floors = {name: min(size, later.parts[name]) for name, size in self.parts.items()}
         return Sample(self.seconds, floors)
 

@@ -30,7 +30,7 @@ class Usage:
 
 @dataclass(frozen=True)
 class QuickReading:
-    """What /proc/PID/status says, some hundred times cheaper than a true reading."""
+    """What /proc/PID/status says, about a hundred times cheaper than a true reading."""
 
     anonymous: int
     shared: int
@@ -106,7 +106,7 @@ def open_files() -> int:
 
 
 def current_gpu() -> int | None:
-    """Each thread has its own, so only the thread that trains can tell."""
+    """Each thread has its own current GPU, so call this from the thread that trains."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     return int(cuda.current_device()) if cuda and cuda.is_initialized() else None
 

@@ -105,7 +105,7 @@ class MemoryMonitor:
         return row
 
     def timed(self, batches: Iterable[T]) -> Iterator[T]:
-        """Yield from a loader and time the waits, to find a model that it starves."""
+        """Yield from a loader and time the waits, to tell whether it is too slow for the model."""
         asked = time.monotonic()
         for batch in batches:
             # The first batch of all includes starting the workers.
@@ -117,7 +117,7 @@ class MemoryMonitor:
             self._looped_seconds += waited + asked - arrived
 
     def held_now(self) -> int:
-        """A cheap estimate, fit for every step."""
+        """A cheap estimate, fast enough for every step."""
         with self._lock:
             self._estimate()
             return self.held_bytes
@@ -140,7 +140,7 @@ class MemoryMonitor:
         while not self._closing.wait(TICK_SECONDS):
             with self._lock:
                 now = time.monotonic()
-                if now > self._next_reading + 1:  # marks have had their chance to take it
+                if now > self._next_reading + 1:  # no mark has taken the reading that is due
                     self._sample(exact=True)
                 else:
                     self._estimate()
@@ -155,7 +155,7 @@ class MemoryMonitor:
         # A cache's pages may be counted in the workers already, when this process maps them too.
         self._reading = self._reading.updated(now, with_shared=not self.cache_bytes)
         self.held_bytes = self._reading.held
-        # A new high-water mark gives away a spike that came and went between two quick readings.
+        # A new high-water mark reveals a spike that came and went between two quick readings.
         spike = now.highest_rss - now.rss if now.highest_rss > self._highest_rss else 0
         self._highest_rss = now.highest_rss
         self._stage_peak = max(self._stage_peak, self.held_bytes + spike)
@@ -184,7 +184,7 @@ class MemoryMonitor:
         if self._history and seconds - self._history[-1].seconds < self._spacing:
             sample = self._history.pop().merged(sample)
         self._history.append(sample)
-        if len(self._history) == HISTORY_LENGTH:  # or the monitor would be the leak
+        if len(self._history) == HISTORY_LENGTH:  # halve it, or the monitor itself would leak
             self._history = list(map(Sample.merged, self._history[::2], self._history[1::2]))
             self._spacing = (seconds - self._history[0].seconds) / len(self._history)
 

@@ -35,7 +35,7 @@ def held_parts(row: Row) -> dict[str, int]:
 
 
 def added_parts(row: Row) -> dict[str, int]:
-    """The same sum for people: pages shared by fork count as main's, so `workers` is their cost."""
+    """For display: pages shared by fork count as main's, so `workers` is what the workers add."""
     unshared = row["held_bytes"] - row["shared_bytes"]
     main = min(row["main"]["anonymous_bytes"], unshared)
     return {"main": main, "workers": unshared - main, "shared": row["shared_bytes"]}

@@ -33,7 +33,7 @@ def load_weights(model: nn.Module, path: Path, head: str, classes: list[str] | N
     wrong = [key for key in body if not fits(key)] + [key for key in state if key not in own]
     if wrong:
         raise UserError(
-            f"{path} is for another model: see {first_few(wrong, 2)}. Change model or model.weights."
+            f"{path} is for another model ({first_few(wrong, 2)}). Change model or model.weights."
         )
     same_classes = classes is None or saved.get("classes", classes) == classes
     new_head = not (same_classes and all(map(fits, head_keys)))

@@ -1,4 +1,4 @@
-"""A run's checkpoints: written whole or not at all, and checked when read."""
+"""A run's checkpoints: written completely or not at all, and checked when read."""
 
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ Checkpoint = dict[str, Any]
 
 
 def state_in(checkpoint: Checkpoint, name: str) -> Any:
-    """The model lies at the top level, where those who only want the weights look for it."""
+    """The model is at the top level, for programs that only want the weights."""
     return (checkpoint if name == "model" else checkpoint["training"]).get(name)
 
 
@@ -40,7 +40,7 @@ class Checkpoints:
         self._last_is_damaged = False
 
     def latest(self) -> Checkpoint | None:
-        """The newest that is whole. None if the run has not saved yet."""
+        """The newest undamaged one. None if the run has not saved yet."""
         problems = []
         for path in filter(Path.exists, (self.last, self.previous, self.best)):
             try:
@@ -55,7 +55,7 @@ class Checkpoints:
                 )
             return checkpoint
         if problems:
-            raise UserError(f"{problems[0]} No earlier one is whole. Start again in a new run_dir.")
+            raise UserError(f"{problems[0]} No earlier one is usable. Start a new run_dir.")
         return None
 
     def save(self, checkpoint: Checkpoint, is_best: bool) -> None:
@@ -78,7 +78,7 @@ class Checkpoints:
                     )
         except (OSError, RuntimeError) as error:
             cause = error if isinstance(error, OSError) else error.__context__
-            if not isinstance(cause, OSError):  # torch's zip writer raises over the real error
+            if not isinstance(cause, OSError):  # torch's zip writer hides the real error
                 raise
             raise Failure(
                 f"Cannot write {path}: {cause.strerror}. Free some space, then resume."

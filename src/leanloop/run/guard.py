@@ -57,7 +57,7 @@ class Guard:
         self._monitor.on_tick = lambda: None
 
     def check(self) -> None:
-        """Between steps, on every rank. All of them raise, or none."""
+        """Every rank calls this between steps, and either all of them raise or none does."""
         held, self._recent_peak = max(self._recent_peak, self._monitor.held_now()), 0
         total, available = memory_room() if self._limit == "auto" else (0, 0)
         mine = (self.signalled, held, available < safety_margin(total))
@@ -90,7 +90,7 @@ class Guard:
         return self._out_of_memory(f"A {where} allocation failed") if failed else None
 
     def _watch(self) -> None:
-        """On the monitor's thread, since a single step can take all that is left."""
+        """Runs on the monitor's thread, since a single step can use up all the memory."""
         self._recent_peak = max(self._recent_peak, self._monitor.held_bytes)
         if self._limit == "auto":
             total, available = memory_room()

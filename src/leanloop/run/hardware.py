@@ -67,7 +67,7 @@ def set_up_hardware(cfg: TrainerConfig, ranks_on_machine: int = 1) -> Hardware:
 
 
 def has_bf16(device: torch.device) -> bool:
-    """In hardware. Emulated bf16 works, but is slower than fp32."""
+    """Whether the hardware has bf16. Emulating it works, but is slower than fp32."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     flags = set((_cpu_info("flags") or _cpu_info("Features")).split())

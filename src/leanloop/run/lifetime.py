@@ -1,4 +1,4 @@
-"""Opening a session, and accounting for however it ends."""
+"""Opening a session, and recording how it ends."""
 
 import errno
 from collections.abc import Callable, Iterator, Sequence
@@ -70,7 +70,7 @@ def _finish(run: Session) -> None:
 
 
 def _stop_early(run: Session, reason: BaseException) -> None:
-    """Save if the state is whole, record why the run ended, and say how to go on."""
+    """Save if the state is consistent, record why the run ended, and say how to resume."""
     phase, diverged = run.phase, isinstance(reason, Diverged)
     refused = isinstance(reason, UserError) and phase in (Phase.CHECKING, Phase.SETTING_UP)
     if phase is Phase.CHECKING and (refused or run.records.status() == "finished"):

@@ -1,4 +1,4 @@
-"""Where a run stands, and what it may do there."""
+"""How far a run has come, and which phase it is in."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -7,7 +7,7 @@ from enum import Enum, auto
 class Phase(Enum):
     CHECKING = auto()  # nothing is written yet, so a refused resume leaves the run as it was
     SETTING_UP = auto()  # up to here, a signal stops the run at once
-    BETWEEN_STEPS = auto()  # the only phase whose state is whole and may be saved
+    BETWEEN_STEPS = auto()  # the only phase whose state is consistent and may be saved
     IN_STEP = auto()
     SAVING = auto()
     ENDING = auto()

@@ -1,4 +1,4 @@
-"""Whether a run may go on from a checkpoint, and the command that does so."""
+"""Whether a run may resume from a checkpoint, and the command that does so."""
 
 import os
 import shlex
@@ -14,8 +14,6 @@ from leanloop.console import first_few, log
 from leanloop.data.source import Data
 from leanloop.errors import UserError
 from leanloop.run.checkpoints import Checkpoint
-
-_FIX = "Put that back, or start a new run_dir (model.weights=RUN starts from these weights)."
 
 
 def fixed_settings(cfg: Config) -> dict[str, Any]:
@@ -39,21 +37,26 @@ def check_settings(saved: Checkpoint, cfg: Config, ranks: int) -> None:
         product = "loader.batch_size x trainer.accumulate_steps x ranks"
         changed.append(f"the global batch ({product}) was {was} and is now {now}")
     if changed:
-        raise UserError(f"This run cannot go on: {'; '.join(changed)}. {_FIX}")
+        raise _refusal("; ".join(changed))
 
 
 def check_data(saved: Checkpoint, data: Data) -> None:
     if saved["classes"] != data.classes:
         differing = sorted(set(saved["classes"]) ^ set(data.classes)) or ["their order"]
-        raise UserError(
-            f"This run cannot go on: the classes changed ({first_few(differing)}). {_FIX}"
-        )
+        raise _refusal(f"the classes changed ({first_few(differing)})")
     before, now = saved["training"]["fingerprints"], fingerprints(data)
     if changed := [name for name in before | now if before.get(name) != now.get(name)]:
-        raise UserError(
-            f"This run cannot go on: the {first_few(changed)} data changed. Files under data.root were "
-            f"added, removed, renamed or rewritten. {_FIX}"
+        raise _refusal(
+            f"the {first_few(changed)} data changed. Files under data.root were added, removed, "
+            "renamed or rewritten"
         )
+
+
+def _refusal(reason: str) -> UserError:
+    return UserError(
+        f"This run cannot resume: {reason}. Undo that, or start a new run_dir (model.weights=RUN "
+        "starts from these weights)."
+    )
 
 
 def announce(saved: Checkpoint, total_steps: int) -> None:

@@ -71,7 +71,7 @@ class Session:
     # Setting up
 
     def open(self) -> None:
-        """Choose the hardware, and find the checkpoint to go on from."""
+        """Choose the hardware, and find the checkpoint to resume from."""
         with self.stage("start"):
             self.hardware = set_up_hardware(self.cfg.trainer, self.world.machine.ranks)
         self.device, self.scaler = self.hardware.device, GradScaler(self.hardware)
@@ -149,7 +149,7 @@ class Session:
         self.meter.restart()
         with progress_bar("Training", total=self.total_steps, initial=self.step) as bar:
             for step in steps:
-                # A worker that dies before the first batch arrives leaves a state that can be saved.
+                # The step begins once its first batch is here, so a stop before that can save.
                 with self.stage("first_batch"):
                     step_batches = chain([next(batches)], islice(batches, per_step - 1))
                 # Dropout and mixup depend on the step and the rank, so no random state is saved.

@@ -48,7 +48,7 @@ class World:
         return values
 
     def gather_numbers(self, numbers: Sequence[float]) -> list[list[float]]:
-        """Cheap enough for every step, and on the CPU, so that no device has to catch up."""
+        """Cheap enough for every step, and on the CPU, so that the host never waits for a GPU."""
         if self.size == 1:
             return [list(numbers)]
         rows = torch.zeros(self.size, len(numbers), dtype=torch.float64)

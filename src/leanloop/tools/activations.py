@@ -46,7 +46,7 @@ def activation_bytes(trainer: Trainer, model: nn.Module) -> int:
     """For each sample: the peak of a training step or of an evaluation, whichever is higher."""
     try:
         return _trace(trainer, model, torch.device("meta"), TRACED_BATCH)
-    except (RuntimeError, NotImplementedError):  # it looks at values, so give it a few real ones
+    except (RuntimeError, NotImplementedError):  # the code reads values, so it needs real ones
         small, large = (_trace(trainer, model, torch.device("cpu"), size) for size in (2, 6))
         return (6 * large - 2 * small) // 4
 

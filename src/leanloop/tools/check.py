@@ -25,7 +25,7 @@ from leanloop.data.workers import wanted_workers
 from leanloop.errors import Failure, UserError
 from leanloop.files import write_csv, write_json
 from leanloop.images.decode import Picture
-from leanloop.images.index import Census, Listing, list_files, take_census
+from leanloop.images.index import FileCounts, Listing, count_files, list_files
 from leanloop.images.layout import Labelled
 from leanloop.images.transforms import TrainTransform
 from leanloop.overrides import load_config
@@ -70,29 +70,29 @@ def main(overrides: list[str]) -> None:
 def _check(cfg: Config, out: Path, report: dict[str, Any]) -> None:
     listing = list_files(cfg.data)
     report["warnings"] = found = listing.warnings
-    census = take_census(listing)
+    counted = count_files(listing)
     verdicts = PackedList(_inspect_all(cfg, listing))
     prefix = "".join(f"{part}/" for part in listing.base.relative_to(listing.root).parts)
     files = PackedList(file._replace(path=prefix + file.path) for file, _ in listing.entries())
-    twins, report["duplicates"] = _duplicates(files, verdicts, found)
+    copies, report["duplicates"] = _duplicates(files, verdicts, found)
 
     def rows() -> Iterator[tuple[str, ...]]:
         for n, (file, verdict) in enumerate(zip(files, verdicts, strict=True)):
-            notes = "; ".join(filter(None, (verdict.note, twins.get(n))))
+            notes = "; ".join(filter(None, (verdict.note, copies.get(n))))
             yield *file, "ok" if verdict.ok else "skipped", notes
 
     write_csv(out / "samples.csv", ("path", "label", "split", "status", "note"), rows())
-    counts, broken = _count(files, verdicts, census, found)
-    report |= {"classes": census.classes, "counts": counts, "skipped": broken}
-    lines = [[plain(name), *(counts[split][name] for split in counts)] for name in census.classes]
+    counts, broken = _count(files, verdicts, counted, found)
+    report |= {"classes": counted.classes, "counts": counts, "skipped": broken}
+    lines = [[plain(name), *(counts[split][name] for split in counts)] for name in counted.classes]
     log.info(tabulate(lines, ["class", *counts], intfmt=",", disable_numparse=[0]))
 
-    for split, listed in census.counts.items():
+    for split, listed in counted.counts.items():
         unreadable = listed.total() - counts[split].total()
         refuse_many(cfg.data, unreadable, listed.total(), f"{split} images")
     if broken and cfg.data.on_error == "fail":
         raise UserError(f"{broken} images are unreadable. Fix them, or use data.on_error=skip.")
-    if sum(any(counts[split][name] for split in counts) for name in census.classes) < 2:
+    if sum(any(counts[split][name] for split in counts) for name in counted.classes) < 2:
         raise UserError("Fewer than two classes have a readable image. Fix the broken files.")
     found += _imbalance(counts["train"])
     report["sizes"] = _sizes(verdicts)
@@ -139,7 +139,7 @@ def _inspect_all(cfg: Config, listing: Listing) -> Iterator[Verdict]:
 def _duplicates(
     files: PackedList[Labelled], verdicts: PackedList[Verdict], found: list[str]
 ) -> tuple[dict[int, str], list[list[str]]]:
-    """A note for each file that has a twin, and the groups that span classes or splits."""
+    """A note for each file that has a copy, and the groups that span classes or splits."""
     digests = np.fromiter((verdict.digest for verdict in verdicts), np.uint64)
     values, counts = np.unique(digests, return_counts=True)
     groups = defaultdict(list)
@@ -162,10 +162,13 @@ def _duplicates(
 
 
 def _count(
-    files: PackedList[Labelled], verdicts: PackedList[Verdict], census: Census, found: list[str]
+    files: PackedList[Labelled],
+    verdicts: PackedList[Verdict],
+    counted: FileCounts,
+    found: list[str],
 ) -> tuple[dict[str, Counter[str]], int]:
     """Readable images by split and class, and how many are broken. Adds a warning for each note."""
-    counts: dict[str, Counter[str]] = {split: Counter() for split in census.counts}
+    counts: dict[str, Counter[str]] = {split: Counter() for split in counted.counts}
     noted: Counter[bool] = Counter()
     for file, verdict in zip(files, verdicts, strict=True):
         counts[file.split][file.label] += verdict.ok

@@ -25,9 +25,9 @@ def main(overrides: list[str]) -> None:
         raise UserError("ONNX needs the onnx extra: pip install onnx onnxscript")
     out = choose_run_dir(trained.cfg.run_dir, "export")
 
-    (out / "model.onnx").unlink(missing_ok=True)  # an earlier export's would not match the rest
+    (out / "model.onnx").unlink(missing_ok=True)  # an earlier export's file would not match
     weights = {name: tensor.contiguous() for name, tensor in trained.model.state_dict().items()}
-    with replacing(out / "model.safetensors") as file:  # save_file lets only its owner read it
+    with replacing(out / "model.safetensors") as file:  # save_file() would make it private
         file.write(save(weights, metadata={"format": "pt"}))
     write_json(out / "model.json", _description(trained))
     log.info(f"Wrote model.safetensors and model.json in {out}")
@@ -41,7 +41,7 @@ def main(overrides: list[str]) -> None:
 def _description(trained: Trained) -> dict[str, Any]:
     architecture, steps = dict(trained.saved["architecture"]), dict(trained.saved["preprocessing"])
     if architecture["builder"] == "densenet":
-        keys = ("growth_rate", "block_config", "num_init_features")  # torchvision's DenseNet's
+        keys = ("growth_rate", "block_config", "num_init_features")  # as torchvision names them
         values = ARCHITECTURES[architecture["name"]]
         architecture["arguments"] = dict(zip(keys, values, strict=True))
     elif architecture["builder"] != "timm":
@@ -65,7 +65,7 @@ def _description(trained: Trained) -> dict[str, Any]:
 
 def _write_onnx(trained: Trained, path: Path) -> None:
     side = trained.cfg.data.image_size
-    with contextlib.redirect_stdout(io.StringIO()):  # the exporter narrates its every step
+    with contextlib.redirect_stdout(io.StringIO()):  # the exporter prints every step
         torch.onnx.export(
             trained.model.to(memory_format=torch.contiguous_format),
             (torch.zeros(2, 3, side, side),),  # a batch of 1 would be taken for a constant

@@ -35,7 +35,7 @@ class Footprint:
     index_copy: int  # in each worker
     cache: int
     worker: int
-    sample: int  # as it travels
+    sample: int  # as the workers send it
     activations: Callable[[Activations], int]  # for each sample, given model.activations
 
     def workers(self, cfg: Config) -> WorkerSettings:
@@ -48,7 +48,7 @@ class Footprint:
             "index": 0 if cfg.data.storage == "mmap" else self.index + workers * self.index_copy,
             "cache": self.cache if cfg.data.cache == "ram" else 0,
             "workers": workers * self.worker,
-            # Each worker's loose samples, and the trainer's last two batches.
+            # Each worker's samples before collating, and the trainer's last two batches.
             "batches_in_flight": (workers + 2) * batch,
         }
         if self.device.type == "cuda":  # the prefetched ones are pinned as well

@@ -7,7 +7,7 @@ from leanloop.config import Config
 from leanloop.data.packed import PackedList
 from leanloop.data.source import Source
 from leanloop.errors import UserError
-from leanloop.images.index import Listing, list_files, take_census
+from leanloop.images.index import Listing, count_files, list_files
 from leanloop.images.layout import check_known
 from leanloop.recipe.data import build_data
 from leanloop.tools.trained import Trained
@@ -46,7 +46,7 @@ def _unseen_split(trained: Trained, listing: Listing) -> str:
     if "val" in listing.given_splits or trained.cfg.data.root == trained.saved["data"]["root"]:
         return "val"
     with suppress(UserError):  # a folder need not be trainable to be scored
-        fingerprint = take_census(listing).fingerprints["train"]
+        fingerprint = count_files(listing).fingerprints["train"]
         if trained.saved["training"]["fingerprints"]["train"].endswith(fingerprint):
             return "val"  # a copy of the training folder
     return "all"

@@ -28,7 +28,7 @@ def figure(width: float, height: float) -> Figure:
 def png(drawing: Figure) -> bytes:
     buffer = io.BytesIO()
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # the tables beside it spell such names out
+        warnings.filterwarnings("ignore", "Glyph")  # the report's tables show such names
         drawing.savefig(buffer, format="png", metadata={"Software": None})
     return buffer.getvalue()
 

@@ -14,7 +14,7 @@ from leanloop.files import write_json
 from leanloop.memory.machine import free_shared_memory, memory_room
 from leanloop.memory.measure import read_tree
 from leanloop.memory.sizes import MIB, format_size, parse_size
-from leanloop.overrides import load_config
+from leanloop.overrides import announce_demo_settings, load_config
 from leanloop.run.guard import NEAR, safety_margin
 from leanloop.run.run_dir import choose_run_dir
 from leanloop.tools.footprint import Footprint, measure_footprint
@@ -25,6 +25,7 @@ Fits = Callable[[Config], bool]
 
 def main(overrides: list[str]) -> None:
     cfg = load_config(*overrides)
+    announce_demo_settings(cfg, overrides)
     plan = make_plan(cfg)
     path = choose_run_dir(cfg.run_dir, "plan") / "plan.json"
     write_json(path, plan)

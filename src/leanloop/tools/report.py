@@ -79,7 +79,7 @@ def _findings(memory: Sequence[Row], metrics: Sequence[Row]) -> list[Finding]:
     history = [Sample(row["time"], parts_of(row)) for row in memory if row["stage"] == "train"]
     last = memory[-1]
     room = dict.fromkeys(PARTS, last["limit_bytes"] - last["held_bytes"])
-    room["open_files"] = 1024 - last["open_files"]  # the usual limit; the run's is not on record
+    room["open_files"] = 1024 - last["open_files"]  # the usual limit, since the run's is not logged
     speeds = [row for row in metrics if row["split"] == "train"][1:]
     elapsed = history[-1].seconds - history[0].seconds if history else 0
     waited = elapsed * sum(row["data_wait"] for row in speeds) / max(1, len(speeds))

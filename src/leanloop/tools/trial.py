@@ -79,7 +79,7 @@ def _loader_alone(cfg: Config, steps: int) -> dict[str, Any]:
         data = build_data(cfg)
         plan = plan_steps(cfg, data)
         with closing(build_loader(cfg, data)) as loader:
-            # Every worker has started and delivered before the clock does.
+            # Every worker has delivered a batch before the timing starts.
             warm = max(WARM_UP_STEPS, loader.workers.count)
             batches = loader.batches("train", plan.batches(range(warm)))
             digests = [_digest(tree_leaves(batch.data)) for batch in batches]
