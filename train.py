@@ -1,7 +1,7 @@
 """python train.py data.root=photos loader.num_workers=4
 
-Settings are in configs/config.yaml. The run is set up in src/leanloop/training/run.py, and the
-loop is in src/leanloop/training/loop.py.
+Settings are in configs/config.yaml. The set-up, the loop and the training step are all in
+src/leanloop/recipe/loop.py.
 """
 
 import sys

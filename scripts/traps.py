@@ -23,7 +23,6 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 import leanloop
-from leanloop.data.batch import Batch
 
 
 def gained(action: Callable[[], Any]) -> str:
@@ -119,7 +118,7 @@ def pinning(wrong: bool) -> str:
     last = torch.cuda.device_count() - 1
     if not wrong:
         torch.cuda.set_device(last)
-    Batch(torch.zeros(33 * MIB, dtype=torch.uint8)).pin_memory()
+    torch.zeros(33 * MIB, dtype=torch.uint8).pin_memory()
     contexts = [n for n in range(last + 1) if torch._C._cuda_hasPrimaryContext(n)]
     cached = torch.cuda.host_memory_stats()["allocated_bytes.peak"] / MIB
     return f"training on GPU {last}, contexts on {contexts}; 33 MiB pinned took {cached:.0f}"

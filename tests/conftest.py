@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 # Before torch is imported. Two processes whose threads spin for the same cores crawl.
@@ -11,7 +12,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 
 import pytest
 from hypothesis import settings
-from running import make_photos, train
+from running import ROOT, make_photos, train
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -37,3 +38,10 @@ def photos(tmp_path_factory):
 def reference(photos, tmp_path_factory):
     """An unbroken run. Copy it before changing it."""
     return train(photos, tmp_path_factory.mktemp("reference"), "trainer.report=true")
+
+
+@pytest.fixture
+def fork(tmp_path):
+    """A copy of the project."""
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "outputs", "build", "local")
+    return shutil.copytree(ROOT, tmp_path / "fork", ignore=ignored)

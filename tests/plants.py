@@ -27,7 +27,7 @@ class KeepsGraphs(Classification):
     history = ()
 
     def loss(self, model, batch):
-        if not os.environ.get("MENDED"):
+        if not os.environ.get("FIXED"):
             self.history += (super().loss(model, batch),)
         return super().loss(model, batch)
 

@@ -1,8 +1,9 @@
 import json
 
 import pytest
+import toy
 import yaml
-from running import ROOT, python, settings
+from running import ROOT, command, python, settings
 
 
 def test_help_and_cfg_need_no_torch():
@@ -21,6 +22,17 @@ def test_a_typo_exits_2_before_any_work(tmp_path):
     output = python("-m", "leanloop", "train", "loader.workers=2", status=2)
     assert output.count("\n") == 1
     assert not list(tmp_path.iterdir())
+
+
+def test_a_fork_is_told_which_of_the_demos_settings_it_gets():
+    output = command("train", "demo", *toy.SETTINGS).output
+    (said,) = [line for line in output.splitlines() if "demo's settings" in line]
+    assert said.startswith("Warning")
+    assert "apply: data.image_size=32 model.pretrained=false. " in said
+
+    real = command("train", "real", *toy.SETTINGS, "demo.enabled=false")
+    assert "demo's settings" not in real.output
+    assert yaml.safe_load((real.folder / "config.yaml").read_text())["data"]["image_size"] == 224
 
 
 @pytest.mark.slow

@@ -26,12 +26,6 @@ MAY_IMPORT = {
 }
 
 
-@pytest.fixture
-def fork(tmp_path):
-    ignored = shutil.ignore_patterns(".*", "__pycache__", "outputs", "build", "local")
-    return shutil.copytree(ROOT, tmp_path / "fork", ignore=ignored)
-
-
 @pytest.mark.parametrize("layer", MAY_IMPORT)
 def test_imports_point_down(layer):
     imported = {

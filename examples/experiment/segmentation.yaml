@@ -1,5 +1,8 @@
 # @package _global_
+demo:
+  enabled: false
 data:
+  image_size: 32
   source: examples.segmentation.open_boxes
   options: { samples: 256 }
 model:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from running import put_files, put_image
 
 from leanloop import load_config
-from leanloop.images.index import list_files, take_census
+from leanloop.images.index import count_files, list_files
 
 DATA = load_config("data.val_fraction=0").data
 
@@ -17,7 +17,7 @@ DATA = load_config("data.val_fraction=0").data
 def read(root, **changes):
     """({path: (label, split)}, the warnings)"""
     listing = list_files(DATA.model_copy(update={"root": str(root), **changes}))
-    take_census(listing)
+    count_files(listing)
     return {f.path: (f.label, f.split) for f, _ in listing.entries()}, " ".join(listing.warnings)
 
 
@@ -138,7 +138,7 @@ def test_odd_names_links_and_leftovers(tmp_path):
 
 def test_the_split_and_fingerprint_survive_a_move_but_only_the_split_an_addition(tmp_path):
     def fingerprints(root):
-        return take_census(list_files(DATA.model_copy(update={"root": str(root)}))).fingerprints
+        return count_files(list_files(DATA.model_copy(update={"root": str(root)}))).fingerprints
 
     first = put_files(tmp_path / "a", *(f"{name}/{n}.jpg" for name in "xy" for n in range(50)))
     second = shutil.copytree(first, tmp_path / "b")

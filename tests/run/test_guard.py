@@ -50,15 +50,15 @@ def test_freed_memory_is_not_taken_for_a_leak():
 
 
 def test_the_guard_stops_a_leak_and_its_advice_resumes(monkeypatch):
-    monkeypatch.setenv("MENDED", "1")
+    monkeypatch.setenv("FIXED", "1")
     limit = f"memory.limit={int(fresh('healthy', *LEAKY).summary['peak_bytes'] * 1.1)}"
-    monkeypatch.delenv("MENDED")
+    monkeypatch.delenv("FIXED")
     leaky = fresh("run", *LEAKY, limit, status=3)
     assert leaky.summary["status"] == "out_of_memory"
     stopped_at = leaky.summary["steps"]
     assert "main process's memory grew" in leaky.summary["message"]
 
-    monkeypatch.setenv("MENDED", "1")
+    monkeypatch.setenv("FIXED", "1")
     advice = re.findall(r"\w+\.\w+=\w+", leaky.summary["message"].partition("try ")[2])
     output = python("-m", "leanloop", "train", "resume=run", *advice)
     assert advice

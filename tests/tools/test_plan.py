@@ -14,15 +14,15 @@ def test_a_batch_that_cannot_fit_is_planned_and_the_advice_fits(photos):
 
 
 @pytest.mark.parametrize(
-    ("costly", "part", "mend"),
+    ("costly", "part", "fix"),
     [
         ("data.cache=ram data.image_size=512", "cache", "data.cache=disk"),
         ("data.storage=list data.repeat_to=100000000", "index", "data.storage=mmap"),
     ],
 )
-def test_it_names_the_costly_part_without_allocating_it(costly, part, mend):
+def test_it_names_the_costly_part_without_allocating_it(costly, part, fix):
     plan = command("plan", "out", *settings(None, *costly.split(), "memory.limit=1GiB")).json(
         "plan.json"
     )
     assert max(plan["parts"], key=plan["parts"].get) == part
-    assert plan["advice"] == [mend]
+    assert plan["advice"] == [fix]
