@@ -2,6 +2,7 @@
 
 import os
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -98,3 +99,35 @@ class Returns(Plain):
             "a vector": {"loss": loss, "labels": batch[1]},
             "a taken name": {"loss": loss, "step": 1},
         }[os.environ["RETURNS"]]
+
+
+class Centred(Plain, nn.Module):
+    """Has BatchNorm statistics of its own, and sees one NaN batch if asked to."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.norm, self.calls = nn.BatchNorm1d(3).double(), 0
+
+    def loss(self, model, batch):
+        self.calls += 1
+        factor = torch.nan if str(self.calls) == os.environ.get("NAN_AT") else 1
+        return super().loss(lambda x: self.norm(model(x) * factor), batch)
+
+    def totals(self, model, batch):
+        return super().totals(lambda x: self.norm(model(x)), batch)
+
+
+class GrowsLate(Plain, nn.Module):
+    def loss(self, model, batch):
+        self.register_buffer("mask", torch.tensor(-torch.inf))
+        return super().loss(model, batch)
+
+
+def open_with_numpy_names(cfg, machine):
+    cfg.model.options = {"set by": "the source"}
+    return Data({"train": Points()}, list(np.unique(["a", "b", "c"])))
+
+
+def net_that_reads_options(cfg, num_classes):
+    assert cfg.model.options == {"set by": "the source"}
+    return Net(cfg, num_classes)

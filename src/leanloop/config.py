@@ -5,6 +5,7 @@ others are free.
 """
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
@@ -189,16 +190,28 @@ class Config(Section):
     resume: str | None
     checkpoint: str | None
 
-    def replace(self, changes: Mapping[str, Any] | None = None, *, frozen: bool = True) -> Self:
-        """A copy with changes such as {"loader.batch_size": 8}."""
-        parts = {name: value.model_copy() for name, value in self if isinstance(value, Section)}
-        copy = parts[""] = self.model_copy(update=parts)
-        for key, value in (changes or {}).items():
+    def replace(self, changes: Mapping[str, Any]) -> Self:
+        """A frozen copy with changes such as {"loader.batch_size": 8}."""
+        copy = self.model_copy(deep=True)
+        for key, value in changes.items():
             section, _, name = key.rpartition(".")
-            BaseModel.__setattr__(parts[section], name, value)
-        for part in parts.values():
-            part._frozen = frozen
+            BaseModel.__setattr__(getattr(copy, section) if section else copy, name, value)
+        copy._set_frozen(True)
         return copy
+
+    @contextmanager
+    def editable(self) -> Iterator[Self]:
+        """A fork's source, builder and task may assign to the settings while they are built."""
+        was_frozen = self._frozen
+        self._set_frozen(False)
+        try:
+            yield self
+        finally:
+            self._set_frozen(was_frozen)
+
+    def _set_frozen(self, frozen: bool) -> None:
+        for part in (self, *(value for _, value in self if isinstance(value, Section))):
+            part._frozen = frozen
 
 
 def settings(section: Section, prefix: str = "") -> Iterator[tuple[str, Any, bool]]:

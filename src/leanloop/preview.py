@@ -28,7 +28,7 @@ def open_batches(cfg: Config, split: str = "train") -> Iterator[Iterator[Any]]:
     if split not in data.splits:
         raise UserError(f"There is no {split} split. Use {' or '.join(data.splits)}.")
     if split == "train":
-        plan = plan_steps(cfg, data)
+        plan = plan_steps(cfg.loader, data, cfg.trainer.accumulate_steps)
         spans = plan.batches(range(plan.steps_in(1)) if plan.by_epoch else count())
     else:
         spans = one_pass(len(data.splits[split]), cfg.loader.batch_size)

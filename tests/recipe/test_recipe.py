@@ -69,9 +69,8 @@ def test_presets_run(photos, preset):
 
 @pytest.mark.slow
 def test_compile(photos):
-    run = train(
-        photos, "run", "trainer.compile=true", "trainer.max_steps=2", "loader.sampling=infinite"
-    )
+    ends_on_one_sample = ["data.repeat_to=9", "trainer.max_steps=2"]
+    run = train(photos, "run", "trainer.compile=true", *ends_on_one_sample)
     assert run.summary["resolved"]["model.activations"] == "standard"
     assert "features.conv0.weight" in torch.load(run.folder / "checkpoints/last.pt")["model"]
 

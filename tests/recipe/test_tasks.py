@@ -75,3 +75,25 @@ def test_the_logged_rate_is_the_optimizers(photos):
     rates = [row["lr"] for row in run.rows("metrics.jsonl") if row["split"] == "train"]
     assert rates == pytest.approx([0.004, 0.001])  # only the head trains, at twice optimizer.lr
     assert rates[-1] == groups[0]["lr"]
+
+
+def test_a_tasks_statistics_survive_a_nan_and_a_lone_sample(monkeypatch):
+    centred = [*toy.SETTINGS, "task.name=toy.Centred", "loader.batch_size=7"]
+    whole = command("train", "whole", *centred)
+    command("train", "cut", *centred, "trainer.stop_after=5", status=75)
+    cut = command("train", "cut", *centred)
+    assert (cut.weights, cut.summary["val_loss"]) == (whole.weights, whole.summary["val_loss"])
+    monkeypatch.setenv("NAN_AT", "2")
+    assert command("train", "nan", *centred).summary["skipped_steps"] == 1
+
+
+def test_a_task_that_adds_state_while_it_trains_still_resumes():
+    late = [*toy.SETTINGS, "task.name=toy.GrowsLate"]
+    command("train", "run", *late, "trainer.stop_after=4", status=75)
+    assert "differ in mask" in command("train", "run", *late).output
+
+
+def test_a_source_may_assign_to_the_settings_and_name_its_classes_with_numpy():
+    own = ["data.source=toy.open_with_numpy_names", "model.builder=toy.net_that_reads_options"]
+    command("train", "run", *toy.SETTINGS, *own)
+    assert torch.load("run/checkpoints/last.pt")["classes"] == ["a", "b", "c"]

@@ -69,6 +69,14 @@ def test_a_misuse_of_restore_is_refused():
             run.restore(late=Tally())
 
 
+def test_an_optimizer_that_would_not_be_saved_is_pointed_out(caplog):
+    with session() as run:
+        trainer = Trainer(run)
+        trainer.optimizer = torch.optim.SGD([{"params": trainer.model.parameters(), "peak_lr": 0}])
+        fit(trainer)
+    assert caplog.text.count("run.restore()") == 1
+
+
 def test_nothing_is_saved_from_inside_a_step(tmp_path):
     with pytest.raises(ValueError, match="between steps"), session() as run:
         fit(Trainer(run), run.save)
@@ -92,6 +100,7 @@ def test_an_image_is_logged_in_any_usual_layout(tmp_path, shape, dtype):
     with session() as run:
         Trainer(run)
         run.log_image("../a/b", image)
+        run.log_image("none", image[:0])
     (file,) = (tmp_path / "run/logged_images").iterdir()
     pixels = np.asarray(Image.open(file))
     assert (pixels.shape, pixels[0, 0, 0], pixels[1:].max()) == ((8, 9, 3), 255, 0)

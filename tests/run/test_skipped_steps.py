@@ -45,7 +45,8 @@ def test_scattered_steps_are_skipped_counted_and_said(spoiled):
 
 
 def test_a_streak_is_counted_across_a_pause(spoiled):
-    spoiled("loss", [3, 4, 5], "trainer.stop_after=5", status=75)
+    paused = spoiled("loss", [3, 4, 5], "trainer.stop_after=5", status=75)
+    assert (paused.summary["skipped_steps"], paused.summary["findings"]) == (3, [])
     assert spoiled("loss", [1, 2], status=1).summary["skipped_steps"] == 5
 
 

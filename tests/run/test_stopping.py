@@ -109,6 +109,18 @@ def test_a_signal_during_indexing(photos):
     assert Result(Path("run"), "").summary["status"] == "interrupted"
 
 
+@pytest.mark.parametrize("started", [2, 8])
+def test_a_signal_while_the_workers_start(photos, started):
+    job = Job("train", *settings(photos, "loader.num_workers=8", "trainer.epochs=999"))
+    children = Path(f"/proc/{job.pid}/task/{job.pid}/children")
+    assert job.wait_for(lambda: len(children.read_text().split()) >= started)
+    workers = job.children()
+    job.signal(signal.SIGTERM)
+    assert job.wait(30) == 75
+    assert "Traceback" not in job.output, job.output
+    assert_gone(workers)
+
+
 def test_a_second_ctrl_c_stops_at_once(photos, monkeypatch):
     monkeypatch.setenv("STEP_SECONDS", "600")
     job = Job("train", *settings(photos, "task.name=plants.Slow", "run_dir=run"))

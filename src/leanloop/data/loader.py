@@ -1,7 +1,7 @@
 """Batches of any split of any data, from workers or from this process."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -113,6 +113,6 @@ def _choose_order(data: Data, seed: int, balanced: bool) -> Shuffled | Balanced:
     source = data.splits.get("train")
     if source is None or not balanced:
         return Shuffled(len(source or ()), seed)
-    if not isinstance(source, SupportsLabels):
+    if not hasattr(source, "labels"):  # isinstance() would miss a wrapper's __getattr__
         raise UserError("loader.balanced needs a source with a labels() method. Set it to false.")
-    return Balanced(source.labels(), seed)
+    return Balanced(cast(SupportsLabels, source).labels(), seed)

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from leanloop.config import Config
+from leanloop.config import LoaderConfig
 from leanloop.data.packed import PackedList
 from leanloop.data.sampler import Shuffled
 from leanloop.data.source import Data
@@ -62,9 +62,11 @@ class StepPlan:
                 yield positions[n * self.batch_size : (n + 1) * self.batch_size]
 
 
-def plan_steps(cfg: Config, data: Data, rank: int = 0, world_size: int = 1) -> StepPlan:
-    sizes = len(data.splits["train"]), cfg.loader.batch_size, cfg.trainer.accumulate_steps
-    return StepPlan(*sizes, cfg.loader.sampling == "epoch", rank, world_size)
+def plan_steps(
+    cfg: LoaderConfig, data: Data, accumulate_steps: int, rank: int = 0, world_size: int = 1
+) -> StepPlan:
+    size, by_epoch = len(data.splits["train"]), cfg.sampling == "epoch"
+    return StepPlan(size, cfg.batch_size, accumulate_steps, by_epoch, rank, world_size)
 
 
 def one_pass(size: int, batch_size: int, rank: int = 0, world_size: int = 1) -> Iterator[range]:

@@ -62,13 +62,17 @@ class WorkerPool:
             worker_init_fn=_start_worker,
             generator=torch.Generator(),  # or each iter() would draw from the global generator
         )
-        with _starting_workers(workers.start_method), _ignoring_child_exits():
-            iter(self._loader)
-            self._receiver.start()
+        try:
+            with _starting_workers(workers.start_method), _ignoring_child_exits():
+                iter(self._loader)
+                self._receiver.start()
+        except BaseException:  # a signal, say; Python would wait at exit for the started workers
+            self.close()
+            raise
 
     @property
     def pids(self) -> list[int]:
-        return [process.pid for process in self._context.processes]
+        return [process.pid for process in self._context.processes if process.pid]
 
     def map(
         self, requests: Iterable[Any], on_wait: Callable[[], None] = lambda: None
@@ -85,14 +89,16 @@ class WorkerPool:
         if not self.pids:
             return
         with _ignoring_child_exits():
-            for process in self._context.processes:
+            started = [process for process in self._context.processes if process.pid]
+            for process in started:
                 process.kill()
-            for process in self._context.processes:
+            for process in started:
                 process.join()
         # The first queue carries the results. With no writer left, a blocked read of it ends.
         self._context.queues[0]._writer.close()
         self._orders.put(None)
-        self._receiver.join(timeout=10)
+        if self._receiver.is_alive():
+            self._receiver.join(timeout=10)
         self._loader = ()
 
     def _from_workers(self, requests: Iterable[Any], on_wait: Callable[[], None]) -> Iterator[Any]:

@@ -32,6 +32,7 @@ class Normalize:
         self._shift = -torch.tensor(mean) / torch.tensor(std)
         self._preallocate, self._limit = preallocate, limit
         self._spare: deque[NDArray[Any]] = deque(maxlen=4)
+        self._largest = 0
 
     def reserve(self, images: Tensor) -> int:
         """Make room for a batch like this one, and return its size in bytes."""
@@ -59,8 +60,10 @@ class Normalize:
             return torch.empty(images.shape, device=images.device)
         size, block = images.numel(), self._spare.pop() if self._spare else None
         if block is None or block.size < size:
-            fix = "Lower loader.batch_size, and raise trainer.accumulate_steps to match."
-            require_room(4 * size, self._limit, "The float batch", fix)
+            if size > self._largest:  # the check is too slow for every step
+                fix = "Lower loader.batch_size, and raise trainer.accumulate_steps to match."
+                require_room(4 * size, self._limit, "The float batch", fix)
+                self._largest = size
             block = allocate(size, torch.float32, self._preallocate).numpy()
         # The tensor's storage keeps `lent` alive for as long as any view or graph refers to it.
         lent = block[:size].reshape(images.shape)

@@ -80,7 +80,7 @@ class MemoryMonitor:
     def __exit__(self, *exception: object) -> None:
         self._closing.set()
         self._thread.join()
-        self._diagnose()
+        self.diagnose()
 
     def write_to(self, path: str | os.PathLike[str]) -> None:
         """Append to `path` from now on, starting with the rows marked so far."""
@@ -133,7 +133,7 @@ class MemoryMonitor:
     @property
     def findings(self) -> list[Finding]:
         """What looks wrong so far, as dicts of `kind` and `message`."""
-        self._diagnose()
+        self.diagnose()
         return list(self._found.values())
 
     def _watch(self) -> None:
@@ -147,7 +147,7 @@ class MemoryMonitor:
                 if now > self._next_diagnosis and self._history:
                     self._next_diagnosis = now + SETTLING_SECONDS / 3
                     if now - self._started - self._history[0].seconds > SETTLING_SECONDS:
-                        self._diagnose()
+                        self.diagnose()
             self.on_tick()
 
     def _estimate(self) -> None:
@@ -188,7 +188,7 @@ class MemoryMonitor:
             self._history = list(map(Sample.merged, self._history[::2], self._history[1::2]))
             self._spacing = (seconds - self._history[0].seconds) / len(self._history)
 
-    def _diagnose(self) -> None:
+    def diagnose(self) -> None:
         with self._lock:
             room = dict.fromkeys(findings.PARTS, self.limit_bytes - self.held_bytes)
             room["open_files"] = _open_file_limit() - open_files()

@@ -1,6 +1,7 @@
 """Keeping the two kinds of batch that BatchNorm cannot take from ending a run."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -9,12 +10,11 @@ from leanloop.errors import UserError
 
 
 class BatchNormGuard:
-    def __init__(self, model: nn.Module, batch_size: int) -> None:
-        self._model, self._batch_size = model, batch_size
-        kinds = ("running_mean", "running_var")
-        self._statistics = [b for name, b in model.named_buffers() if name.endswith(kinds)]
+    def __init__(self, parts: list[object], batch_size: int) -> None:
+        self._modules = nn.ModuleList(part for part in parts if isinstance(part, nn.Module))
+        self._batch_size, kinds = batch_size, ("running_mean", "running_var")
+        self._statistics = [b for name, b in self._modules.named_buffers() if name.endswith(kinds)]
         self._last_finite = torch.cat(self._statistics or [torch.empty(0)])
-        self._takes_one_sample: bool | None = None
 
     def undo_non_finite_statistics(self) -> None:
         """One non-finite batch would corrupt the running statistics permanently."""
@@ -23,30 +23,25 @@ class BatchNormGuard:
             self._last_finite = now.where(now.isfinite(), self._last_finite)
             torch._foreach_copy_(buffers, self._last_finite.split(list(map(len, buffers))))
 
-    def can_train_on(self, size: int, forward: Callable[[nn.Module], object]) -> bool:
-        """BatchNorm cannot train on a single sample once a feature map has shrunk to one pixel."""
-        if size != 1:
-            return size > 1
-        if self._takes_one_sample is None:
-            self._takes_one_sample = self._runs(forward)
-        if not self._takes_one_sample and self._batch_size == 1:
-            raise UserError(
-                "BatchNorm cannot train on one image this small. Raise loader.batch_size."
-            )
-        return self._takes_one_sample
+    @contextmanager
+    def suppressing_too_small(self, size: int) -> Iterator[None]:
+        """BatchNorm cannot train on a single sample once a feature map has shrunk to one pixel.
 
-    def _runs(self, forward: Callable[[nn.Module], object]) -> bool:
-        """Try it, and leave no trace in the statistics or the random state."""
-        before = [buffer.clone() for buffer in self._model.buffers()]
+        The block then ends early, and leaves no trace in the statistics or the random state.
+        """
+        if size > 1:
+            yield
+            return
+        buffers, random_state = [b.clone() for b in self._modules.buffers()], torch.get_rng_state()
         try:
-            with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                forward(self._model)
-            return True
-        except ValueError as error:
+            yield
+        except (ValueError, RuntimeError) as error:  # torch.compile turns one into the other
             if "more than 1 value per channel" not in str(error):
                 raise
-            return False
-        finally:
-            torch.clear_autocast_cache()  # weights cast under no_grad would get no gradient
-            for buffer, saved in zip(self._model.buffers(), before, strict=True):
-                buffer.copy_(saved)
+            if self._batch_size == 1:
+                raise UserError(
+                    "BatchNorm cannot train on one image this small. Raise loader.batch_size."
+                ) from None
+            torch.set_rng_state(random_state)
+            for buffer, before in zip(self._modules.buffers(), buffers, strict=True):
+                buffer.detach().copy_(before)

@@ -19,6 +19,7 @@ from leanloop.images.folder import open_folder
 from leanloop.images.normalize import Normalize
 from leanloop.memory.buffers import describe_buffer
 from leanloop.plugins import locate
+from leanloop.recipe.model import input_statistics
 
 ALONE = Machine()
 
@@ -29,7 +30,8 @@ def build_data(cfg: Config, machine: Machine = ALONE) -> Data:
     if cfg.data.source == "stream":
         return _open_stream(cfg.data, has_labels=cfg.task.name == "classification")
     open_source = locate("data.source", cfg.data.source, "folder, stream")
-    data: Data = open_source(cfg.replace(frozen=False), machine)
+    with cfg.editable():
+        data: Data = open_source(cfg, machine)
     return data
 
 
@@ -44,15 +46,18 @@ def build_loader(
     return Loader(cfg.loader, data, cfg.seed, skips, device, machine.ranks)
 
 
-def reserve_float_batch(
-    cfg: Config, normalize: Normalize, example: Batch, device: torch.device
-) -> None:
-    """Allocate it now, so that a shortage shows before the first step."""
+def build_normalize(
+    cfg: Config, model: torch.nn.Module, example: Batch, device: torch.device
+) -> Normalize:
+    """The float batch is allocated now, so that a shortage shows before the first step."""
+    mean, std = input_statistics(model).values()
+    normalize = Normalize(mean, std, cfg.memory.preallocate, cfg.memory.limit)
     sample = tree_leaves(example.data)[0]
     if isinstance(sample, torch.Tensor) and sample.dim() == 4 and len(sample) == 1:
         batch = sample.to(device).expand(cfg.loader.batch_size, *sample.shape[1:])
         if size := normalize.reserve(batch):
             log.info(f"Float batch: {describe_buffer(size, cfg.memory.preallocate)}.")
+    return normalize
 
 
 def _open_stream(cfg: DataConfig, has_labels: bool) -> Data:

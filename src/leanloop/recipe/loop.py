@@ -8,15 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from leanloop.data.batch import Batch
-from leanloop.images.normalize import Normalize
 from leanloop.models.batchnorm import BatchNormGuard
-from leanloop.recipe.data import build_data, build_loader, reserve_float_batch
+from leanloop.recipe.data import build_data, build_loader, build_normalize
 from leanloop.recipe.model import (
     build_model,
     choose_activations,
     describe_model,
     evaluating,
-    input_statistics,
     start_training,
     without_weights,
 )
@@ -59,11 +57,9 @@ class Trainer:
             run.close_at_exit(self.loader)
 
         with run.stage("buffers"):
-            statistics, memory = input_statistics(self.model), cfg.memory
-            normalize = Normalize(**statistics, preallocate=memory.preallocate, limit=memory.limit)
-            reserve_float_batch(cfg, normalize, self.loader.example, run.device)
             self.model.to(run.device)
-            self.task = build_task(cfg, classes, normalize, run.device)
+            self.normalize = build_normalize(cfg, self.model, self.loader.example, run.device)
+            self.task = build_task(cfg, classes, self.normalize, run.device)
             self.optimizer = build_optimizer(cfg.optimizer, self.model, self.task)
             self.eval_model = copy.deepcopy(self.model) if cfg.trainer.ema else self.model
 
@@ -74,7 +70,7 @@ class Trainer:
             if isinstance(self.task, Stateful):
                 run.restore(task=self.task)
 
-            self.batch_norm = BatchNormGuard(self.model, cfg.loader.batch_size)
+            self.batch_norm = BatchNormGuard([self.model, self.task], cfg.loader.batch_size)
             model = torch.compile(self.model) if cfg.trainer.compile else self.model
             self.objective = run.world.distribute(Objective(model, self.task, self.batch_norm))
 
@@ -90,10 +86,11 @@ class Trainer:
         for batch, is_last in batches:
             with no_sync(self.objective, unless=is_last):  # ranks exchange gradients once a step
                 with run.stage("forward"), run.hardware.autocast():
-                    loss, values = self.objective(batch.to(run.device), batch.size)
+                    inputs = batch.to(run.device)
+                    loss, values = self.objective(inputs, batch.size)  # task.loss(model, inputs)
                 with run.stage("backward"):
                     # Every sample weighs the same, also in a short batch. DDP divides by the ranks.
-                    weight = batch.size * run.world.size / run.plan.global_batch
+                    weight = batch.size * run.world.size / run.global_batch
                     scaler.scale(loss * weight).backward()
             run.log_mean(values, batch.size)
 
@@ -107,7 +104,7 @@ class Trainer:
             scaler.step(optimizer)  # calls optimizer.step() if the gradients are finite
             scaler.update()
             optimizer.zero_grad()
-            self.batch_norm.undo_non_finite_statistics()
+            self.batch_norm.undo_non_finite_statistics()  # which a skipped step may have left
             if cfg.trainer.ema:
                 update_average(self.eval_model, self.model, cfg.trainer.ema, run.step)
         run.log(lr=optimizer.param_groups[0]["lr"])
@@ -118,7 +115,7 @@ class Trainer:
         run, model, task = self.run, self.eval_model, self.task
         if split not in self.data.splits:
             return {}
-        run.world.share_buffers(model)
+        run.world.share_buffers(model, task)
         totals: dict[str, Tensor] = {}
         samples = 0
         with evaluating(model, task):
@@ -139,9 +136,11 @@ class Objective(nn.Module):
         super().__init__()
         self.model, self.task, self.batch_norm = model, task, batch_norm
 
-    def forward(self, batch: Any, size: int) -> tuple[Tensor, dict[str, Any]]:
+    def forward(self, inputs: Any, size: int) -> tuple[Tensor, dict[str, Any]]:
         """The loss, and the values to log."""
-        if self.batch_norm.can_train_on(size, lambda model: self.task.loss(model, batch)):
-            return split_loss(self.task.loss(self.model, batch))
-        # An epoch's last batch may be empty or too small. The other ranks still await a gradient.
+        if size:
+            with self.batch_norm.suppressing_too_small(size):
+                return split_loss(self.task.loss(self.model, inputs))
+        # An epoch's last batch may be empty, or too small for BatchNorm. It gives a zero gradient,
+        # because the other ranks wait for one.
         return 0 * torch.stack([parameter.sum() for parameter in self.parameters()]).sum(), {}

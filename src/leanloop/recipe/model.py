@@ -32,7 +32,8 @@ def build_model(cfg: Config, num_classes: int, classes: list[str] | None = None)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(cfg.seed)
         if own:
-            model: nn.Module = own(cfg.replace(frozen=False), num_classes)
+            with cfg.editable():
+                model: nn.Module = own(cfg, num_classes)
         elif builder == "timm":
             model = _timm(cfg.model, num_classes, size)
         else:

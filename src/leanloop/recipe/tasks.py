@@ -68,9 +68,9 @@ def build_task(
         make = Classification
     else:
         make = locate("task.name", cfg.task.name, "classification")
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), cfg.editable():
         torch.default_generator.manual_seed(cfg.seed + 1)  # not the draws that made the model
-        task: Task = make(cfg.replace(frozen=False), classes, normalize)
+        task: Task = make(cfg, classes, normalize)
     if isinstance(task, nn.Module):
         task.to(device)
     return task

@@ -81,10 +81,14 @@ def _stop_early(run: Session, reason: BaseException) -> None:
         try:
             run.save()
             log.info(f"Saved a checkpoint at step {run.step:,}.")
+            if run.count_skipped():
+                run.scaler.announce_skips(run.step)
         except (Failure, OSError) as problem:
             log.error(problem)
     if phase is not Phase.CHECKING:
         run.phase = Phase.ENDING
+    if "train" not in run.monitor.stages:  # the first steps' growth is no leak
+        run.monitor.forget_warm_up()
     with suppress(OSError):  # a full disk must not hide the reason
         run.monitor.mark("end")
         status = reason.status if isinstance(reason, Stop) else "failed"

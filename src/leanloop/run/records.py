@@ -61,7 +61,7 @@ class Records:
                 self._board.add_scalar("memory/held_bytes", self.monitor.held_bytes, step)
 
     def log_image(self, name: str, step: int, images: Any) -> None:
-        if self._world.is_main:
+        if self._world.is_main and len(images):
             grid = save_picture(images, self.folder / "logged_images", f"{name}_{step:06}")
             if self._board:
                 self._board.add_image(name, grid, step)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 
 from leanloop.config import Config, settings
@@ -18,6 +19,11 @@ from leanloop.run.checkpoints import Checkpoint
 
 def fixed_settings(cfg: Config) -> dict[str, Any]:
     return {key: value for key, value, fixed in settings(cfg) if fixed}
+
+
+def plain_classes(data: Data) -> list[Any]:
+    """numpy's strings and numbers would make a checkpoint unloadable."""
+    return [name.item() if isinstance(name, np.generic) else name for name in data.classes]
 
 
 def fingerprints(data: Data) -> dict[str, str]:

@@ -22,7 +22,7 @@ class GradScaler(torch.amp.GradScaler):
         self._counts = dict.fromkeys(("skipped", "streak", "longest_streak"), zero)
         self._bad_loss = self._bad_gradient = zero.bool()
         self._unscaled: set[Optimizer] = set()
-        self._have_stepped: set[Optimizer] = set()
+        self.stepped: set[Optimizer] = set()  # those that have taken a step
         self._announced = 0
 
     def scale(self, outputs: Any) -> Any:
@@ -42,12 +42,12 @@ class GradScaler(torch.amp.GradScaler):
         self._bad_gradient = self._bad_gradient | bad
         # A fused kernel skips by itself, so the host need not wait to find out. It must not skip
         # the first step, though: that would leave SGD's momentum uninitialised.
-        if bad.is_cuda and optimizer.defaults.get("fused") and optimizer in self._have_stepped:
+        if bad.is_cuda and optimizer.defaults.get("fused") and optimizer in self.stepped:
             optimizer.found_inf = bad.float()  # type: ignore[attr-defined]
         elif bad:
             return
         optimizer.step(*args, **kwargs)
-        self._have_stepped.add(optimizer)
+        self.stepped.add(optimizer)
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
         super().update(new_scale)
@@ -85,7 +85,7 @@ class GradScaler(torch.amp.GradScaler):
             what = f"The loss or its gradient was not finite for {longest_streak} steps in a row"
             raise Diverged.at(step, what)
         if self.get_scale() < 1:
-            raise Diverged.at(step, "The fp16 loss scale collapsed, as gradients keep overflowing")
+            raise Diverged.at(step, "Non-finite steps have brought the fp16 loss scale below 1")
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {name: self.count(name) for name in self._counts}

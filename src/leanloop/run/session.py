@@ -83,14 +83,17 @@ class Session:
             self._start_writing()
         self.saved_step = self._first_step = self.step
         self.restore(scaler=self.scaler)
-        self.records.facts["skipped_steps"] = self.scaler.count("skipped")
+        self.count_skipped()
 
     def begin(self, data: Data) -> None:
         """Work out the run's length. A run whose data has changed is refused here."""
-        self._data, trainer = data, self.cfg.trainer
+        self._data, trainer, world = data, self.cfg.trainer, self.world
         self.monitor.cache_bytes = data.cache_bytes
-        self.plan = plan_steps(self.cfg, data, self.world.rank, self.world.size)
-        self.total_steps = trainer.max_steps or self.plan.steps_in(trainer.epochs)
+        self._plan = plan_steps(
+            self.cfg.loader, data, trainer.accumulate_steps, world.rank, world.size
+        )
+        self.global_batch = self._plan.global_batch
+        self.total_steps = trainer.max_steps or self._plan.steps_in(trainer.epochs)
         sizes = ", ".join(f"{len(source):,} {name}" for name, source in data.splits.items())
         log.info(f"Data: {sizes}; {len(data.classes)} classes.")
         if self._resumed:
@@ -139,12 +142,12 @@ class Session:
         if self.phase is Phase.SETTING_UP:
             reuse_freed_memory(self.cfg.memory.keep_freed)
             self.phase, self._resumed = Phase.BETWEEN_STEPS, None
-        trainer, per_step = self.cfg.trainer, self.plan.accumulate_steps
-        every = trainer.eval_every or self.plan.steps_in(1)
+        trainer, per_step = self.cfg.trainer, self._plan.accumulate_steps
+        every = trainer.eval_every or self._plan.steps_in(1)
         validation = min((self.progress.validated_step // every + 1) * every, self.total_steps)
         pause = trainer.stop_after or 0
         steps = range(self.step, min(pause, validation) if pause > self._first_step else validation)
-        batches = loader.batches("train", self.plan.batches(steps), self._while_waiting)
+        batches = loader.batches("train", self._plan.batches(steps), self._while_waiting)
         batches = self.monitor.timed(batches)
         self.meter.restart()
         with progress_bar("Training", total=self.total_steps, initial=self.step) as bar:
@@ -185,9 +188,9 @@ class Session:
         if not math.isfinite(scores.get("loss", 0)):
             raise Diverged.at(self.step, "The validation loss is not finite")
         scores = self._log_scores("val", scores, f"Step {self.step:,} of {self.total_steps:,}")
-        self.save(
-            is_best=self.progress.add_validation(scores, self.best_metric, self.higher_is_better)
-        )
+        self.save(self.progress.add_validation(scores, self.best_metric, self.higher_is_better))
+        if self.finished:
+            self.monitor.diagnose()  # now, since whatever has leaked is freed when the recipe ends
 
     def restore_best(self) -> None:
         """Go back to best.pt for the final test. Nothing is saved after this."""
@@ -228,6 +231,11 @@ class Session:
         """One image or a batch, as a PNG in the run directory and in TensorBoard."""
         self.records.log_image(name, self.step, images)
 
+    def count_skipped(self) -> int:
+        """This waits for the device, so the summary uses the last count that was taken."""
+        skipped = self.records.facts["skipped_steps"] = self.scaler.count("skipped")
+        return skipped
+
     # Saving
 
     def save(self, is_best: bool = False) -> None:
@@ -256,13 +264,13 @@ class Session:
             "format_version": FORMAT_VERSION,
             "step": self.step,
             "model": states.pop("model", None),
-            "classes": self._data.classes,
+            "classes": resume.plain_classes(self._data),
             **self._metadata,
             "training": {
                 **states,
                 "progress": asdict(self.progress),
                 "total_steps": self.total_steps,
-                "global_batch": self.plan.global_batch,
+                "global_batch": self.global_batch,
                 "settings": resume.fixed_settings(self.cfg),
                 "fingerprints": resume.fingerprints(self._data),
             },
@@ -275,7 +283,7 @@ class Session:
     def _counted(self, batches: Iterator[Batch]) -> Iterator[tuple[Batch, bool]]:
         for number, batch in enumerate(batches, 1):
             self.meter.count(batch.size)
-            yield batch, number == self.plan.accumulate_steps
+            yield batch, number == self._plan.accumulate_steps
 
     def _while_waiting(self) -> None:
         """Between steps, a lone rank need not wait for a slow batch before it stops."""
@@ -284,15 +292,16 @@ class Session:
 
     def _log_training(self) -> str:
         """Returns a few words for the progress bar."""
-        values, skipped = self.meter.read(), self.scaler.count("skipped")
+        values, skipped = self.meter.read(), self.count_skipped()
         streak = max(self.world.gather(self.scaler.count("longest_streak")))
         values |= {"non_finite_steps": streak, "skipped_steps": skipped}
         self.records.log("train", self.step, values)
         if "train" not in self.monitor.stages:
             self.monitor.forget_warm_up()
+            if any(optimizer not in self._kept.values() for optimizer in self.scaler.stepped):
+                log.warning("An optimizer is not being saved. Hand it to run.restore().")
         release_freed_memory()  # the heap's holes would add up, and look just like a leak
         held = self.monitor.mark("train")["held_bytes"]
-        self.records.facts["skipped_steps"] = skipped
         self.scaler.review(streak, self.step)
         return f"loss {values['loss']:.3f}, {held >> 20:,} MiB"
 

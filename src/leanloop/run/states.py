@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from leanloop.console import log
+from leanloop.console import first_few, log
 from leanloop.errors import UserError
 
 
@@ -34,7 +34,14 @@ def load_state(name: str, kept: Stateful, state: Any) -> None:
     if isinstance(kept, Optimizer):  # groups added since the checkpoint start afresh
         state["param_groups"] += kept.state_dict()["param_groups"][len(state["param_groups"]) :]
     try:
-        kept.load_state_dict(state)
+        if isinstance(kept, nn.Module) and name != "model":  # a task may add layers as it trains
+            missing, unexpected = kept.load_state_dict(state, strict=False)
+            if keys := first_few([*missing, *unexpected]):
+                log.warning(
+                    f"The saved {name} and the one built now differ in {keys}: not restored."
+                )
+        else:
+            kept.load_state_dict(state)
     except (RuntimeError, ValueError, KeyError) as error:
         raise UserError(
             f"The checkpoint's {name} does not fit the one built now ({str(error)[:200]}). Undo "
@@ -43,5 +50,9 @@ def load_state(name: str, kept: Stateful, state: Any) -> None:
 
 
 def has_finite_weights(kept: Stateful) -> bool:
-    checks = [p.isfinite().all() for p in kept.parameters()] if isinstance(kept, nn.Module) else []
+    if not isinstance(kept, nn.Module):
+        return True
+    # A buffer may hold infinities on purpose, as an attention mask does.
+    checks = [p.isfinite().all() for p in kept.parameters()]
+    checks += [~buffer.isnan().any() for buffer in kept.buffers()]
     return not checks or bool(torch.stack(checks).all())

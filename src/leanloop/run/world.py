@@ -76,10 +76,10 @@ class World:
             module, broadcast_buffers=False, gradient_as_bucket_view=True
         )
 
-    def share_buffers(self, model: nn.Module) -> None:
+    def share_buffers(self, *parts: object) -> None:
         """Each rank has its own BatchNorm statistics. Rank 0's are the ones that are saved."""
         if self.size > 1:
-            for buffer in model.buffers():
+            for buffer in nn.ModuleList(p for p in parts if isinstance(p, nn.Module)).buffers():
                 distributed.broadcast(buffer, 0)
 
 

@@ -77,7 +77,7 @@ def _with_model(cfg: Config, steps: int) -> dict[str, Any]:
 def _loader_alone(cfg: Config, steps: int) -> dict[str, Any]:
     with MemoryMonitor() as monitor:
         data = build_data(cfg)
-        plan = plan_steps(cfg, data)
+        plan = plan_steps(cfg.loader, data, cfg.trainer.accumulate_steps)
         with closing(build_loader(cfg, data)) as loader:
             # Every worker has delivered a batch before the timing starts.
             warm = max(WARM_UP_STEPS, loader.workers.count)
