@@ -54,9 +54,11 @@ def load_config(*overrides: str) -> Config:
 
 def announce_demo_settings(cfg: Config, overrides: Sequence[str]) -> None:
     """Name the settings that took their values from the config's `demo` section."""
+    if cfg.data.root or cfg.resume:
+        return
     composed = _compose([quote_path(override) for override in overrides])
     keys = [key for key, value in _leaves(_container(composed, False)) if "${demo." in str(value)]
-    if keys and OmegaConf.select(composed, "demo.enabled") and not cfg.resume:
+    if keys and OmegaConf.select(composed, "demo.enabled"):
         applied = " ".join(f"{key}={OmegaConf.select(composed, key)}".lower() for key in keys)
         is_demo = cfg.data.source in ("folder", "stream") and cfg.data.function == "demo"
         (log.info if is_demo else log.warning)(

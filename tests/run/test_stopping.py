@@ -176,7 +176,7 @@ def test_a_worker_lost_in_the_middle_of_a_message_does_not_hang_the_run(blow, th
         job.signal(signal.SIGTERM)
     assert job.wait(20) == status, job.output
     assert "Traceback" not in job.output
-    assert saved_step() == 1
+    assert saved_step() == Result(Path("run"), "").summary["steps"]
     assert_gone([worker])
 
 

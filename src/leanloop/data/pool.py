@@ -33,7 +33,7 @@ class WorkerPool:
     training would leave it holding old copies of the trainer's pages.
 
     Batches are received on a thread, because a worker that dies or hangs half way through a
-    message blocks its reader for good. With `pin`, that thread also pins them, one batch ahead.
+    message blocks its reader for good. That thread stays one batch ahead, and does the pinning.
     """
 
     def __init__(
@@ -106,12 +106,12 @@ class WorkerPool:
             self._requests.pending = requests
             yield from map(self._pin or _unchanged, self._loader)
 
-        stream, ahead = results(), None
+        stream = results()
+        ahead = self._order(stream)
         for number in count():
-            result = self._wait(ahead or self._order(stream), number, on_wait)
-            if result is None:
+            if (result := self._wait(ahead, number, on_wait)) is None:
                 return
-            ahead = self._order(stream) if self._pin else None
+            ahead = self._order(stream)
             yield result
 
     def _order(self, stream: Iterator[Any]) -> Future[Any]:

@@ -19,7 +19,7 @@ class WorkerSettings:
 
     @property
     def batches_in_flight(self) -> int:
-        """Those prefetched, the one being trained on, and the one before it."""
+        """Those prefetched, the one being trained on, and the one received after it."""
         return self.count * self.prefetch + 2 if self.count else 0
 
 
