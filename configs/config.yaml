@@ -64,7 +64,7 @@ model:
   pretrained: ${if_set:${demo.enabled},${demo.pretrained},true} # start from ImageNet weights
   weights: null # start from this file or run instead, with a new head if the classes differ
   freeze: false # train the head only
-  activations: auto # lean, checkpoint or standard; auto is lean on a CPU and standard elsewhere
+  activations: auto # lean, checkpoint or standard; auto is lean for a DenseNet on a CPU
   dropout: 0.0 # after each dense layer; in a timm model, before the head
   options: {} # keyword arguments for timm, or anything that your own builder reads
 

@@ -25,6 +25,7 @@ def step(contender: str, batch: int, precision: str, keep_freed: bool) -> Step:
 
     from leanloop import load_config
     from leanloop.models.densenet import densenet
+    from leanloop.models.recompute import recompute_blocks
     from leanloop.run.hardware import set_up_hardware
 
     hardware = set_up_hardware(
@@ -34,6 +35,10 @@ def step(contender: str, batch: int, precision: str, keep_freed: bool) -> Step:
     before = proc_bytes("self", "status", "RssAnon")
     if contender == "memory_efficient":
         model = torchvision.models.densenet121(num_classes=6, memory_efficient=True)
+    elif contender.startswith("resnet50"):
+        model = torchvision.models.resnet50(num_classes=6)
+        if contender.endswith("recomputed"):
+            recompute_blocks(model)
     else:
         model = densenet(6, "densenet121", "lean" if contender == "lean" else "standard")
     layout = torch.channels_last if tuned else torch.contiguous_format

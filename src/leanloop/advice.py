@@ -4,6 +4,11 @@ from leanloop.config import Config
 from leanloop.recipe.model import choose_activations
 
 
+def leanest_activations(cfg: Config) -> str:
+    way = "lean" if cfg.model.builder == "densenet" else "checkpoint"
+    return choose_activations(cfg.replace({"model.activations": way}))
+
+
 def leaner(cfg: Config) -> list[str]:
     """Overrides that save memory, all of which a resumed run accepts."""
     advice = []
@@ -13,9 +18,8 @@ def leaner(cfg: Config) -> list[str]:
         advice.append("memory.keep_freed=false")
     if cfg.data.storage == "list":
         advice.append("data.storage=mmap")
-    could_be_lean = cfg.model.builder == "densenet" and not cfg.trainer.compile
-    if could_be_lean and choose_activations(cfg) != "lean":
-        advice.append("model.activations=lean")
+    if choose_activations(cfg) != leanest_activations(cfg):
+        advice.append(f"model.activations={leanest_activations(cfg)}")
     batch = cfg.loader.batch_size
     if parts := next((n for n in range(2, batch // 2 + 1) if batch % n == 0), None):
         steps = cfg.trainer.accumulate_steps * parts  # the same global batch, in smaller pieces

@@ -23,6 +23,15 @@ def test_each_feature_acts_and_resumes_exactly(photos, reference, feature):
     assert command("train", "cut", "resume=cut").weights == whole.weights
 
 
+@pytest.mark.slow
+def test_recomputing_a_timm_model_changes_no_weight(photos):
+    timm = ["model=timm", "model.name=resnet10t", "model.pretrained=false", "trainer.max_steps=2"]
+    ways = ("standard", "checkpoint")
+    runs = [train(photos, way, *timm, f"model.activations={way}") for way in ways]
+    assert runs[1].summary["resolved"]["model.activations"] == "checkpoint"
+    assert runs[0].weights == runs[1].weights
+
+
 def test_a_frozen_backbone_keeps_its_weights_and_statistics(photos):
     run = train(photos, "run", "model.freeze=true")
     before = build_model(load_config(*settings(photos)), 3).state_dict()

@@ -1,15 +1,14 @@
 """torchvision's DenseNet, with a choice of how its activations are held."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from torchvision.models import DenseNet
 
 from leanloop.models.lean import can_run_lean, lean_block
+from leanloop.models.recompute import recomputed, saves_activations
 
 # name: (growth rate, layers in each block, channels out of the stem)
 ARCHITECTURES: dict[str, tuple[int, tuple[int, ...], int]] = {
@@ -38,7 +37,7 @@ class CheckpointedFeatures(nn.Sequential):
 
     def forward(self, x: Tensor) -> Tensor:
         modules: list[Any] = list(self)
-        if not self._saves_activations():
+        if not saves_activations(self):
             return _run(modules, x)
         x = _recomputed(modules[:4], x)  # the stem's full-size maps outweigh any layer's
         for block, closing in zip(modules[4::2], modules[5::2], strict=True):
@@ -51,11 +50,6 @@ class CheckpointedFeatures(nn.Sequential):
         for layer in block.values():
             maps.append(_recomputed([layer], *maps))
         return _recomputed([closing], *maps)
-
-    def _saves_activations(self) -> bool:
-        # A compiler or an exporter makes its own plan, from the standard operations.
-        traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-        return self.training and torch.is_grad_enabled() and not traced
 
 
 class LeanFeatures(CheckpointedFeatures):
@@ -79,29 +73,5 @@ def _run(modules: list[nn.Module], *maps: Tensor) -> Tensor:
 
 
 def _recomputed(modules: list[nn.Module], *maps: Tensor) -> Tensor:
-    out: Tensor = checkpoint(
-        _run,
-        modules,
-        *maps,
-        use_reentrant=False,
-        context_fn=lambda: (nullcontext(), _statistics_set_aside(modules)),
-    )
+    out: Tensor = recomputed(partial(_run, modules), modules, *maps)
     return out
-
-
-@contextmanager
-def _statistics_set_aside(modules: list[nn.Module]) -> Iterator[None]:
-    """Let the second run update copies, or BatchNorm would count each batch twice."""
-    buffers = [
-        (owner, name, buffer)
-        for module in modules
-        for owner in module.modules()
-        for name, buffer in owner.named_buffers(recurse=False)
-    ]
-    for owner, name, buffer in buffers:
-        setattr(owner, name, buffer.clone())
-    try:
-        yield
-    finally:
-        for owner, name, buffer in buffers:
-            setattr(owner, name, buffer)

@@ -11,6 +11,7 @@ from leanloop.config import Activations, Config, ModelConfig
 from leanloop.console import log
 from leanloop.errors import UserError
 from leanloop.models.densenet import ARCHITECTURES, densenet
+from leanloop.models.recompute import recompute_blocks
 from leanloop.models.weights import fetch_pretrained, load_weights
 from leanloop.plugins import locate
 from leanloop.saved import checkpoint_in
@@ -26,7 +27,8 @@ def build_model(cfg: Config, num_classes: int, classes: list[str] | None = None)
     """
     builder, size, activations = cfg.model.builder, cfg.data.image_size, choose_activations(cfg)
     if cfg.model.activations not in ("auto", activations):
-        log.warning("model.activations applies only to a DenseNet without trainer.compile.")
+        asked = f"model.activations={cfg.model.activations}"
+        log.warning(f"{asked} does nothing under trainer.compile, and lean needs a DenseNet.")
     # Imported before the seed is set, since importing a module may draw random numbers.
     own = None if builder in BUILT_IN else locate("model.builder", builder, ", ".join(BUILT_IN))
     with torch.random.fork_rng(devices=[]):
@@ -38,6 +40,8 @@ def build_model(cfg: Config, num_classes: int, classes: list[str] | None = None)
             model = _timm(cfg.model, num_classes, size)
         else:
             model = _densenet(cfg.model, num_classes, size, activations)
+    if activations == "checkpoint" and builder != "densenet" and not recompute_blocks(model):
+        log.warning("model.activations=checkpoint does nothing: this model has no repeated blocks.")
     head = head_name(model)
     if cfg.model.weights:
         load_weights(model, checkpoint_in(cfg.model.weights), head, classes)
@@ -103,8 +107,10 @@ def input_statistics(model: nn.Module) -> dict[str, list[float]]:
 
 
 def choose_activations(cfg: Config) -> Activations:
-    if cfg.model.builder != "densenet" or cfg.trainer.compile:
+    if cfg.trainer.compile:
         return "standard"
+    if cfg.model.builder != "densenet":
+        return "checkpoint" if cfg.model.activations == "checkpoint" else "standard"
     if cfg.model.activations != "auto":
         return cfg.model.activations
     device = cfg.trainer.device

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
+from leanloop.advice import leanest_activations
 from leanloop.config import Config
 from leanloop.console import log
 from leanloop.data.workers import wanted_workers
@@ -90,7 +91,7 @@ def _advice(cfg: Config, footprint: Footprint, fits: Fits) -> list[str]:
     fixes: list[dict[str, Any]] = [
         {"data.storage": "mmap"},
         {"data.cache": "disk"},
-        {"model.activations": "lean"},
+        {"model.activations": leanest_activations(cfg)},
         {"memory.keep_freed": False},
         _keeping_global_batch(cfg, min(8, cfg.loader.batch_size)),
         *({"loader.num_workers": count} for count in (4, 1, 0) if count < workers),

@@ -1,0 +1,81 @@
+import copy
+
+import pytest
+import torch
+import torchvision
+from torch import nn
+from torch.nn.utils.parametrizations import spectral_norm
+
+from leanloop.models.recompute import recompute_blocks
+from leanloop.tools.activations import PeakOfTensors
+
+
+class Awkward(nn.Module):
+    """Changes its input in place, draws random numbers, and reads a buffer that it updates."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = spectral_norm(nn.Conv2d(8, 8, 3, padding=1))
+        self.rest = nn.Sequential(nn.BatchNorm2d(8), nn.GELU(), nn.Dropout(0.3), nn.GELU())
+
+    def forward(self, x, gain=1):
+        return self.rest(self.conv(x.mul_(gain).relu_())) + 1
+
+
+class OwnNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.one, self.two, self.three = nn.Conv2d(3, 8, 1), *(Awkward() for _ in "123")
+
+    def forward(self, x):
+        return self.three(self.two(self.one(self.stem(x), gain=2))).mean((2, 3))
+
+
+def flat():
+    def layers():
+        return nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.Dropout(0.2)
+
+    return nn.Sequential(nn.Conv2d(3, 8, 1), *(layer for _ in range(6) for layer in layers()))
+
+
+def timm_model(name, **options):
+    return lambda: pytest.importorskip("timm").create_model(name, num_classes=3, **options)
+
+
+MODELS = {
+    "own": OwnNet,
+    "flat": flat,
+    "resnet": lambda: torchvision.models.ResNet(torchvision.models.resnet.Bottleneck, [2, 2, 1, 1]),
+    "efficientnet": torchvision.models.efficientnet_b0,
+    "densenet": lambda: torchvision.models.DenseNet(8, (4, 4), 8, drop_rate=0.2),
+    "vit": timm_model("vit_tiny_patch16_224", img_size=32, depth=4, drop_path_rate=0.3),
+    "convnext": timm_model("convnext_atto"),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_it_trains_exactly_as_the_standard_model_does_in_less_memory(name):
+    standard = MODELS[name]().double()
+    wrapped = copy.deepcopy(standard)
+    assert recompute_blocks(wrapped)
+    wrapped = copy.deepcopy(wrapped)  # as the average of the weights is made
+    images = torch.randn(3, 3, 32, 32, dtype=torch.float64)
+    results, peaks = [], []
+    for model in (standard, wrapped):
+        torch.manual_seed(0)
+        for _ in range(2):
+            model(images).square().mean().backward()
+        gradients = [parameter.grad for parameter in model.parameters()]
+        results.append((gradients, model.state_dict(), model.eval()(images), torch.rand(1)))
+        on_meta = copy.deepcopy(model).train().to("meta")
+        with PeakOfTensors() as tensors:
+            on_meta(
+                torch.empty(4096, 3, 32, 32, dtype=torch.float64, device="meta")
+            ).sum().backward()
+        peaks.append(tensors.peak)
+    torch.testing.assert_close(*results, atol=1e-12, rtol=1e-9)
+    assert peaks[1] < 0.85 * peaks[0]
+
+
+def test_a_model_without_blocks_is_left_alone():
+    assert not recompute_blocks(nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2)))
