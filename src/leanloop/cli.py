@@ -18,14 +18,13 @@ VERB --help        list every setting as well
 import argparse
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
 from leanloop import __version__
 from leanloop.console import log, log_to_terminal
-from leanloop.errors import Failure, OutOfMemory, Stop, UserError
+from leanloop.errors import Failure, OutOfMemory, Stop, UserError, explain_system_error
 from leanloop.memory.allocator import prefer_huge_pages
 from leanloop.overrides import CONFIG_DIR, announce_demo_settings, load_config, quoted, to_yaml
 from leanloop.signals import StopRequests, exit_on_signals
@@ -47,6 +46,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except MemoryError as error:
         log.error(str(error) or "Out of memory. Lower loader.batch_size or loader.num_workers.")
         return OutOfMemory.exit_code
+    except Exception as error:
+        if not (failure := explain_system_error(error)):
+            raise
+        log.error(failure)
+        return failure.exit_code
 
 
 def _dispatch(options: argparse.Namespace) -> int:
@@ -84,8 +88,10 @@ def _train(overrides: list[str]) -> int:
 
     def write_report(run_dir: Path) -> None:
         if cfg.trainer.report and find_spec("leanloop.tools"):
-            with suppress(OSError):  # a full disk has been reported already
+            try:
                 import_module("leanloop.tools.report").write_report(run_dir)
+            except (OSError, UserError) as problem:  # this must not change the run's exit status
+                log.warning(f"No report was written: {problem}")
 
     with open_session(cfg, leaner(cfg), afterwards=write_report) as run:
         train(run)

@@ -1,10 +1,12 @@
 """What the terminal shows: log lines, progress bars, and users' names as plain text."""
 
+import errno
 import logging
 import os
 import sys
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from tqdm import tqdm
@@ -34,6 +36,7 @@ def progress_bar(label: str, items: Any = None, **options: Any) -> "tqdm[Any]":
 
 
 def log_to_terminal() -> None:
+    sys.stdout, sys.stderr = (_MayClose(stream) for stream in (sys.stdout, sys.stderr))
     tqdm.set_lock(threading.RLock())  # tqdm's default lock would be left behind by a killed run
     log.handlers = [_AboveTheBar()]
     log.propagate = False
@@ -47,11 +50,33 @@ class _AboveTheBar(logging.Handler):
         stream = sys.stderr if record.levelno >= logging.ERROR else sys.stdout
         text = "\n".join(map(plain, (rank + level + self.format(record)).split("\n")))
         encoding = stream.encoding or "utf-8"
-        try:
+        with suppress(OSError):  # a full disk under the log file must not end the run
             tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), stream)
             stream.flush()
-        except OSError:  # a closed terminal or a full disk must not end the run
-            self.handleError(record)
+
+
+class _MayClose:
+    """A stream that drops its output once its reader, a pipe or a terminal, has gone."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream or open(os.devnull, "w")  # noqa: SIM115  (None if closed at the start)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._unless_closed(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._unless_closed(self._stream.flush)
+
+    def _unless_closed(self, action: Any, *arguments: str) -> None:
+        try:
+            action(*arguments)
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
 
 
 def _rank() -> int:

@@ -1,5 +1,9 @@
 """The ways a command ends early. Each prints as a short message and sets the exit status."""
 
+import errno
+import os
+import re
+
 
 class Stop(BaseException):
     """Caught by the command line. `status` goes into summary.json."""
@@ -47,3 +51,15 @@ class Interrupted(Stop):
 
     exit_code = 75
     status = "interrupted"
+
+
+def explain_system_error(error: BaseException) -> Failure | None:
+    """A short message for a full disk or too many open files. None for anything else."""
+    number = error.errno if isinstance(error, OSError) else None
+    if number in (errno.ENOSPC, errno.EDQUOT):
+        return Failure(f"Cannot write: {os.strerror(number)}. Free some space, or change run_dir.")
+    # torch reports the shortage in words, or as a message that arrived without its file.
+    in_words = isinstance(error, RuntimeError) and re.search("many open files|ancdata", str(error))
+    if number in (errno.EMFILE, errno.ENFILE) or in_words:
+        return Failure("Too many open files. Raise ulimit -n, or lower loader.num_workers.")
+    return explain_system_error(cause) if (cause := error.__context__) else None

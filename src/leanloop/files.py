@@ -1,5 +1,6 @@
 """Writing files so that a crash leaves the old or the new one, never half of either."""
 
+import codecs
 import csv
 import json
 import os
@@ -59,8 +60,8 @@ def read_rows(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    with path.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file:
-        writer = csv.writer(file)
+    with replacing(path) as file:
+        writer = csv.writer(codecs.getwriter("utf-8")(file, "surrogateescape"))
         writer.writerow(header)
         writer.writerows(map(csv_cell, row) for row in rows)
 
@@ -72,8 +73,8 @@ def csv_cell(value: Any) -> Any:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty if the file is missing or incomplete."""
-    with suppress(OSError, ValueError):
+    """Empty if the file is missing or holds no JSON object."""
+    with suppress(OSError, ValueError, TypeError):
         return dict(json.loads(path.read_bytes()))
     return {}
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from leanloop.errors import Interrupted
-from leanloop.signals import STOP_SIGNALS
+from leanloop.signals import handle_stop_signals
 
 
 def run_module(module: str, arguments: Sequence[str], output: IO[Any] | None = None) -> int:
@@ -24,12 +24,8 @@ def run_module(module: str, arguments: Sequence[str], output: IO[Any] | None = N
             received.append(signal.Signals(number).name)
             job.terminate()  # not SIGINT: after the terminal's, it would be a second Ctrl-C
 
-        previous = {number: signal.signal(number, pass_on) for number in STOP_SIGNALS}
-        try:
+        with handle_stop_signals(pass_on):
             job.wait()
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
     if received:
         raise Interrupted(f"Stopped by {received[0]}.")
     return job.returncode

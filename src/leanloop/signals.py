@@ -5,27 +5,40 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 
 from leanloop.errors import Interrupted, Stop
 
 STOP_SIGNALS = [
     getattr(signal, name)
-    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
     if hasattr(signal, name)
 ]
+
+
+def handle_stop_signals(handler: Callable[[int, FrameType | None], None]) -> ExitStack:
+    """Closing the result puts the earlier handlers back."""
+    undo = ExitStack()
+    for number in STOP_SIGNALS:
+        if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # as nohup asks
+            undo.callback(signal.signal, number, signal.signal(number, handler))
+    return undo
 
 
 def exit_on_signals() -> None:
     """For start-up: there is nothing to save yet, and raising inside an import can crash it."""
 
     def leave(number: int, frame: FrameType | None) -> None:
-        os.write(2, b"Stopped while starting. Run the same command again.\n")
-        os._exit(Interrupted.exit_code)
+        _exit_at_once(b"Stopped while starting. Run the same command again.\n")
 
-    for number in STOP_SIGNALS:
-        signal.signal(number, leave)
+    handle_stop_signals(leave)
+
+
+def _exit_at_once(message: bytes) -> None:
+    with suppress(OSError):  # the terminal may be gone
+        os.write(2, message)
+    os._exit(Interrupted.exit_code)
 
 
 class StopRequests:
@@ -38,16 +51,13 @@ class StopRequests:
 
     @contextmanager
     def listening(self) -> Iterator["StopRequests"]:
-        previous = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
         try:
-            yield self
+            with handle_stop_signals(self._handle):
+                yield self
         except Exception:
             if self.raised:  # a signal can raise at any line, and may break a library's clean-up
                 raise self.raised from None
             raise
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
 
     @property
     def interruption(self) -> Interrupted:
@@ -68,8 +78,7 @@ class StopRequests:
                 self.raised = self.interruption
                 raise self.raised
         elif number == signal.SIGINT and not self._is_echo():
-            os.write(2, b"\nStopped at once. The last checkpoint is kept.\n")
-            os._exit(Interrupted.exit_code)
+            _exit_at_once(b"\nStopped at once, without saving.\n")
 
     def _is_echo(self) -> bool:
         # A launcher passes on the Ctrl-C that the terminal has already sent to its whole group.

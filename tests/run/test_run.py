@@ -2,7 +2,7 @@ import os
 
 import pytest
 import torch
-from running import STEPS, Result, command, on_small_disk, put_files, python, settings, train
+from running import STEPS, Result, on_small_disk, put_files, python, settings, train
 from smoke_test import STAGES
 
 TOGGLES = [
@@ -91,9 +91,3 @@ def test_sixteen_workers_in_dockers_shared_memory(photos, tmp_path):
 def test_a_read_only_home(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", os.devnull)
     assert train(None, "run", "trainer.max_steps=1").summary["status"] == "finished"
-
-
-def test_someone_elses_config_is_not_overwritten(photos, tmp_path):
-    (tmp_path / "config.yaml").write_text("mine")
-    command("train", tmp_path, *settings(photos), status=2)
-    assert (tmp_path / "config.yaml").read_text() == "mine"

@@ -49,6 +49,7 @@ def saved_step():
     [
         ("SIGTERM", True, "fork"),
         ("SIGINT", True, "fork"),
+        ("SIGHUP", True, "fork"),
         ("SIGUSR1", False, "fork"),
         ("SIGUSR2", True, "fork"),
         pytest.param("SIGTERM", True, "spawn", marks=pytest.mark.slow),

@@ -2,6 +2,9 @@
 
 import csv
 import shutil
+import tracemalloc
+from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -28,7 +31,8 @@ def predictions(result):
 
 
 def test_the_scores():
-    result = scores(np.array([[8, 2, 0], [1, 1, 0], [0, 0, 0]]), ["a", "b", "c"])
+    result = scores(Counter({(0, 0): 8, (0, 1): 2, (1, 0): 1, (1, 1): 1}), ["a", "b", "c"])
+    assert result["confusion"] == [[8, 2, 0], [1, 1, 0], [0, 0, 0]]
     assert (result["accuracy"], result["balanced_accuracy"]) == (0.75, pytest.approx(0.65))
     assert [(row["precision"], row["recall"]) for row in result["classes"]] == [
         (8 / 9, 0.8),
@@ -36,6 +40,16 @@ def test_the_scores():
         (None, None),
     ]
     assert wilson_interval(81, 263) == pytest.approx([0.2553, 0.3662], abs=1e-4)
+
+
+def test_scoring_many_classes_takes_memory_in_proportion():
+    tracemalloc.start()
+    result = scores(Counter({(9999, 9999): 3, (9999, 5): 1}), list(map(str, range(10_000))))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1000 * 10_000
+    assert (result["accuracy"], result["confusion"]) == (0.75, None)
+    assert result["confusion_counts"] == [[9999, 5, 1], [9999, 9999, 3]]
 
 
 def test_evaluate_agrees_with_training_and_joins_its_report(reference, tmp_path):
@@ -106,15 +120,13 @@ def test_a_checkpoint_cannot_name_code_to_run(checkpoint, photos):
     )
 
 
-def test_an_export_replaces_the_one_before_and_is_as_readable_as_any_file(checkpoint, tmp_path):
+def test_an_export_keeps_someone_elses_onnx_and_is_as_readable_as_any_file(checkpoint, tmp_path):
     (out := tmp_path / "out").mkdir()
-    (out / "model.onnx").write_text("of other weights")
-    mode = (out / "model.onnx").stat().st_mode
-    command("export", out, checkpoint, "export.onnx=false")
-    assert {file.name: file.stat().st_mode for file in out.iterdir()} == {
-        "model.json": mode,
-        "model.safetensors": mode,
-    }
+    (out / "model.onnx").write_text("mine")
+    assert "left as it was" in command("export", out, checkpoint, "export.onnx=false").output
+    assert "model.onnx" in command("export", out, checkpoint, "export.onnx=true", status=2).output
+    assert (out / "model.onnx").read_text() == "mine"
+    assert len({file.stat().st_mode for file in out.iterdir()}) == 1
 
 
 @pytest.mark.parametrize("onnx", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -140,3 +152,5 @@ def test_exports_give_the_same_logits_without_leanloop(checkpoint, photos, onnx)
         for size in (1, 9):
             (answer,) = session.run(None, {"images": images[:size].numpy()})
             np.testing.assert_allclose(answer, logits[:size], atol=1e-4)
+        command("export", "out", checkpoint, "export.onnx=false")
+        assert not Path("out/model.onnx").exists()  # it might no longer match the weights

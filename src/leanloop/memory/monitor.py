@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -138,17 +139,21 @@ class MemoryMonitor:
 
     def _watch(self) -> None:
         while not self._closing.wait(TICK_SECONDS):
-            with self._lock:
-                now = time.monotonic()
-                if now > self._next_reading + 1:  # no mark has taken the reading that is due
-                    self._sample(exact=True)
-                else:
-                    self._estimate()
-                if now > self._next_diagnosis and self._history:
-                    self._next_diagnosis = now + SETTLING_SECONDS / 3
-                    if now - self._started - self._history[0].seconds > SETTLING_SECONDS:
-                        self.diagnose()
-            self.on_tick()
+            with suppress(OSError):  # a process that is out of file descriptors cannot read /proc
+                self._tick()
+                self.on_tick()
+
+    def _tick(self) -> None:
+        with self._lock:
+            now = time.monotonic()
+            if now > self._next_reading + 1:  # no mark has taken the reading that is due
+                self._sample(exact=True)
+            else:
+                self._estimate()
+            if now > self._next_diagnosis and self._history:
+                self._next_diagnosis = now + SETTLING_SECONDS / 3
+                if now - self._started - self._history[0].seconds > SETTLING_SECONDS:
+                    self.diagnose()
 
     def _estimate(self) -> None:
         began, now = time.thread_time(), read_quickly()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from leanloop.console import first_few, log
-from leanloop.errors import Failure, UserError
+from leanloop.errors import Failure, UserError, explain_system_error
 from leanloop.files import replacing
 from leanloop.saved import Damaged, read_saved
 
@@ -80,6 +80,5 @@ class Checkpoints:
             cause = error if isinstance(error, OSError) else error.__context__
             if not isinstance(cause, OSError):  # torch's zip writer hides the real error
                 raise
-            raise Failure(
-                f"Cannot write {path}: {cause.strerror}. Free some space, then resume."
-            ) from None
+            fix = explain_system_error(cause) or f"{cause.strerror}. Fix that, then resume."
+            raise Failure(f"{path} was not saved. {fix}") from None

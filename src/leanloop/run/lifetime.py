@@ -1,6 +1,5 @@
 """Opening a session, and recording how it ends."""
 
-import errno
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,7 +8,15 @@ import torch
 
 from leanloop.config import Config
 from leanloop.console import log
-from leanloop.errors import AlreadyFinished, Diverged, Failure, RankLost, Stop, UserError
+from leanloop.errors import (
+    AlreadyFinished,
+    Diverged,
+    Failure,
+    RankLost,
+    Stop,
+    UserError,
+    explain_system_error,
+)
 from leanloop.memory.allocator import release_freed_memory
 from leanloop.run.progress import Phase
 from leanloop.run.resume import resume_command
@@ -41,12 +48,12 @@ def open_session(
                     yield run
                     _finish(run)
                 except AlreadyFinished:
-                    log.info(
-                        "This run has finished. More trainer.epochs or max_steps would extend it."
-                    )
+                    log.info(f"This run has finished. {_how_to_extend(run)}")
                 except (Stop, Exception) as error:
                     run.guard.stop_watching()
-                    reason = stop.raised or run.guard.explain(error) or _explain(error) or error
+                    reason = (
+                        stop.raised or run.guard.explain(error) or _explain(run, error) or error
+                    )
                     _stop_early(run, reason)
                     if reason is error:
                         raise
@@ -73,7 +80,7 @@ def _stop_early(run: Session, reason: BaseException) -> None:
     """Save if the state is consistent, record why the run ended, and say how to resume."""
     phase, diverged = run.phase, isinstance(reason, Diverged)
     refused = isinstance(reason, UserError) and phase in (Phase.CHECKING, Phase.SETTING_UP)
-    if phase is Phase.CHECKING and (refused or run.records.status() == "finished"):
+    if phase is Phase.CHECKING and (refused or not run.step or run.records.status() == "finished"):
         return  # the run's files stay as they were
     # A GPU may be stuck for good in a collective with the rank that is gone.
     stuck = isinstance(reason, RankLost) and torch.cuda.is_initialized()
@@ -93,17 +100,32 @@ def _stop_early(run: Session, reason: BaseException) -> None:
         run.monitor.mark("end")
         status = reason.status if isinstance(reason, Stop) else "failed"
         run.records.write_summary(status, run.progress, message=str(reason))
+    if not run.folder.exists():
+        return
     if not (diverged or refused):
         log.info(f"To resume: {resume_command(run.folder)}")
-    elif run.saved_step:
+    elif run.saved_step and diverged:
         log.info(f"The checkpoint of step {run.saved_step:,} is kept.")
 
 
-def _explain(error: BaseException) -> Stop | None:
+def _how_to_extend(run: Session) -> str:
+    trainer = run.cfg.trainer
+    limits = ["trainer.max_steps" if trainer.max_steps else "trainer.epochs"]
+    if run.progress.validated_step < run.total_steps:
+        limits = []
+    if trainer.patience and run.progress.stale >= trainer.patience:
+        limits.append("trainer.patience")
+    return f"To extend it, raise {' and '.join(limits)}."
+
+
+def _explain(run: Session, error: BaseException) -> Stop | None:
     """A short message for the errors that are not bugs."""
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return Failure(f"{error.strerror}. Free some space, then resume.")
+    if isinstance(error, OSError | Failure) and not run.folder.exists():
+        return Failure(
+            f"{run.folder} was moved or deleted while the run was using it. If it was moved, use "
+            "resume= with its new path."
+        )
     if isinstance(error, RuntimeError) and "gloo" in str(error) and "onnection" in str(error):
         # Ranks agree on a signal before they exit, so a rank that vanished has crashed.
         return RankLost("Another rank has stopped. Its own message says why.")
-    return None
+    return None if isinstance(error, Stop) else explain_system_error(error)

@@ -28,6 +28,7 @@ from leanloop.images.decode import Picture
 from leanloop.images.index import FileCounts, Listing, count_files, list_files
 from leanloop.images.layout import Labelled
 from leanloop.images.transforms import TrainTransform
+from leanloop.outputs import refuse_foreign
 from leanloop.overrides import load_config
 from leanloop.run.run_dir import choose_run_dir
 from leanloop.tools.pictures import sheet, short
@@ -52,6 +53,8 @@ def main(overrides: list[str]) -> None:
             "Name one with data=folder data.root=DIR."
         )
     out = choose_run_dir(cfg.run_dir, "check")
+    refuse_foreign(out / "check.json", r'{\s*"trainable"', "contact_sheet.png")
+    refuse_foreign(out / "samples.csv", "path,label,split,status,note")
     report: dict[str, Any] = {"trainable": False, "error": None, "warnings": []}
     try:
         _check(cfg, out, report)

@@ -10,6 +10,7 @@ from leanloop.console import log, plain
 from leanloop.errors import Failure, UserError
 from leanloop.files import read_json, write_csv
 from leanloop.memory.sizes import MIB
+from leanloop.outputs import refuse_foreign
 from leanloop.overrides import load_config, sweep_choices
 from leanloop.processes import run_module
 from leanloop.run.run_dir import choose_run_dir
@@ -37,6 +38,9 @@ def main(overrides: list[str]) -> None:
     cfg = load_config(*common)
     out = choose_run_dir(cfg.run_dir, "compare")
     combinations = list(product(*varied))
+    logs = [f"trial_{n + 1}.{kind}" for n in range(len(combinations)) for kind in ("json", "log")]
+    refuse_foreign(out / "compare.csv", ",".join(COLUMNS), "compare.png", *logs)
+    write_csv(out / "compare.csv", COLUMNS, [])  # so that an interrupted comparison can be repeated
     trials = []
     for number, combination in enumerate(combinations, 1):
         log.info(f"{number} of {len(combinations)}: {' '.join(combination)}")

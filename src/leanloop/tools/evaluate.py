@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,15 +17,18 @@ from leanloop.data.source import Source
 from leanloop.errors import UserError
 from leanloop.files import write_json
 from leanloop.images.folder import ImageFiles
+from leanloop.outputs import refuse_foreign
 from leanloop.overrides import load_config
 from leanloop.run.run_dir import choose_run_dir
 from leanloop.tools.labelled import labelled_samples
 from leanloop.tools.pictures import figure, png, sheet, short
-from leanloop.tools.report import write_report
+from leanloop.tools.report import REPORT_SIGNATURE, write_report
 from leanloop.tools.trained import Trained, load_trained
 
 MISTAKES_SHOWN = 16
-Counts = NDArray[np.int64]
+# The whole matrix grows with the square of the classes, so above this many it is not built.
+DENSE_CLASSES = 1000
+Counts = Counter[tuple[int, int]]  # by true class and predicted class
 
 
 class Mistake(NamedTuple):
@@ -40,8 +44,9 @@ def main(overrides: list[str]) -> None:
     classes = trained.classes
     split, source = labelled_samples(trained)
     out = choose_run_dir(trained.cfg.run_dir, "evaluate")
+    _refuse_foreign_files(out)
     confusion, worst = _tally(trained, split, source, out / "evaluate_skipped.csv")
-    if not confusion.any():
+    if not confusion:
         raise UserError("None of the images can be read. Run leanloop check on the folder.")
 
     result = {
@@ -49,7 +54,7 @@ def main(overrides: list[str]) -> None:
         "step": trained.saved["step"],
         "data": trained.cfg.data.root,
         "split": split,
-        "skipped": len(source) - int(confusion.sum()),
+        "skipped": len(source) - confusion.total(),
         **scores(confusion, classes),
         "mistakes": [_describe(mistake, source, classes) for mistake in worst],
     }
@@ -58,7 +63,8 @@ def main(overrides: list[str]) -> None:
     run = trained.path.parent.parent
     is_own_data = trained.cfg.data.root == trained.saved["data"]["root"]
     if is_own_data and run != out and (run / "memory.jsonl").exists():
-        with suppress(OSError):  # someone else's run, or a read-only one
+        with suppress(OSError, UserError):  # the results are in `out` already
+            _refuse_foreign_files(run)
             _write(run, result, pictures)
     _print(result)
 
@@ -66,12 +72,12 @@ def main(overrides: list[str]) -> None:
 def _tally(
     trained: Trained, split: str, source: Source, skipped_list: Path
 ) -> tuple[Counts, list[Mistake]]:
-    confusion = np.zeros((len(trained.classes),) * 2, np.int64)
+    confusion: Counts = Counter()
     worst: list[Mistake] = []
     for batch, logits in trained.logits(source, "val" if split == "val" else "test", skipped_list):
         images, labels = batch.data
         confidences, guesses = logits.softmax(1).max(1)
-        np.add.at(confusion, (labels.numpy(), guesses.numpy()), 1)
+        confusion.update(zip(labels.tolist(), guesses.tolist(), strict=True))
         for n in (guesses != labels).nonzero().flatten().tolist():
             facts = float(confidences[n]), batch.indices[n], int(labels[n]), int(guesses[n])
             worst.append(Mistake(*facts, images[n].clone()))  # a view would keep its whole batch
@@ -80,8 +86,13 @@ def _tally(
 
 
 def scores(confusion: Counts, classes: list[str]) -> dict[str, Any]:
-    """`confusion` has a row for each true class. A ratio without a denominator is None."""
-    right, actual, guessed = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
+    """A ratio without a denominator is None."""
+    right, actual, guessed = np.zeros((3, len(classes)), np.int64)
+    for (label, guess), count in confusion.items():
+        right[label] += count * (label == guess)
+        actual[label] += count
+        guessed[guess] += count
+    is_small = len(classes) <= DENSE_CLASSES
     samples = int(actual.sum())
     return {
         "samples": samples,
@@ -97,8 +108,18 @@ def scores(confusion: Counts, classes: list[str]) -> dict[str, Any]:
             }
             for n, name in enumerate(classes)
         ],
-        "confusion": confusion.tolist(),
+        "confusion": _matrix(confusion, len(classes)).tolist() if is_small else None,
+        "confusion_counts": [[*pair, count] for pair, count in sorted(confusion.items())],
     }
+
+
+def _matrix(confusion: Counts, classes: int) -> NDArray[np.int64]:
+    """A row for each true class. Above `DENSE_CLASSES`, neighbouring classes share a row."""
+    side = min(classes, DENSE_CLASSES)
+    matrix = np.zeros((side, side), np.int64)
+    for (label, guess), count in confusion.items():
+        matrix[label * side // classes, guess * side // classes] += count
+    return matrix
 
 
 def wilson_interval(right: int, total: int, z: float = 1.959964) -> list[float]:
@@ -127,12 +148,14 @@ def _sheet(mistakes: list[Mistake], classes: list[str]) -> bytes:
     return sheet(tiles)
 
 
-def _plot(confusion: Counts, classes: list[str]) -> bytes:
+def _plot(counts: Counts, classes: list[str]) -> bytes:
+    confusion = _matrix(counts, len(classes))
     side = min(10, 2.5 + 0.35 * len(classes))
     drawing = figure(side + 0.5, side)
     axes = drawing.add_subplot(xlabel="predicted", ylabel="true")
+    end = len(classes) - 0.5
     shares = confusion / confusion.sum(1, keepdims=True).clip(1)
-    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, extent=(-0.5, end, end, -0.5))
     if len(classes) <= 30:
         names = [short(name) for name in classes]
         axes.set_xticks(range(len(names)), names, rotation=45, ha="right")
@@ -141,6 +164,12 @@ def _plot(confusion: Counts, classes: list[str]) -> bytes:
             colour = "white" if shares[row, column] > 0.5 else "black"
             axes.text(column, row, confusion[row, column], ha="center", va="center", color=colour)
     return png(drawing)
+
+
+def _refuse_foreign_files(folder: Path) -> None:
+    signature = r'{\s*"checkpoint".*"step".*"accuracy_interval"'
+    refuse_foreign(folder / "evaluation.json", signature, "confusion.png", "mistakes.png")
+    refuse_foreign(folder / "report.html", REPORT_SIGNATURE)
 
 
 def _write(folder: Path, result: dict[str, Any], pictures: dict[str, bytes]) -> None:

@@ -1,9 +1,9 @@
 """leanloop export: weights that load without leanloop, and how to prepare their input."""
 
 import contextlib
+import hashlib
 import io
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,8 +11,9 @@ from safetensors.torch import save
 
 from leanloop.console import log
 from leanloop.errors import UserError
-from leanloop.files import replacing, write_json
+from leanloop.files import read_json, replacing, write_json
 from leanloop.models.densenet import ARCHITECTURES
+from leanloop.outputs import not_ours, refuse_foreign
 from leanloop.overrides import load_config
 from leanloop.run.run_dir import choose_run_dir
 from leanloop.tools.trained import Trained, load_trained
@@ -24,18 +25,36 @@ def main(overrides: list[str]) -> None:
     if wanted is True and not can:
         raise UserError("ONNX needs the onnx extra: pip install onnx onnxscript")
     out = choose_run_dir(trained.cfg.run_dir, "export")
+    about, onnx_file = out / "model.json", out / "model.onnx"
+    refuse_foreign(about, r'{\s*"architecture": {\s*"builder"', "model.safetensors")
+    earlier = read_json(about)
+    is_foreign = onnx_file.exists() and _digest(onnx_file.read_bytes()) != earlier.get(
+        "onnx_sha256"
+    )
+    # An earlier export that recorded no digest may have its file replaced, but never deleted.
+    if is_foreign and wanted and can and (not earlier or "onnx_sha256" in earlier):
+        raise not_ours(out, [onnx_file.name])
 
-    (out / "model.onnx").unlink(missing_ok=True)  # an earlier export's file would not match
+    onnx = _to_onnx(trained) if wanted and can else None
     weights = {name: tensor.contiguous() for name, tensor in trained.model.state_dict().items()}
     with replacing(out / "model.safetensors") as file:  # save_file() would make it private
         file.write(save(weights, metadata={"format": "pt"}))
-    write_json(out / "model.json", _description(trained))
+    if not is_foreign:
+        onnx_file.unlink(missing_ok=True)  # an earlier export's file would not match
+    write_json(about, _description(trained) | {"onnx_sha256": onnx and _digest(onnx)})
     log.info(f"Wrote model.safetensors and model.json in {out}")
-    if wanted and can:
-        _write_onnx(trained, out / "model.onnx")
+    if onnx:
+        with replacing(onnx_file) as file:
+            file.write(onnx)
         log.info("Wrote model.onnx")
     elif wanted:
         log.info("ONNX is left out. It needs the onnx extra: pip install onnx onnxscript")
+    if is_foreign and not onnx:
+        log.warning(f"{onnx_file} is not part of this export, and is left as it was.")
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def _description(trained: Trained) -> dict[str, Any]:
@@ -63,16 +82,15 @@ def _description(trained: Trained) -> dict[str, Any]:
     }
 
 
-def _write_onnx(trained: Trained, path: Path) -> None:
+def _to_onnx(trained: Trained) -> bytes:
     side = trained.cfg.data.image_size
     with contextlib.redirect_stdout(io.StringIO()):  # the exporter prints every step
-        torch.onnx.export(
+        program: Any = torch.onnx.export(
             trained.model.to(memory_format=torch.contiguous_format),
             (torch.zeros(2, 3, side, side),),  # a batch of 1 would be taken for a constant
-            path,
             input_names=["images"],
             output_names=["logits"],
             dynamic_shapes=({0: torch.export.Dim("batch")},),
             dynamo=True,
-            external_data=False,
         )
+    return bytes(program.model_proto.SerializeToString())

@@ -15,6 +15,7 @@ from leanloop.files import write_json
 from leanloop.memory.machine import free_shared_memory, memory_room
 from leanloop.memory.measure import read_tree
 from leanloop.memory.sizes import MIB, format_size, parse_size
+from leanloop.outputs import refuse_foreign
 from leanloop.overrides import announce_demo_settings, load_config
 from leanloop.run.guard import NEAR, safety_margin
 from leanloop.run.run_dir import choose_run_dir
@@ -29,6 +30,7 @@ def main(overrides: list[str]) -> None:
     announce_demo_settings(cfg, overrides)
     plan = make_plan(cfg)
     path = choose_run_dir(cfg.run_dir, "plan") / "plan.json"
+    refuse_foreign(path, r'{\s*"peak_bytes".*"largest_batch"')
     write_json(path, plan)
     log.info("\n".join([*_sentences(cfg, plan), f"The figures are in {path}"]))
 

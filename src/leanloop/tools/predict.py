@@ -15,6 +15,7 @@ from leanloop.files import replacing, write_csv
 from leanloop.images.folder import Index
 from leanloop.images.walk import images_under
 from leanloop.memory.buffers import OverBudget, allocate
+from leanloop.outputs import refuse_foreign
 from leanloop.overrides import load_config
 from leanloop.recipe.model import head_name
 from leanloop.run.run_dir import choose_run_dir
@@ -28,6 +29,8 @@ def main(overrides: list[str]) -> None:
     base, index = _find_images(cfg)
     source = trained.files(base, index)
     out = choose_run_dir(cfg.run_dir, "predict")
+    arrays = [f"{cfg.predict.save}.{kind}" for kind in ("npy", "mapped")]
+    refuse_foreign(out / "predictions.csv", "path,label,confidence\r", *arrays)
     vectors = _Vectors(cfg, len(index), out / f"{cfg.predict.save}.npy")
     if cfg.predict.save == "embeddings":  # what goes into the head
         head = trained.model.get_submodule(head_name(trained.model))

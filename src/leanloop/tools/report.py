@@ -15,9 +15,11 @@ from leanloop.files import read_json, read_rows, write_text
 from leanloop.memory.findings import PARTS, Finding, Sample, growth, parts_of, starvation
 from leanloop.memory.rows import Row, added_parts, stage_table
 from leanloop.memory.sizes import MIB, format_size
+from leanloop.outputs import refuse_foreign
 from leanloop.overrides import load_config
 from leanloop.tools.pictures import COLOURS, figure, png
 
+REPORT_SIGNATURE = "<!doctype html>.* · leanloop</title>"
 _SETUP = ("start", "index", "model", "workers", "buffers", "first_batch", "forward", "backward")
 _SPLIT_STYLES = {"train": "-", "val": "o-", "test": "s", "extra": "o-"}
 _NOT_SCORES = {"step", "split", "loss", "samples", "skipped", "samples_per_second", "data_wait"}
@@ -33,9 +35,10 @@ def main(overrides: list[str]) -> None:
 
 
 def write_report(folder: Path) -> None:
+    refuse_foreign(folder / "report.html", REPORT_SIGNATURE)
     memory = [row for row in read_rows(folder / "memory.jsonl") if row["rank"] == 0]
     metrics = list(read_rows(folder / "metrics.jsonl"))
-    summary = read_json(folder / "summary.json")
+    summary = _read_summary(folder / "summary.json")
     latest = _since_last_start(memory)
     pictures = {"memory": memory_plot(memory)} if memory else {}
     if metrics:
@@ -66,6 +69,15 @@ def write_report(folder: Path) -> None:
     )
     write_text(folder / "report.html", page)
     log.info(f"Report: {folder / 'report.html'}")
+
+
+def _read_summary(path: Path) -> dict[str, Any]:
+    summary = read_json(path)
+    kinds = {"status": str, "steps": int, "peak_bytes": int, "findings": list}
+    is_valid = all(isinstance(summary.get(key), kinds[key]) for key in kinds)
+    if path.exists() and not is_valid:
+        log.warning(f"{path} is malformed, so the report is made from the logs alone.")
+    return summary if is_valid else {}
 
 
 def _since_last_start(rows: Sequence[Row]) -> Sequence[Row]:

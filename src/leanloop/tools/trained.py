@@ -20,6 +20,7 @@ from leanloop.errors import UserError
 from leanloop.images.folder import ImageFiles, Index
 from leanloop.images.normalize import Normalize
 from leanloop.memory.allocator import reuse_freed_memory
+from leanloop.outputs import refuse_foreign
 from leanloop.recipe.model import BUILT_IN, build_model, without_weights
 from leanloop.run.checkpoints import Checkpoint, read_checkpoint
 from leanloop.run.hardware import set_up_hardware
@@ -56,6 +57,7 @@ class Trained:
             preprocessing["mean"], preprocessing["std"], cfg.memory.preallocate, cfg.memory.limit
         )
         spans = one_pass(len(source), cfg.loader.batch_size)
+        refuse_foreign(skipped_list, "path,split,reason")
         skipped_list.unlink(missing_ok=True)
         data, skips = Data({split: source}, self.classes), SkipLog(cfg.data, skipped_list)
         with (

@@ -1,0 +1,130 @@
+"""Other people's files, closed terminals, and a system that runs short of something."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from jobs import Job
+from running import STEPS, Result, command, on_small_disk, python, settings, snapshot, train
+
+OUTPUTS = {
+    "train": "config.yaml summary.json metrics.jsonl memory.jsonl skipped.csv",
+    "check": "check.json samples.csv contact_sheet.png",
+    "evaluate": "evaluation.json confusion.png mistakes.png report.html evaluate_skipped.csv",
+    "predict": "predictions.csv logits.npy predict_skipped.csv",
+    "export": "model.json model.safetensors",
+    "plan": "plan.json",
+    "compare": "compare.csv compare.png trial_2.log",
+}
+
+
+def arguments(verb, photos, reference):
+    if verb in ("train", "check", "plan"):
+        return settings(photos)
+    if verb == "compare":
+        return settings(photos, "compare.steps=1", "seed=0,1")
+    trained = [f"checkpoint={reference.folder / 'checkpoints/best.pt'}", "export.onnx=false"]
+    return [*trained, f"data.root={photos / 'train'}", "predict.save=logits"]
+
+
+@pytest.mark.parametrize("verb", OUTPUTS)
+def test_no_verb_replaces_someone_elses_file(verb, photos, reference, tmp_path):
+    for number, name in enumerate(OUTPUTS[verb].split()):
+        (folder := tmp_path / str(number)).mkdir()
+        (folder / name).write_text('{"mine": 1}')
+        result = command(verb, folder, *arguments(verb, photos, reference), status=2)
+        assert f"holds {name}," in result.output
+        (folder / ".lock").unlink(missing_ok=True)
+        assert snapshot(folder) == {folder / name: b'{"mine": 1}'}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("verb", list(OUTPUTS)[1:])
+def test_every_verb_replaces_its_own_files(verb, photos, reference):
+    for _ in range(2):
+        result = command(verb, "out", *arguments(verb, photos, reference))
+    assert all((result.folder / name).exists() for name in OUTPUTS[verb].split())
+
+
+def test_someone_elses_report_is_kept_and_the_run_still_finishes(photos, tmp_path):
+    (tmp_path / "report.html").write_text("mine")
+    assert "No report was written" in train(photos, tmp_path, "trainer.report=true").output
+    command("report", tmp_path, status=2)
+    assert (tmp_path / "report.html").read_text() == "mine"
+
+
+@pytest.mark.parametrize("content", ["[1]", "5", '{"status": "finished"}', '{"sta'])
+def test_a_malformed_summary_stops_neither_the_report_nor_the_run(
+    photos, reference, tmp_path, content
+):
+    run = shutil.copytree(reference.folder, tmp_path / "run")
+    (run / "summary.json").write_text(content)
+    assert "malformed" in command("report", run).output
+    assert train(photos, run, "trainer.max_steps=13").summary["steps"] == 13
+
+
+def test_a_run_directory_that_is_moved_gets_a_short_message(photos):
+    endless = ["trainer.epochs=9999", "trainer.report=true", "run_dir=run"]
+    job = Job("train", *settings(photos, *endless))
+    assert job.wait_for(Path("run/checkpoints/last.pt").exists)
+    os.rename("run", "moved")
+    assert job.wait() == 1
+    assert "was moved" in job.output
+    assert "Traceback" not in job.output, job.output
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "named"),
+    [
+        ("trainer.max_steps=2", "trainer.max_steps"),
+        ("trainer.epochs=50 trainer.patience=1", "trainer.patience"),
+    ],
+)
+def test_a_finished_run_names_what_ended_it(photos, overrides, named):
+    train(photos, "run", *overrides.split())
+    assert f"raise {named}." in train(photos, "run", *overrides.split()).output
+
+
+@pytest.mark.slow
+def test_a_run_under_nohup_ignores_a_hangup_and_a_closed_pipe(photos, monkeypatch):
+    monkeypatch.setenv("STEP_SECONDS", "0.2")
+    words = settings(photos, "task.name=plants.Slow", "run_dir=run")
+    with subprocess.Popen(
+        ["nohup", sys.executable, "-m", "leanloop", "train", *words],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    ) as job:
+        next(line for line in job.stdout if b"Using" in line)
+        job.stdout.close()
+        time.sleep(0.5)
+        job.send_signal(signal.SIGHUP)
+        assert job.wait(120) == 0
+    assert Result(Path("run"), "").summary["steps"] == STEPS
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("verb", ["check", "evaluate", "predict", "export"])
+def test_a_full_disk_gets_a_short_message_in_any_verb(verb, photos, reference, tmp_path):
+    (tmp_path / "disk").mkdir()
+    words = [*arguments(verb, photos, reference), "run_dir=disk"]
+    prefix = on_small_disk(tmp_path / "disk", "4k")
+    output = python("-m", "leanloop", verb, *words, prefix=prefix, status=1)
+    assert "No space left" in output
+    assert "Traceback" not in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("limit", [24, 64])
+def test_too_few_file_descriptors_get_a_short_message(photos, limit):
+    words = settings(photos, "loader.num_workers=16", "run_dir=run")
+    prefix = ["sh", "-c", f'ulimit -n {limit} && exec "$@"', "sh"]
+    output = python("-m", "leanloop", "train", *words, prefix=prefix, status=1)
+    assert "ulimit -n" in output
+    assert "Traceback" not in output
