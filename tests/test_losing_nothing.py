@@ -19,7 +19,7 @@ OUTPUTS = {
     "predict": "predictions.csv logits.npy predict_skipped.csv",
     "export": "model.json model.safetensors",
     "plan": "plan.json",
-    "compare": "compare.csv compare.png trial_2.log",
+    "compare": "compare.csv compare.png trial_1.log",
 }
 
 
@@ -49,6 +49,15 @@ def test_every_verb_replaces_its_own_files(verb, photos, reference):
     for _ in range(2):
         result = command(verb, "out", *arguments(verb, photos, reference))
     assert all((result.folder / name).exists() for name in OUTPUTS[verb].split())
+
+
+def test_a_config_that_looks_like_a_runs_is_kept_but_a_stopped_start_is_not(photos, reference):
+    shutil.copy(reference.folder / "config.yaml", ".")
+    assert "holds config.yaml," in train(photos, ".", status=2).output
+    os.remove("config.yaml")
+    shutil.copy(reference.folder / "summary.json", ".")
+    Path("memory.jsonl").touch()
+    assert train(photos, ".", "trainer.max_steps=1").summary["steps"] == 1
 
 
 def test_someone_elses_report_is_kept_and_the_run_still_finishes(photos, tmp_path):

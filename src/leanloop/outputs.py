@@ -1,6 +1,5 @@
 """Keeping a verb from replacing a file that someone else wrote."""
 
-import os
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -18,7 +17,9 @@ def refuse_foreign(path: Path, signature: str, *companions: str) -> None:
     with suppress(OSError), path.open("rb") as file:
         if re.match(signature.encode(), file.read(2**16), re.DOTALL):
             return
-    if names := [name for name in (path.name, *companions) if os.path.lexists(path.parent / name)]:
+    files = (path.parent / name for name in (path.name, *companions))
+    # A killed run can leave an empty file, and replacing one loses nothing.
+    if names := [file.name for file in files if file.exists() and file.stat().st_size]:
         raise not_ours(path.parent, names)
 
 

@@ -14,7 +14,8 @@ V2 = {
     "sys/fs/cgroup/pod/cpu.max": "50000 100000",
     "sys/fs/cgroup/pod/memory.max": 500 * MIB,
     "sys/fs/cgroup/pod/memory.current": 400 * MIB,
-    "sys/fs/cgroup/pod/memory.stat": f"inactive_file {100 * MIB}\nactive_file {50 * MIB}",
+    "sys/fs/cgroup/pod/memory.stat": f"inactive_file {70 * MIB}\nactive_file {50 * MIB}\n"
+    f"slab_reclaimable {30 * MIB}\nslab_unreclaimable {MIB}",
 }
 V1_IN_DOCKER = {
     "proc/self/cgroup": "4:memory:/docker/abc\n2:cpu,cpuacct:/docker/abc\n0::/\n",

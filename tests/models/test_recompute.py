@@ -11,15 +11,15 @@ from leanloop.tools.activations import PeakOfTensors
 
 
 class Awkward(nn.Module):
-    """Changes its input in place, draws random numbers, and reads a buffer that it updates."""
+    """Draws random numbers, reads a buffer that it updates, and may change its input."""
 
     def __init__(self):
         super().__init__()
         self.conv = spectral_norm(nn.Conv2d(8, 8, 3, padding=1))
         self.rest = nn.Sequential(nn.BatchNorm2d(8), nn.GELU(), nn.Dropout(0.3), nn.GELU())
 
-    def forward(self, x, gain=1):
-        return self.rest(self.conv(x.mul_(gain).relu_())) + 1
+    def forward(self, x, in_place=False):
+        return self.rest(self.conv(x.relu_() if in_place else x)) + 1
 
 
 class OwnNet(nn.Module):
@@ -28,7 +28,21 @@ class OwnNet(nn.Module):
         self.stem, self.one, self.two, self.three = nn.Conv2d(3, 8, 1), *(Awkward() for _ in "123")
 
     def forward(self, x):
-        return self.three(self.two(self.one(self.stem(x), gain=2))).mean((2, 3))
+        x = self.stem(x)
+        x = self.one(x, in_place=True) + x
+        return self.three(self.two(x)).mean((2, 3))
+
+
+class SelfAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.MultiheadAttention(32, 2, batch_first=True) for _ in "1234")
+
+    def forward(self, x):
+        x = x.flatten(1, 2)
+        for attention in self.layers:
+            x = attention(x, x, x)[0]
+        return x
 
 
 def flat():
@@ -44,6 +58,7 @@ def timm_model(name, **options):
 
 MODELS = {
     "own": OwnNet,
+    "attention": SelfAttention,
     "flat": flat,
     "resnet": lambda: torchvision.models.ResNet(torchvision.models.resnet.Bottleneck, [2, 2, 1, 1]),
     "efficientnet": torchvision.models.efficientnet_b0,
@@ -64,7 +79,9 @@ def test_it_trains_exactly_as_the_standard_model_does_in_less_memory(name):
     for model in (standard, wrapped):
         torch.manual_seed(0)
         for _ in range(2):
-            model(images).square().mean().backward()
+            loss = model(images).square().mean()
+            loss.backward(retain_graph=True)
+        loss.backward()
         gradients = [parameter.grad for parameter in model.parameters()]
         results.append((gradients, model.state_dict(), model.eval()(images), torch.rand(1)))
         on_meta = copy.deepcopy(model).train().to("meta")

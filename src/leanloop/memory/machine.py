@@ -24,7 +24,7 @@ def memory_room() -> tuple[int, int]:
     for limit_file, usage_file in _limited_groups():
         with suppress(OSError, ValueError):
             limit = int(limit_file.read_text())
-            used = int(usage_file.read_text()) - _page_cache(limit_file.parent)
+            used = int(usage_file.read_text()) - _reclaimable(limit_file.parent)
             total, available = min(total, limit), min(available, limit - used)
     return total, max(0, available)
 
@@ -72,8 +72,8 @@ def _limited_groups() -> list[tuple[Path, Path]]:
     return found
 
 
-def _page_cache(group: Path) -> int:
-    """Cached files count as usage, but the kernel drops them before it kills anything."""
+def _reclaimable(group: Path) -> int:
+    """Cached files and folder entries count as usage, but the kernel drops them before it kills."""
     stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-    names = ("active_file", "inactive_file")
+    names = ("active_file", "inactive_file", "slab_reclaimable")
     return sum(int(stat.get(f"total_{name}", stat.get(name, 0))) for name in names)

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,8 @@ _LONG_SEQUENCE = 6  # layers, above which a flat `Sequential` is cut into segmen
 
 def recompute_blocks(model: nn.Module) -> bool:
     """Returns whether the model has any blocks. Its modules and its state dict stay the same."""
-    blocks = list(_find_blocks(model, Counter(map(type, model.modules()))))
+    found = _find_blocks(model, Counter(map(type, model.modules())))
+    blocks = [block for block in found if "forward" not in vars(block)]  # not patched already
     for block in blocks:
         block.forward = _InSegments(block) if _is_long(block) else _Recomputed([block])
     return bool(blocks)
@@ -32,29 +33,28 @@ def saves_activations(module: nn.Module) -> bool:
 
 def recomputed(function: Callable[..., Any], modules: Sequence[nn.Module], *inputs: Any) -> Any:
     """`function(*inputs)`, which uses `modules`, without keeping what it computes on the way."""
-    before = [
-        (owner, name, buffer.clone())
-        for module in modules
-        for owner in module.modules()
-        for name, buffer in owner.named_buffers(recurse=False)
-    ]
-
-    def contexts() -> tuple[Any, Any]:
-        return nullcontext(), _using_buffers(before)
-
-    return checkpoint(function, *inputs, use_reentrant=False, context_fn=contexts)
+    contexts = nullcontext(), _OnBufferCopies(modules)
+    return checkpoint(function, *inputs, use_reentrant=False, context_fn=lambda: contexts)
 
 
-@contextmanager
-def _using_buffers(copies: list[tuple[nn.Module, str, Tensor]]) -> Iterator[None]:
-    """The second run works on copies, or BatchNorm would count each batch twice."""
-    originals = [(owner, name, getattr(owner, name)) for owner, name, _ in copies]
-    try:
-        for owner, name, buffer in copies:
-            setattr(owner, name, buffer)
-        yield
-    finally:
-        for owner, name, buffer in originals:
+class _OnBufferCopies:
+    """Runs a block on copies of the buffers as they are now, or BatchNorm would count it twice."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._copies = [
+            (owner, name, buffer.clone())
+            for module in modules
+            for owner in module.modules()
+            for name, buffer in owner.named_buffers(recurse=False)
+        ]
+
+    def __enter__(self) -> None:
+        self._originals = [(owner, name, getattr(owner, name)) for owner, name, _ in self._copies]
+        for owner, name, buffer in self._copies:
+            setattr(owner, name, buffer.clone())  # again, since backward may run more than once
+
+    def __exit__(self, *exception: object) -> None:
+        for owner, name, buffer in self._originals:
             setattr(owner, name, buffer)
 
 
@@ -97,23 +97,32 @@ class _Recomputed:
 
     def __init__(self, modules: list[nn.Module], is_segment: bool = False) -> None:
         self._modules, self._is_segment = modules, is_segment
-        self._changes_input = True  # until the first call shows that it does not
+        self._changes_input: bool | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not saves_activations(self._modules[0]):
             return self._forward(*args, **kwargs)
         # Flattened now, since the caller may go on to append to a list that it passed.
         leaves, structure = tree_flatten((args, kwargs))
+        if self._changes_input is None:
+            self._changes_input = self._try_on_copies(structure, leaves)
+        if self._changes_input:  # as an in-place ReLU does, so a second run would differ
+            return self._forward(*args, **kwargs)
         return recomputed(partial(self._run, structure), self._modules, *leaves)
 
     def _run(self, structure: Any, *leaves: Any) -> Any:
-        if self._changes_input:  # as an in-place ReLU does, which would spoil the second run
-            leaves = tuple(leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves)
         args, kwargs = tree_unflatten(leaves, structure)
-        out = self._forward(*args, **kwargs)
-        if self._changes_input:
-            self._changes_input = any(t._version for t in leaves if isinstance(t, Tensor))
-        return out
+        return self._forward(*args, **kwargs)
+
+    def _try_on_copies(self, structure: Any, leaves: list[Any]) -> bool:
+        """Whether a call changes its arguments. The trial leaves no trace."""
+        copies = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        tensors = [leaf for leaf in copies if isinstance(leaf, Tensor)]
+        args, kwargs = tree_unflatten(copies, structure)
+        gpus = {tensor.device for tensor in tensors if tensor.is_cuda}
+        with torch.random.fork_rng(gpus), _OnBufferCopies(self._modules):
+            self._forward(*args, **kwargs)
+        return any(t._version for t in tensors) or tree_flatten((args, kwargs))[1] != structure
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._is_segment:
@@ -123,9 +132,12 @@ class _Recomputed:
 
 class _InSegments:
     def __init__(self, sequence: Any) -> None:
-        layers, length = list(sequence), math.ceil(math.sqrt(len(sequence)))
-        starts = range(0, len(layers), length)
-        self._segments = [_Recomputed(layers[n : n + length], is_segment=True) for n in starts]
+        segments: list[list[nn.Module]] = [[]]
+        for layer in sequence:
+            if len(segments[-1]) >= math.sqrt(len(sequence)) and not vars(layer).get("inplace"):
+                segments.append([])
+            segments[-1].append(layer)
+        self._segments = [_Recomputed(layers, is_segment=True) for layers in segments]
 
     def __call__(self, x: Any) -> Any:
         for segment in self._segments:

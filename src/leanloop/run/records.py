@@ -15,16 +15,13 @@ from leanloop.errors import UserError
 from leanloop.files import read_json, read_rows, replacing, to_json, write_json, write_text
 from leanloop.memory.monitor import MemoryMonitor
 from leanloop.memory.rows import Row, append_row
-from leanloop.outputs import refuse_foreign
+from leanloop.outputs import not_ours, refuse_foreign
 from leanloop.overrides import to_yaml
 from leanloop.run.checkpoints import FORMAT_VERSION
 from leanloop.run.hardware import Hardware
 from leanloop.run.pictures import save_picture
 from leanloop.run.progress import Progress
 from leanloop.run.world import World
-
-_SAVED_SETTINGS = r"data:\n.*\nrun_dir: (?!null)"
-_LOGS = ("memory.jsonl", "metrics.jsonl", "summary.json", "skipped.csv")
 
 
 class Records:
@@ -105,15 +102,25 @@ class Records:
             return progress.step > 0 and row.get("split") != "test" and row["step"] <= last
 
         if not progress.step:  # a run with a checkpoint is ours for certain
-            refuse_foreign(self.folder / "config.yaml", _SAVED_SETTINGS, *_LOGS)
+            _refuse_foreign_files(self.folder)
         if cfg.trainer.tensorboard:
             self._board = _tensorboard(self.folder, progress.step)
-        write_text(self.folder / "config.yaml", to_yaml(cfg))  # first, as it marks the folder ours
         (self.folder / "summary.json").unlink(missing_ok=True)  # it describes an ended run
         if not progress.step:  # starting over, perhaps on repaired data
             (self.folder / "skipped.csv").unlink(missing_ok=True)
         for name in ("memory.jsonl", "metrics.jsonl"):
             _keep_rows(self.folder / name, is_kept)
+        write_text(self.folder / "config.yaml", to_yaml(cfg))
+
+
+def _refuse_foreign_files(folder: Path) -> None:
+    settings = folder / "config.yaml"
+    if settings.exists() and not (folder / "memory.jsonl").exists():
+        raise not_ours(folder, [settings.name])
+    refuse_foreign(
+        settings, "data:.*\nresume: null", "memory.jsonl", "metrics.jsonl", "skipped.csv"
+    )
+    refuse_foreign(folder / "summary.json", r'{\s*"format_version"')
 
 
 def _keep_rows(path: Path, keep: Callable[[Row], bool]) -> None:

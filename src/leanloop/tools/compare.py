@@ -8,7 +8,7 @@ from tabulate import tabulate
 
 from leanloop.console import log, plain
 from leanloop.errors import Failure, UserError
-from leanloop.files import read_json, write_csv
+from leanloop.files import read_json, write_csv, write_json
 from leanloop.memory.sizes import MIB
 from leanloop.outputs import refuse_foreign
 from leanloop.overrides import load_config, sweep_choices
@@ -38,9 +38,7 @@ def main(overrides: list[str]) -> None:
     cfg = load_config(*common)
     out = choose_run_dir(cfg.run_dir, "compare")
     combinations = list(product(*varied))
-    logs = [f"trial_{n + 1}.{kind}" for n in range(len(combinations)) for kind in ("json", "log")]
-    refuse_foreign(out / "compare.csv", ",".join(COLUMNS), "compare.png", *logs)
-    write_csv(out / "compare.csv", COLUMNS, [])  # so that an interrupted comparison can be repeated
+    refuse_foreign(out / "compare.csv", ",".join(COLUMNS), "compare.png")
     trials = []
     for number, combination in enumerate(combinations, 1):
         log.info(f"{number} of {len(combinations)}: {' '.join(combination)}")
@@ -74,10 +72,11 @@ def _run(overrides: list[str], name: Path) -> Trial:
     except UserError as error:
         return {"error": str(error)}
     figures, output = name.with_suffix(".json"), name.with_suffix(".log")
-    figures.unlink(missing_ok=True)
+    refuse_foreign(figures, r'{\s*"(steady_bytes|error)"', output.name)
+    write_json(figures, {"error": None})  # marks the log as ours, even if the trial is killed
     with output.open("w") as file:
         status = run_module("leanloop.tools.trial", [str(figures), *overrides], file)
-    return read_json(figures) or {"error": f"exit status {status}; see {output}"}
+    return read_json(figures) if status == 0 else {"error": f"exit status {status}; see {output}"}
 
 
 def _table(trials: list[Trial], compared: str) -> str:

@@ -27,29 +27,30 @@ def main(overrides: list[str]) -> None:
     out = choose_run_dir(trained.cfg.run_dir, "export")
     about, onnx_file = out / "model.json", out / "model.onnx"
     refuse_foreign(about, r'{\s*"architecture": {\s*"builder"', "model.safetensors")
-    earlier = read_json(about)
-    is_foreign = onnx_file.exists() and _digest(onnx_file.read_bytes()) != earlier.get(
-        "onnx_sha256"
-    )
+    earlier, description = read_json(about), _description(trained)
+    is_kept = onnx_file.exists() and _digest(onnx_file.read_bytes()) != earlier.get("onnx_sha256")
     # An earlier export that recorded no digest may have its file replaced, but never deleted.
-    if is_foreign and wanted and can and (not earlier or "onnx_sha256" in earlier):
+    may_be_ours = is_kept and earlier and "onnx_sha256" not in earlier
+    if is_kept and wanted and can and not may_be_ours:
         raise not_ours(out, [onnx_file.name])
 
-    onnx = _to_onnx(trained) if wanted and can else None
     weights = {name: tensor.contiguous() for name, tensor in trained.model.state_dict().items()}
     with replacing(out / "model.safetensors") as file:  # save_file() would make it private
         file.write(save(weights, metadata={"format": "pt"}))
-    if not is_foreign:
+    if not is_kept:
         onnx_file.unlink(missing_ok=True)  # an earlier export's file would not match
-    write_json(about, _description(trained) | {"onnx_sha256": onnx and _digest(onnx)})
+    write_json(about, description if may_be_ours else description | {"onnx_sha256": None})
     log.info(f"Wrote model.safetensors and model.json in {out}")
-    if onnx:
+    if wanted and can:
+        onnx = _to_onnx(trained)
         with replacing(onnx_file) as file:
             file.write(onnx)
+        write_json(about, description | {"onnx_sha256": _digest(onnx)})
         log.info("Wrote model.onnx")
-    elif wanted:
+        return
+    if wanted:
         log.info("ONNX is left out. It needs the onnx extra: pip install onnx onnxscript")
-    if is_foreign and not onnx:
+    if is_kept:
         log.warning(f"{onnx_file} is not part of this export, and is left as it was.")
 
 

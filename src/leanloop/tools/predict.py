@@ -29,8 +29,7 @@ def main(overrides: list[str]) -> None:
     base, index = _find_images(cfg)
     source = trained.files(base, index)
     out = choose_run_dir(cfg.run_dir, "predict")
-    arrays = [f"{cfg.predict.save}.{kind}" for kind in ("npy", "mapped")]
-    refuse_foreign(out / "predictions.csv", "path,label,confidence\r", *arrays)
+    refuse_foreign(out / "predictions.csv", "path,label,confidence\r", f"{cfg.predict.save}.npy")
     vectors = _Vectors(cfg, len(index), out / f"{cfg.predict.save}.npy")
     if cfg.predict.save == "embeddings":  # what goes into the head
         head = trained.model.get_submodule(head_name(trained.model))

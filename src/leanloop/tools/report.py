@@ -19,7 +19,8 @@ from leanloop.outputs import refuse_foreign
 from leanloop.overrides import load_config
 from leanloop.tools.pictures import COLOURS, figure, png
 
-REPORT_SIGNATURE = "<!doctype html>.* · leanloop</title>"
+# Without the project's name, which a fork may have changed since it wrote the page.
+REPORT_SIGNATURE = r"<!doctype html>.* · \w+</title>.*\.finding {"
 _SETUP = ("start", "index", "model", "workers", "buffers", "first_batch", "forward", "backward")
 _SPLIT_STYLES = {"train": "-", "val": "o-", "test": "s", "extra": "o-"}
 _NOT_SCORES = {"step", "split", "loss", "samples", "skipped", "samples_per_second", "data_wait"}
