@@ -68,7 +68,12 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+SLOW = ("efficientnet", "densenet", "vit", "convnext", "resnet")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in MODELS]
+)
 def test_it_trains_exactly_as_the_standard_model_does_in_less_memory(name):
     standard = MODELS[name]().double()
     wrapped = copy.deepcopy(standard)

@@ -39,10 +39,13 @@ class Checkpoints:
         self.best = self.folder / "best.pt"
         self._last_is_damaged = False
 
+    def existing(self) -> list[Path]:
+        return [path for path in (self.last, self.previous, self.best) if path.exists()]
+
     def latest(self) -> Checkpoint | None:
         """The newest undamaged one. None if the run has not saved yet."""
         problems = []
-        for path in filter(Path.exists, (self.last, self.previous, self.best)):
+        for path in self.existing():
             try:
                 checkpoint = read_checkpoint(path)
             except Damaged as problem:

@@ -19,6 +19,7 @@ from leanloop.errors import (
 )
 from leanloop.memory.allocator import release_freed_memory
 from leanloop.run.progress import Phase
+from leanloop.run.records import refuse_foreign_files
 from leanloop.run.resume import resume_command
 from leanloop.run.run_dir import claimed
 from leanloop.run.session import Session
@@ -38,6 +39,7 @@ def open_session(
         joined(cfg.trainer.device) as world,
         claimed(cfg.run_dir, world) as folder,
     ):
+        world.from_main(lambda: refuse_foreign_files(folder))
         log.info(f"Run directory: {folder}")
         cfg = cfg.replace({"run_dir": str(folder), "resume": None})
         run = Session(cfg, folder, world, stop, advice)
@@ -80,7 +82,7 @@ def _stop_early(run: Session, reason: BaseException) -> None:
     """Save if the state is consistent, record why the run ended, and say how to resume."""
     phase, diverged = run.phase, isinstance(reason, Diverged)
     refused = isinstance(reason, UserError) and phase in (Phase.CHECKING, Phase.SETTING_UP)
-    if phase is Phase.CHECKING and (refused or not run.step or run.records.status() == "finished"):
+    if phase is Phase.CHECKING and (refused or run.records.status() == "finished"):
         return  # the run's files stay as they were
     # A GPU may be stuck for good in a collective with the rank that is gone.
     stuck = isinstance(reason, RankLost) and torch.cuda.is_initialized()

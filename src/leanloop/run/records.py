@@ -17,7 +17,7 @@ from leanloop.memory.monitor import MemoryMonitor
 from leanloop.memory.rows import Row, append_row
 from leanloop.outputs import not_ours, refuse_foreign
 from leanloop.overrides import to_yaml
-from leanloop.run.checkpoints import FORMAT_VERSION
+from leanloop.run.checkpoints import FORMAT_VERSION, Checkpoints
 from leanloop.run.hardware import Hardware
 from leanloop.run.pictures import save_picture
 from leanloop.run.progress import Progress
@@ -101,8 +101,6 @@ class Records:
             last = progress.validated_step if is_score else progress.step
             return progress.step > 0 and row.get("split") != "test" and row["step"] <= last
 
-        if not progress.step:  # a run with a checkpoint is ours for certain
-            _refuse_foreign_files(self.folder)
         if cfg.trainer.tensorboard:
             self._board = _tensorboard(self.folder, progress.step)
         (self.folder / "summary.json").unlink(missing_ok=True)  # it describes an ended run
@@ -113,7 +111,9 @@ class Records:
         write_text(self.folder / "config.yaml", to_yaml(cfg))
 
 
-def _refuse_foreign_files(folder: Path) -> None:
+def refuse_foreign_files(folder: Path) -> None:
+    if Checkpoints(folder).existing():  # reading them shows whose they are
+        return
     settings = folder / "config.yaml"
     if settings.exists() and not (folder / "memory.jsonl").exists():
         raise not_ours(folder, [settings.name])
