@@ -3,6 +3,7 @@
 import _thread
 import os
 import signal
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -24,6 +25,20 @@ def handle_stop_signals(handler: Callable[[int, FrameType | None], None]) -> Exi
         if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # as nohup asks
             undo.callback(signal.signal, number, signal.signal(number, handler))
     return undo
+
+
+@contextmanager
+def postponing_stop_signals() -> Iterator[None]:
+    """For code that must not be interrupted. A mask is not enough: another thread would get it."""
+    arrived: list[int] = []
+    try:
+        with ExitStack() as stack:
+            if threading.current_thread() is threading.main_thread():
+                stack.push(handle_stop_signals(lambda number, frame: arrived.append(number)))
+            yield
+    finally:
+        for number in arrived:
+            signal.raise_signal(number)
 
 
 def exit_on_signals() -> None:

@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from leanloop.data.workers import WorkerSettings
 from leanloop.errors import Failure, OutOfMemory
-from leanloop.signals import STOP_SIGNALS
+from leanloop.signals import STOP_SIGNALS, postponing_stop_signals
 
 POLL_SECONDS = 0.5
 
@@ -63,7 +63,12 @@ class WorkerPool:
             generator=torch.Generator(),  # or each iter() would draw from the global generator
         )
         try:
-            with _starting_workers(workers.start_method), _ignoring_child_exits():
+            # Python would swallow an exception that a signal raises in the middle of a fork.
+            with (
+                postponing_stop_signals(),
+                _starting_workers(workers.start_method),
+                _ignoring_child_exits(),
+            ):
                 iter(self._loader)
                 self._receiver.start()
         except BaseException:  # a signal, say; Python would wait at exit for the started workers
