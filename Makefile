@@ -6,7 +6,7 @@ ifeq ($(origin PYTHON),undefined)
 endif
 PYTEST = $(PYTHON) -m pytest
 
-.PHONY: help install train test test-all smoke-test gpu-test lint format benchmark traps faults rename
+.PHONY: help install train test test-all smoke-test gpu-test lint format benchmark traps faults oversized rename
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "  make %-11s %s\n", $$1, $$2}'
@@ -46,6 +46,9 @@ traps: install ## Run each classic memory trap the wrong way and the right way
 
 faults: install ## Kill a run at 30 random moments and check that nothing is lost
 	$(PYTHON) scripts/faults.py $(ARGS)
+
+oversized: install ## Run 30 settings that are too large, under a watchdog that kills at the limit
+	$(PYTHON) scripts/oversized.py $(ARGS)
 
 rename: ## Make this fork your own: make rename NAME=myproject
 	python3 scripts/rename.py "$(NAME)"

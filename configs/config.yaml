@@ -54,6 +54,9 @@ memory:
   # addresses, and none allocates each buffer when it is first needed.
   preallocate: zeros
   limit: auto # the most that the run's processes may hold, such as 8GiB; auto is all that is free
+  # What a run may change in order to fit. safe: what leaves the weights the same up to rounding.
+  # all: also the batch size, at the same global batch. off: nothing.
+  fit: safe
   # Let glibc keep large freed blocks. This speeds up models other than the lean DenseNet, and
   # raises the peak.
   keep_freed: false

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from leanloop.data.source import Data
+from leanloop.memory import budget
 from leanloop.recipe.tasks import Classification
-from leanloop.run import guard
 
 
 class Counting(Classification):
@@ -81,9 +81,9 @@ class GoesBad(Counting):
             case "allocation":
                 torch.empty(2**50, dtype=torch.uint8)
             case "tight container":
-                guard.memory_room = lambda: (2**30, 50 * 2**20)
+                budget.memory_room = lambda: (2**30, 50 * 2**20)
             case "full container":
-                guard.memory_room = lambda: (2**30, 2**20)
+                budget.memory_room = lambda: (2**30, 2**20)
                 for _ in range(600):
                     time.sleep(0.1)
             case "device allocation":
@@ -102,6 +102,24 @@ class HangsOnRequest:
         while Path("hang").exists():
             time.sleep(0.1)
         return image
+
+
+class KillsItsWorker:
+    """At the 20th position of the stream, as the kernel does to one that takes too much."""
+
+    def __call__(self, image):
+        if torch.initial_seed() == 20:
+            os.kill(os.getpid(), 9)
+        return image
+
+
+class NeedsMoreThanPredicted(Classification):
+    """Fails to allocate for a real batch of more than four."""
+
+    def loss(self, model, batch):
+        if len(batch[1]) > 4 and not batch[1].is_meta:
+            torch.empty(2**50, dtype=torch.uint8)
+        return super().loss(model, batch)
 
 
 def source_with_fragile_clean_up(cfg, machine):

@@ -130,9 +130,16 @@ def test_a_full_disk_gets_a_short_message_in_any_verb(verb, photos, reference, t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("limit", [24, 64])
-def test_too_few_file_descriptors_get_a_short_message(photos, limit):
-    words = settings(photos, "loader.num_workers=16", "run_dir=run")
+@pytest.mark.parametrize(
+    ("limit", "greed"),
+    [
+        (24, "loader.num_workers=16"),
+        (64, "loader.num_workers=16"),
+        (40, "loader.prefetch_factor=64 trainer.max_steps=99 trainer.eval_every=99"),
+    ],
+)
+def test_too_few_file_descriptors_get_a_short_message(photos, limit, greed):
+    words = settings(photos, *greed.split(), "run_dir=run")
     prefix = ["sh", "-c", f'ulimit -n {limit} && exec "$@"', "sh"]
     output = python("-m", "leanloop", "train", *words, prefix=prefix, status=1)
     assert "ulimit -n" in output

@@ -22,7 +22,8 @@ MAY_IMPORT = {
     "models": {"memory"},
     "run": {"memory", "data"},
     "recipe": {"memory", "data", "images", "models", "run"},
-    "tools": {"memory", "data", "images", "models", "run", "recipe"},
+    "fit": {"memory", "data", "images", "models", "run", "recipe"},
+    "tools": {"memory", "data", "images", "models", "run", "recipe", "fit"},
 }
 
 
@@ -77,8 +78,9 @@ def test_the_segmentation_example_learns_and_resumes(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_fork_without_tools_trains(fork, photos):
-    shutil.rmtree(fork / "src/leanloop/tools")
+def test_a_fork_without_tools_and_fit_trains(fork, photos):
+    for folder in ("tools", "fit"):
+        shutil.rmtree(fork / "src/leanloop" / folder)
     python(fork / "train.py", *settings(photos, "trainer.report=true", "run_dir=run"))
     assert os.path.exists("run/checkpoints/best.pt")
     assert not os.path.exists("run/report.html")

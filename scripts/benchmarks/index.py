@@ -44,7 +44,9 @@ def whole_pass(
     from leanloop.data.workers import WorkerSettings
 
     items = PackedList(entries(kind, count), storage)
-    with closing(WorkerPool(Reader(items), WorkerSettings(workers, 2, method), 600)) as pool:
+    with closing(
+        WorkerPool(Reader(items), WorkerSettings(workers, 2, method), 600).start()
+    ) as pool:
         assert sum(pool.map(range(k, count, 4 * workers) for k in range(4 * workers))) == count
         return max(map(private_anonymous, pool.pids)) / MIB, tree_held() / MIB
 

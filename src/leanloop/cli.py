@@ -18,18 +18,24 @@ VERB --help        list every setting as well
 import argparse
 import os
 from collections.abc import Sequence
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
 from leanloop import __version__
+from leanloop.config import Config
 from leanloop.console import log, log_to_terminal
 from leanloop.errors import Failure, OutOfMemory, Stop, UserError, explain_system_error
 from leanloop.memory.allocator import prefer_huge_pages
+from leanloop.memory.budget import Room
+from leanloop.memory.sizes import MIB
+from leanloop.memory.tree import read_tree
 from leanloop.overrides import CONFIG_DIR, announce_demo_settings, load_config, quoted, to_yaml
 from leanloop.signals import StopRequests, exit_on_signals
 from leanloop.sweep import sweep
 
+REPORT_BYTES = 64 * MIB  # matplotlib and its pictures
 VERBS = ("train", "evaluate", "predict", "export", "check", "plan", "compare", "report")
 
 
@@ -82,20 +88,27 @@ def _dispatch(options: argparse.Namespace) -> int:
 def _train(overrides: list[str]) -> int:
     cfg = load_config(*overrides)
     announce_demo_settings(cfg, overrides)
-    from leanloop.advice import leaner
     from leanloop.recipe.loop import train
     from leanloop.run.lifetime import open_session
 
-    def write_report(run_dir: Path) -> None:
-        if cfg.trainer.report and find_spec("leanloop.tools"):
-            try:
-                import_module("leanloop.tools.report").write_report(run_dir)
-            except (OSError, UserError) as problem:  # this must not change the run's exit status
-                log.warning(f"No report was written: {problem}")
-
-    with open_session(cfg, leaner(cfg), afterwards=write_report) as run:
-        train(run)
+    with open_session(cfg, afterwards=partial(_write_report, cfg)) as run:
+        if find_spec("leanloop.fit"):
+            import_module("leanloop.fit.training").train_fitted(run, train)
+        else:
+            train(run)
     return 0
+
+
+def _write_report(cfg: Config, run_dir: Path) -> None:
+    if not (cfg.trainer.report and find_spec("leanloop.tools")):
+        return
+    try:
+        # A process that is past its limit already is evidently not killed for that.
+        if 0 <= Room.now(cfg.memory.limit, read_tree().held).left(0) < REPORT_BYTES:
+            raise UserError("too little memory is left. leanloop report writes it.")
+        import_module("leanloop.tools.report").write_report(run_dir)
+    except (OSError, UserError) as problem:  # this must not change the run's exit status
+        log.warning(f"No report was written: {problem}")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from leanloop.memory.sizes import MIB, parse_size
 
@@ -35,6 +35,10 @@ def _size(value: str | int) -> str | int:
     if value != "auto" and parse_size(value) < MIB:
         raise ValueError("give a unit, as in 8GiB")
     return value
+
+
+def _false_is_off(value: object) -> object:
+    return "off" if value is False else value  # as YAML reads a bare `off`
 
 
 def _low_then_high(pair: list[float]) -> list[float]:
@@ -89,6 +93,7 @@ class LoaderConfig(Section):
 class MemoryConfig(Section):
     preallocate: Literal["zeros", "empty", "none"]
     limit: Annotated[str | int, AfterValidator(_size)]
+    fit: Annotated[Literal["safe", "all", "off"], BeforeValidator(_false_is_off)] = "safe"
     keep_freed: bool
 
 
@@ -212,6 +217,10 @@ class Config(Section):
     def _set_frozen(self, frozen: bool) -> None:
         for part in (self, *(value for _, value in self if isinstance(value, Section))):
             part._frozen = frozen
+
+
+def as_overrides(changes: Mapping[str, Any]) -> list[str]:
+    return [f"{key}={str(value).lower()}" for key, value in changes.items()]
 
 
 def settings(section: Section, prefix: str = "") -> Iterator[tuple[str, Any, bool]]:

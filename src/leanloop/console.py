@@ -5,8 +5,8 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from tqdm import tqdm
@@ -33,6 +33,23 @@ def progress_bar(label: str, items: Any = None, **options: Any) -> "tqdm[Any]":
         "mininterval": 0.2 if sys.stderr.isatty() else 10,
     }
     return tqdm(items, label, disable=_rank() > 0, dynamic_ncols=True, **defaults | options)
+
+
+@contextmanager
+def without_repeats() -> Iterator[Callable[[], None]]:
+    """For work that may start over. What was logged before each call is not logged again."""
+    earlier: set[int] = set()
+    said: set[int] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        said.add(key := hash(record.getMessage()))
+        return key not in earlier
+
+    log.addFilter(is_new)
+    try:
+        yield lambda: earlier.update(said)
+    finally:
+        log.removeFilter(is_new)
 
 
 def log_to_terminal() -> None:

@@ -26,6 +26,16 @@ class OutOfMemory(Failure):
     exit_code = 3
     status = "out_of_memory"
 
+    def __init__(self, message: str, part: str | None = None) -> None:
+        """`part` is what took the memory, which decides the advice: see `fit/remedies.py`."""
+        super().__init__(message)
+        self.part = part
+
+
+class TooManyFiles(Failure):
+    def __str__(self) -> str:
+        return "Too many open files. Raise ulimit -n, or lower loader.num_workers or the prefetch."
+
 
 class Diverged(Failure):
     status = "diverged"
@@ -61,5 +71,5 @@ def explain_system_error(error: BaseException) -> Failure | None:
     # torch reports the shortage in words, or as a message that arrived without its file.
     in_words = isinstance(error, RuntimeError) and re.search("many open files|ancdata", str(error))
     if number in (errno.EMFILE, errno.ENFILE) or in_words:
-        return Failure("Too many open files. Raise ulimit -n, or lower loader.num_workers.")
+        return TooManyFiles()
     return explain_system_error(cause) if (cause := error.__context__) else None

@@ -63,6 +63,7 @@ class StopRequests:
         self.raised: Interrupted | None = None
         self._first_at = 0.0
         self._emergency: Stop | None = None
+        self._is_withdrawn = False
 
     @contextmanager
     def listening(self) -> Iterator["StopRequests"]:
@@ -80,12 +81,18 @@ class StopRequests:
 
     def abort(self, reason: Stop) -> None:
         """From another thread: raise `reason` in the main one, even inside a step."""
-        self._emergency = reason
+        self._emergency, self._is_withdrawn = reason, False
         _thread.interrupt_main()
+
+    def withdraw_abort(self) -> None:
+        """For a main thread that has failed by itself meanwhile."""
+        self._is_withdrawn = True
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if emergency := self._emergency:
             self._emergency = None
+            if self._is_withdrawn:
+                return
             raise emergency
         if self.received is None:
             self.received, self._first_at = signal.Signals(number).name, time.monotonic()

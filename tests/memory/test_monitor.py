@@ -1,7 +1,9 @@
 import json
+import re
 import sys
 import time
 
+import psutil
 import pytest
 from running import python, read_rows
 
@@ -75,10 +77,43 @@ def test_it_finds_a_starved_loop():
     assert "loader_starved" in [finding["kind"] for finding in monitor.findings]
 
 
-def test_without_proc_it_says_what_it_measured(monkeypatch):
-    monkeypatch.setattr(measure, "_proc_sizes", lambda path: {})
+@pytest.mark.parametrize("missing", [rb"Pss_\w+:.*\n", rb"(?s).*"], ids=["old kernel", "no /proc"])
+def test_without_pss_anon_it_falls_back_and_says_so(monkeypatch, missing):
+    real = measure.read_proc
+    monkeypatch.setattr(measure, "read_proc", lambda name: re.sub(missing, b"", real(name)))
     with MemoryMonitor() as monitor:
         row = monitor.mark("loaded")
-    assert row["measure"] in ("uss", "rss")
-    assert row["held_bytes"] > 10 * MIB
+    expected = psutil.Process().memory_full_info()
+    assert row["measure"] == ("pss_total" if sys.platform == "linux" else "uss")
+    assert row["main"]["held_bytes"] == pytest.approx(getattr(expected, "pss", expected.uss), 0.1)
     assert "loaded" in monitor.table()
+
+
+WORKER = """
+import json, os, time
+from leanloop.memory import sampler
+from leanloop import MemoryMonitor
+sampler.Sampler._is_older = lambda self, share: False  # no true reading is ever due
+go, done = os.pipe(), os.pipe()
+if not (pid := os.fork()):
+    os.read(go[0], 1)
+    spike = b"x" * (200 * 2**20)
+    del spike
+    kept = b"x" * (50 * 2**20)
+    os.write(done[1], b"!")
+    time.sleep(60)
+with MemoryMonitor() as monitor:
+    before = monitor.mark("train")
+    os.write(go[1], b"!")
+    os.read(done[0], 1)
+    print(json.dumps([before, monitor.mark("train")]))
+os.kill(pid, 9)
+"""
+
+
+@linux
+def test_a_workers_spike_and_growth_show_between_true_readings():
+    before, after = json.loads(python("-c", WORKER))
+    assert after["estimated"]
+    assert after["peak_bytes"] - before["held_bytes"] == pytest.approx(200 * MIB, rel=0.05)
+    assert after["held_bytes"] - before["held_bytes"] == pytest.approx(50 * MIB, rel=0.1)

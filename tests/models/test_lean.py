@@ -5,9 +5,9 @@ import torch
 from torch import nn
 from torchvision.models import DenseNet
 
+from leanloop.fit.activations import PeakOfTensors
 from leanloop.models import lean
 from leanloop.models.densenet import ARCHITECTURES, densenet
-from leanloop.tools.activations import PeakOfTensors
 
 
 def pair(activations, name="densenet_small", dropout=0.0):

@@ -148,9 +148,33 @@ def test_nothing_outlives_a_killed_run(photos):
     assert not [name for name in os.listdir("/dev/shm") if "leanloop" in name]
 
 
+@pytest.mark.parametrize(
+    "method", ["fork", *(pytest.param(m, marks=pytest.mark.slow) for m in ("spawn", "forkserver"))]
+)
+def test_a_killed_worker_is_replaced_and_the_weights_are_the_same(
+    photos, reference, monkeypatch, method
+):
+    monkeypatch.setenv("STEP_SECONDS", "0.1")
+    job = under_way(photos, "loader.num_workers=2", f"loader.start_method={method}")
+    max(job.children(), key=lambda child: child.pid).kill()
+    assert job.wait() == 0, job.output
+    run = Result(Path("run"), job.output)
+    assert "Traceback" not in run.output
+    assert "worker_killed" in [finding["kind"] for finding in run.summary["findings"]]
+    assert run.weights == reference.weights
+
+
+def test_workers_that_are_killed_at_the_same_sample_are_given_up(photos):
+    fatal = "augment.transforms=[{_target_:plants.KillsItsWorker}]"
+    run = train(photos, "run", fatal, "loader.num_workers=4", status=3)
+    assert "One worker alone cannot make the batch" in run.output
+    assert run.summary["fitted"] == ["loader.num_workers=1", "loader.prefetch_factor=1"]
+    assert saved_step() == run.summary["steps"] > 0
+
+
 @pytest.mark.parametrize(("death", "status"), [(signal.SIGKILL, 3), (signal.SIGSEGV, 1)])
 def test_a_dead_worker_is_named_and_the_run_saved(photos, death, status):
-    job = under_way(photos, "trainer.epochs=9999")
+    job = under_way(photos, "trainer.epochs=9999", "memory.fit=off")
     (worker,) = job.children()
     worker.send_signal(death)
     assert job.wait() == status
@@ -161,7 +185,11 @@ def test_a_dead_worker_is_named_and_the_run_saved(photos, death, status):
 
 @pytest.mark.parametrize(
     ("blow", "then", "status"),
-    [("SIGKILL", "", 3), ("SIGSTOP", "loader.timeout=2", 1), ("SIGSTOP", "SIGTERM", 75)],
+    [
+        ("SIGKILL", "memory.fit=off", 3),
+        ("SIGSTOP", "loader.timeout=2", 1),
+        ("SIGSTOP", "SIGTERM", 75),
+    ],
 )
 def test_a_worker_lost_in_the_middle_of_a_message_does_not_hang_the_run(blow, then, status):
     ragged = ["data.source=plants.open_ragged", "task.name=plants.WaitsOnRequest"]

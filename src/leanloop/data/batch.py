@@ -14,7 +14,11 @@ from torch.utils.data import Dataset, get_worker_info
 
 from leanloop.data.seeding import like_a_worker, seed_position
 from leanloop.data.source import Data, DataWarning, SupportsIsRandom, Unreadable
-from leanloop.errors import Failure, OutOfMemory
+from leanloop.errors import Failure, OutOfMemory, TooManyFiles, explain_system_error
+from leanloop.memory.measure import open_file_limit, open_files
+
+# The threads that send a batch need a few, and could only print a traceback without them.
+SPARE_FILES = 10
 
 
 class Request(NamedTuple):
@@ -77,6 +81,8 @@ class BatchMaker(Dataset[Batch]):
                 batch.indices.append(index)
             except Unreadable as problem:
                 batch.skipped.append(problem.with_traceback(None))
+        if get_worker_info() and open_files() + SPARE_FILES > open_file_limit():
+            raise TooManyFiles
         if samples:
             try:
                 batch.data = self.data.collate(samples)
@@ -84,7 +90,7 @@ class BatchMaker(Dataset[Batch]):
                     batch.data = tree_map_only(Tensor, _ready_to_send, batch.data)
             except RuntimeError as error:
                 if not any(sign in str(error) for sign in ("shared memory", "No space left")):
-                    raise
+                    raise explain_system_error(error) or error from None
                 raise OutOfMemory(
                     "/dev/shm is full. Raise Docker's --shm-size, or lower loader.num_workers."
                 ) from None

@@ -10,7 +10,7 @@ from leanloop.config import LoaderConfig
 from leanloop.console import log
 from leanloop.data.batch import Batch, BatchMaker, Request
 from leanloop.data.order import Balanced
-from leanloop.data.pool import WorkerPool
+from leanloop.data.renewal import RenewablePool, Supervisor
 from leanloop.data.sampler import Shuffled
 from leanloop.data.skipped import SkipLog
 from leanloop.data.source import Data, SupportsIsReady, SupportsLabels
@@ -32,9 +32,10 @@ class Loader:
         skips: SkipLog,
         device: torch.device = CPU,
         ranks_on_machine: int = 1,
+        supervisor: Supervisor | None = None,
     ) -> None:
         self._data, self._skips, self._device = data, skips, device
-        self.example = _first_sample(data, seed)
+        self.example = first_sample(data, seed)
         self.workers = choose_workers(cfg, self.example.nbytes * cfg.batch_size, ranks_on_machine)
         self._warn_of_copies()
         self.pinned = bool(cfg.pin_memory) and device.type == "cuda"
@@ -43,7 +44,7 @@ class Loader:
         self._pin(Batch(torch.zeros(1)))  # finds out now whether pinning works
         self._maker = BatchMaker(data, seed, _choose_order(data, seed, cfg.balanced))
         pin = self._pin if self.pinned else None
-        self.pool = WorkerPool(self._maker, self.workers, cfg.timeout, pin)
+        self.pool = RenewablePool(self._maker, self.workers, cfg.timeout, pin, supervisor)
 
     def batches(
         self, split: str, positions: Iterable[range], on_wait: Callable[[], None] = lambda: None
@@ -52,7 +53,8 @@ class Loader:
         source, requests = self._data.splits[split], (Request(split, span) for span in positions)
         # Sending a finished sample from a worker costs several times what copying it here does.
         is_ready = isinstance(source, SupportsIsReady) and source.is_ready
-        for batch in self.pool.map_here(requests) if is_ready else self.pool.map(requests, on_wait):
+        pool = self.pool
+        for batch in pool.current.map_here(requests) if is_ready else pool.map(requests, on_wait):
             if batch.error:
                 raise batch.error
             self._skips.review(batch, split, len(source))
@@ -95,8 +97,10 @@ class Loader:
             )
 
 
-def _first_sample(data: Data, seed: int) -> Batch:
+def first_sample(data: Data, seed: int) -> Batch:
     """A batch of one, loaded here, to learn a sample's shape before any worker starts."""
+    if data.example:
+        return cast(Batch, data.example)
     split = next(iter(data.splits))
     maker = BatchMaker(data, seed, int)
     size = len(data.splits[split])
@@ -106,6 +110,7 @@ def _first_sample(data: Data, seed: int) -> Batch:
             raise batch.error
         if batch.size:
             break
+    data.example = batch
     return batch
 
 

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from itertools import count
-from multiprocessing import resource_tracker
+from multiprocessing import connection, resource_tracker, util
 from multiprocessing.context import BaseContext
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -23,7 +23,11 @@ from leanloop.data.workers import WorkerSettings
 from leanloop.errors import Failure, OutOfMemory
 from leanloop.signals import STOP_SIGNALS, postponing_stop_signals
 
-POLL_SECONDS = 0.5
+POLL_SECONDS = 0.2
+
+
+class WorkerKilled(OutOfMemory):
+    pass
 
 
 class WorkerPool:
@@ -43,15 +47,22 @@ class WorkerPool:
         timeout: float,
         pin: Callable[[Any], Any] | None = None,
     ) -> None:
-        self._dataset, self._timeout, self._pin = dataset, timeout, pin
+        self._dataset, self._workers, self._timeout, self._pin = dataset, workers, timeout, pin
         self._requests = _Requests()
         self._context = _RecordingContext(workers.start_method)
         self._orders: SimpleQueue[tuple[Iterator[Any], Future[Any]] | None] = SimpleQueue()
         self._receiver = threading.Thread(target=self._receive, name="batches", daemon=True)
+        self._loader: Iterable[Any] = ()
+        # They ignore SIGTERM, so Python would wait at exit for those of a pool that nobody closed.
+        util.Finalize(self, _kill, [self._context.processes], exitpriority=0)
+
+    def start(self) -> Self:
+        workers = self._workers
         if not workers.count:
-            return
-        self._loader: Iterable[Any] = _QuietLoader(
-            dataset,
+            return self
+        util.get_temp_dir()  # workers then use ours, and a killed one leaves no folder behind
+        self._loader = _QuietLoader(
+            self._dataset,
             batch_size=None,
             sampler=self._requests,
             collate_fn=_unchanged,
@@ -71,9 +82,10 @@ class WorkerPool:
             ):
                 iter(self._loader)
                 self._receiver.start()
-        except BaseException:  # a signal, say; Python would wait at exit for the started workers
+        except BaseException:  # a signal, say
             self.close()
             raise
+        return self
 
     @property
     def pids(self) -> list[int]:
@@ -89,16 +101,19 @@ class WorkerPool:
         """The same, without the workers."""
         return map(self._pin or _unchanged, map(self._dataset.__getitem__, requests))
 
+    def kill(self) -> None:
+        """From any thread. The wait for the next batch then raises `WorkerKilled`."""
+        _kill(self._context.processes)
+
     def close(self) -> None:
         """Workers hold nothing worth keeping, and a hung one would not leave when asked."""
         if not self.pids:
             return
         with _ignoring_child_exits():
-            started = [process for process in self._context.processes if process.pid]
-            for process in started:
-                process.kill()
-            for process in started:
-                process.join()
+            self.kill()
+            for process in self._context.processes:
+                if process.pid:
+                    process.join()
         # The first queue carries the results. With no writer left, a blocked read of it ends.
         self._context.queues[0]._writer.close()
         self._orders.put(None)
@@ -145,7 +160,9 @@ class WorkerPool:
                     f"{self._timeout:g} s. Check the storage, or raise loader.timeout."
                 )
         if future.exception():
-            time.sleep(POLL_SECONDS)  # a dying worker's connection breaks before its exit shows
+            # A dying worker's connection breaks before its exit shows.
+            if connection.wait([process.sentinel for process in processes], 0.5):
+                time.sleep(POLL_SECONDS)
             self._raise_if_one_died()
         return future.result()
 
@@ -153,10 +170,7 @@ class WorkerPool:
         for number, process in enumerate(self._context.processes):
             name = f"Worker {number} (pid {process.pid})"
             if process.exitcode == -9:
-                raise OutOfMemory(
-                    f"{name} was killed, most likely for memory. Lower loader.num_workers, and use "
-                    "data.storage=mmap."
-                )
+                raise WorkerKilled(f"{name} was killed, most likely for memory.", "workers")
             if process.exitcode is not None:
                 raise Failure(
                     f"{name} died with status {process.exitcode}. loader.num_workers=0 shows why."
@@ -210,6 +224,12 @@ class _Requests:
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.pending)
+
+
+def _kill(processes: list[Any]) -> None:
+    for process in processes:
+        if process.pid:
+            process.kill()
 
 
 def _unchanged(batch: Any) -> Any:

@@ -52,6 +52,7 @@ class Data:
     # For the memory log and the plan: what the splits keep, and what a cache will come to hold.
     indexes: list[PackedList[Any]] = field(default_factory=list)
     cache_bytes: int = 0
+    example: Any = field(default=None, init=False, repr=False, compare=False)  # the loader sets it
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import TypeVar
+from typing import IO, TypeVar
 
 import numpy as np
 import simplejpeg
@@ -112,8 +112,7 @@ class Picture:
         return np.array(ImageOps.exif_transpose(image))
 
     def _decode_with_pillow(self, factor: int = 1) -> Image.Image:
-        with _our_pillow_limits():
-            image = Image.open(io.BytesIO(self.content), formats=_formats())
+        with open_with_pillow(io.BytesIO(self.content)) as image:
             _check_size(image.height, image.width)
             if image.format == "TIFF" and getattr(image, "is_animated", False):
                 self._note("only the first of several pages is used")
@@ -199,6 +198,13 @@ def _jpeg_orientation(content: bytes) -> int:
         if (orientation := exif.get(ExifTags.Base.Orientation, 1)) in range(2, 9):
             return int(orientation)
     return 1
+
+
+@contextmanager
+def open_with_pillow(file: str | IO[bytes]) -> Iterator[ImageFile.ImageFile]:
+    """Only the header is read."""
+    with _our_pillow_limits(), Image.open(file, formats=_formats()) as image:
+        yield image
 
 
 @contextmanager

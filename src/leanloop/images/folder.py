@@ -20,6 +20,7 @@ from leanloop.images.cache import PixelCache, Reduced, fit_area
 from leanloop.images.decode import Picture
 from leanloop.images.index import FileCounts, count_files, list_files
 from leanloop.images.transforms import TrainTransform, center_crop
+from leanloop.memory.budget import START
 from leanloop.memory.buffers import describe_buffer, require_room
 from leanloop.memory.sizes import format_size
 
@@ -135,7 +136,7 @@ def _attach_caches(
     files: dict[str, Path] = {}
     if data.cache == "ram":
         needed, fix = size * machine.ranks, "Use data.cache=disk or data.cache=none."
-        machine.once(lambda: require_room(needed, memory.limit, "The image cache", fix))
+        machine.once(lambda: require_room(needed, memory.limit, "The image cache", fix, START))
         log.info(f"RAM cache of {format_size(size)}: {describe_buffer(size, strategy)}.")
         if machine.ranks > 1:
             log.info("Each rank has a RAM cache of its own. They would share data.cache=disk.")

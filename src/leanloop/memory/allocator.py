@@ -1,10 +1,13 @@
-"""Telling glibc what to do with freed memory. Other allocators are left alone."""
+"""Bounding allocations, and telling glibc what to do with freed memory."""
 
 import ctypes
 import os
 import platform
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+from .measure import glance
 from .sizes import MIB
 
 LARGE_BLOCK = 8 * MIB
@@ -25,12 +28,33 @@ def reuse_freed_memory(large_blocks_too: bool) -> None:
     """
     if libc := _glibc():
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        libc.mallopt(*((_M_MMAP_MAX, 0) if large_blocks_too else (_M_MMAP_THRESHOLD, LARGE_BLOCK)))
+        libc.mallopt(_M_MMAP_THRESHOLD, LARGE_BLOCK)
+        libc.mallopt(_M_MMAP_MAX, 0 if large_blocks_too else 2**16)
 
 
 def release_freed_memory() -> None:
     if libc := _glibc():
         libc.malloc_trim(0)
+
+
+@contextmanager
+def allocating_at_most(size: int) -> Iterator[None]:
+    """On Linux, an allocation that takes this process more than `size` further fails at once.
+
+    One operation can fill a gigabyte, and a thread that watches could not interrupt it.
+    """
+    if sys.platform != "linux" or not (writable := glance(os.getpid()).writable):
+        yield
+        return
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    bound = writable + size if soft == resource.RLIM_INFINITY else min(soft, writable + size)
+    resource.setrlimit(resource.RLIMIT_DATA, (bound, hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 
 
 def _glibc() -> ctypes.CDLL | None:

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .machine import memory_room
-from .measure import read_tree
-from .sizes import format_size, parse_size
+from .budget import Room
+from .sizes import format_size
+from .tree import read_tree
 
 STRATEGIES = ("zeros", "empty", "none")
 
@@ -51,14 +51,14 @@ def allocate(
     return (torch.zeros if strategy == "zeros" else torch.empty)(shape, dtype=dtype)
 
 
-def require_room(size: int, limit: str | int, what: str, fix: str) -> None:
+def require_room(size: int, limit: str | int, what: str, fix: str, margins: float = 0) -> None:
     """Refuse early: the kernel grants almost any size, and kills the process that fills it."""
-    free = memory_room()[1]
+    room = Room.now(limit, 0 if limit == "auto" else read_tree().held)
+    free = max(0, room.left(margins))
     if limit != "auto":
-        budget, held = parse_size(limit), read_tree().held
-        free = max(0, min(free, budget - held))
-        lead = f"{fix} Or raise" if held < budget else "Raise"
-        fix = f"{lead} memory.limit: {format_size(held)} of its {format_size(budget)} are held."
+        lead = f"{fix} Or raise" if room.held < room.limit else "Raise"
+        held, budget = format_size(room.held), format_size(room.limit)
+        fix = f"{lead} memory.limit: {held} of its {budget} are held."
     if size > free:
         raise OverBudget(
             f"{what} needs {format_size(size)} but {format_size(free)} are free. {fix}"

@@ -1,20 +1,26 @@
-"""One reading of what a process tree holds.
+"""What one process holds: a true reading, which is slow, and a glance, which is not.
 
 Held memory is `Pss_Anon + Pss_Shmem`. Summed RSS would count a shared page once for each worker,
 and the file part of PSS would make reading a mapped file look like a leak.
 """
 
 import os
+import re
 import sys
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
+_SIZE = re.compile(rb"^(\w+):\s+(\d+) kB", re.MULTILINE)
+_STATUS = re.compile(
+    rb"VmSize:\s+(\d+).*?VmHWM:\s+(\d+).*?VmRSS:\s+(\d+).*?RssAnon:\s+(\d+).*?"
+    rb"RssShmem:\s+(\d+).*?VmData:\s+(\d+)",
+    re.DOTALL,
+)
 
-@dataclass(frozen=True)
-class Usage:
+
+class Usage(NamedTuple):
     """Bytes of one process, or summed over several."""
 
     held: int = 0
@@ -24,85 +30,68 @@ class Usage:
     rss: int = 0
     reserved: int = 0  # address space, resident or not
 
-    def __add__(self, other: "Usage") -> "Usage":
-        return Usage(**{name: size + getattr(other, name) for name, size in vars(self).items()})
 
+class Glance(NamedTuple):
+    """What /proc/PID/status says. It cannot tell which pages other processes share."""
 
-@dataclass(frozen=True)
-class QuickReading:
-    """What /proc/PID/status says, about a hundred times cheaper than a true reading."""
-
+    reserved: int
+    highest_rss: int
+    rss: int
     anonymous: int
     shared: int
-    rss: int
-    highest_rss: int
-    reserved: int
+    writable: int  # private address space, which is what RLIMIT_DATA bounds
 
 
-@dataclass(frozen=True)
-class Reading:
-    main: Usage
-    workers: Usage  # every descendant
-    worker_count: int
-    measure: str  # "pss"; or "uss" or "rss" where the system offers nothing better
-    quick: QuickReading
-
-    @property
-    def held(self) -> int:
-        return self.main.held + self.workers.held
-
-    def updated(self, now: QuickReading, with_shared: bool) -> "Reading":
-        """An estimate: this reading, plus what the main process has gained since."""
-        anonymous = now.anonymous - self.quick.anonymous
-        shared = now.shared - self.quick.shared if with_shared else 0
-        gain = Usage(
-            held=anonymous + shared,
-            shared=shared,
-            private=anonymous,
-            anonymous=anonymous,
-            rss=now.rss - self.quick.rss,
-            reserved=now.reserved - self.quick.reserved,
-        )
-        return replace(self, main=self.main + gain, quick=now)
+def glance(pid: int) -> Glance:
+    """Raises `psutil.Error` if the process is gone."""
+    if sizes := _STATUS.search(read_proc(f"{pid}/status")):
+        return Glance(*(int(kib) * 1024 for kib in sizes.groups()))
+    info = psutil.Process(pid).memory_info()
+    if not info.rss:
+        raise psutil.ZombieProcess(pid)
+    return Glance(info.vms, getattr(info, "peak_wset", 0), info.rss, info.rss, 0, 0)
 
 
-def read_tree() -> Reading:
-    me = psutil.Process()
-    workers = []
-    for child in me.children(recursive=True):
-        with suppress(psutil.Error):  # it has just exited
-            workers.append(read_process(child)[0])
-    main, measure = read_process(me)
-    return Reading(main, sum(workers, Usage()), len(workers), measure, read_quickly())
+def read_process(pid: int) -> tuple[Usage, Glance, str]:
+    """The usage, a glance from the same moment, and the best measure that this system offers."""
+    pages = {n: int(kib) * 1024 for n, kib in _SIZE.findall(read_proc(f"{pid}/smaps_rollup"))}
+    now, shared = glance(pid), 0
+    now = now._replace(anonymous=pages.get(b"Anonymous", now.anonymous))
+    if b"Pss_Anon" in pages:
+        shared, measure = pages[b"Pss_Shmem"], "pss"
+        held, private = pages[b"Pss_Anon"] + shared, pages[b"Private_Dirty"]
+    elif b"Pss" in pages:  # Linux before 5.3, where mapped files cannot be left out
+        held, private, measure = pages[b"Pss"], pages[b"Private_Dirty"], "pss_total"
+    else:
+        try:
+            info = psutil.Process(pid).memory_full_info()
+            held, private = getattr(info, "pss", info.uss), info.uss
+            measure = "pss_total" if hasattr(info, "pss") else "uss"
+        except psutil.AccessDenied:
+            held, private, measure = now.rss, now.rss, "rss"
+    private = min(private, held - shared)
+    return Usage(held, shared, private, now.anonymous, now.rss, now.reserved), now, measure
 
 
-def read_process(process: psutil.Process) -> tuple[Usage, str]:
-    info = process.memory_info()
-    pages = _proc_sizes(f"/proc/{process.pid}/smaps_rollup")
-    if "Pss_Anon" in pages:
-        anonymous, shared = pages["Pss_Anon"], pages["Pss_Shmem"]
-        private = min(pages["Private_Dirty"], anonymous)
-        usage = Usage(anonymous + shared, shared, private, pages["Anonymous"], info.rss, info.vms)
-        return usage, "pss"
+def read_proc(name: str) -> bytes:
+    """Empty if there is no such file. `open()` would cost more than the kernel's part does."""
     try:
-        held, measure = process.memory_full_info().uss, "uss"
-    except psutil.AccessDenied:
-        held, measure = info.rss, "rss"
-    return Usage(held, 0, held, held, info.rss, info.vms), measure
-
-
-def read_quickly() -> QuickReading:
-    status = _proc_sizes("/proc/self/status")
-    names = ("RssAnon", "RssShmem", "VmRSS", "VmHWM", "VmSize")
-    if all(name in status for name in names):
-        return QuickReading(*(status[name] for name in names))
-    info = psutil.Process().memory_info()
-    return QuickReading(info.rss, 0, info.rss, getattr(info, "peak_wset", 0), info.vms)
+        descriptor = os.open(f"/proc/{name}", os.O_RDONLY)
+        try:
+            return os.read(descriptor, 2**14)
+        finally:
+            os.close(descriptor)
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return b""
 
 
 def open_files() -> int:
     me: Any = psutil.Process()
     return int(me.num_fds() if os.name == "posix" else me.num_handles())
+
+
+def open_file_limit() -> int:
+    return 2**24 if sys.platform == "win32" else os.sysconf("SC_OPEN_MAX")
 
 
 def current_gpu() -> int | None:
@@ -130,12 +119,3 @@ def read_device(gpu: int | None) -> dict[str, int]:
                 "limit_bytes": torch.mps.recommended_max_memory(),
             }
     return {}
-
-
-def _proc_sizes(path: str) -> dict[str, int]:
-    try:
-        with open(path, errors="replace") as file:
-            fields = [line.split() for line in file if line.endswith("kB\n")]
-    except OSError:
-        return {}
-    return {name[:-1]: int(kib) * 1024 for name, kib, _ in fields}

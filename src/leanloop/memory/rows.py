@@ -9,15 +9,16 @@ from typing import Any
 
 from tabulate import tabulate
 
-from .measure import Reading, Usage
+from .measure import Usage
 from .sizes import MIB
+from .tree import Reading
 
 Row = dict[str, Any]
 
 
 def breakdown(reading: Reading) -> Row:
     def sizes(usage: Usage) -> dict[str, int]:
-        return {f"{name}_bytes": size for name, size in vars(usage).items()}
+        return {f"{name}_bytes": size for name, size in usage._asdict().items()}
 
     return {
         "held_bytes": reading.held,

@@ -1,11 +1,14 @@
 """Sizes as people write and read them."""
 
+from functools import lru_cache
+
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 MIB = 2**20
 GIB = 2**30
 
 
+@lru_cache
 def parse_size(size: str | int) -> int:
     try:
         return int(TypeAdapter(ByteSize).validate_python(size))

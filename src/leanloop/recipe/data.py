@@ -11,6 +11,7 @@ from leanloop.console import log
 from leanloop.data.batch import Batch
 from leanloop.data.generated import Stream, taking_rng
 from leanloop.data.loader import CPU, Loader
+from leanloop.data.renewal import Supervisor
 from leanloop.data.skipped import SkipLog
 from leanloop.data.source import Data, Machine
 from leanloop.errors import UserError
@@ -41,9 +42,10 @@ def build_loader(
     device: torch.device = CPU,
     machine: Machine = ALONE,
     run_dir: Path | None = None,
+    supervisor: Supervisor | None = None,
 ) -> Loader:
     skips = SkipLog(cfg.data, run_dir and run_dir / "skipped.csv")
-    return Loader(cfg.loader, data, cfg.seed, skips, device, machine.ranks)
+    return Loader(cfg.loader, data, cfg.seed, skips, device, machine.ranks, supervisor)
 
 
 def build_normalize(

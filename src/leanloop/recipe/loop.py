@@ -49,11 +49,14 @@ class Trainer:
             classes, start_from = self.data.classes, without_weights(cfg) if run.step else cfg
             self.model = build_model(start_from, len(classes), classes)
             start_training(self.model)
+        cfg = run.fit(self.data, self.model)  # with whatever memory.fit has changed
 
         # Workers start before the big buffers exist, or they would keep an old copy of each page
         # that the trainer then writes.
         with run.stage("workers"):
-            self.loader = build_loader(cfg, self.data, run.device, run.world.machine, run.folder)
+            self.loader = build_loader(
+                cfg, self.data, run.device, run.world.machine, run.folder, run.guard.workers
+            )
             run.close_at_exit(self.loader)
 
         with run.stage("buffers"):

@@ -1,121 +1,167 @@
-"""Deciding when to stop, for a signal or for memory, and saying what to change."""
+"""Deciding when to stop, for a signal or for memory, and saying what took the memory."""
 
 import errno
 import re
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import pairwise
 
 import torch
 
+from leanloop.config import Config
 from leanloop.console import log
 from leanloop.errors import OutOfMemory
+from leanloop.memory.allocator import allocating_at_most
+from leanloop.memory.budget import INTERRUPT, STOP, Room
 from leanloop.memory.buffers import OverBudget
 from leanloop.memory.findings import PARTS
-from leanloop.memory.machine import memory_room
 from leanloop.memory.monitor import MemoryMonitor
-from leanloop.memory.rows import added_parts, held_parts
+from leanloop.memory.rows import added_parts, breakdown
 from leanloop.memory.sizes import MIB, format_size
+from leanloop.memory.tree import Reading
+from leanloop.run.worker_watch import LEAST_GROWTH, WorkerWatch
 from leanloop.run.world import World
 from leanloop.signals import StopRequests
 
-NEAR = 0.98  # of memory.limit
+THREAD_STACK = 8 * MIB  # reserved when a compute thread starts, and hardly used
 _ALLOCATION_FAILURE = re.compile("can't allocate memory|out of memory|bad_alloc|not enough memory")
-
-
-def safety_margin(total: int) -> int:
-    """What must stay available on a machine or in a container of this size."""
-    return min(total // 16, 512 * MIB)
 
 
 class Guard:
     def __init__(
-        self,
-        limit: str | int,
-        advice: Sequence[str],
-        monitor: MemoryMonitor,
-        stop: StopRequests,
-        world: World,
+        self, cfg: Config, monitor: MemoryMonitor, stop: StopRequests, world: World
     ) -> None:
-        self._limit, self._advice = limit, " ".join(advice)
+        self._limit, self._is_compiled = cfg.memory.limit, cfg.trainer.compile
         self._monitor, self._stop, self._world = monitor, stop, world
+        self.workers = WorkerWatch(monitor, may_replace=cfg.memory.fit != "off")
         self.stage = "start"  # named if memory runs out
-        self._recent_peak = 0
-        monitor.on_tick = self._watch
+        self._peaks: deque[int] = deque(maxlen=3)  # at the last checks, without the workers
+        self._other_ranks: int | None = None  # what they hold on this machine
+        self._warm: dict[str, int] = {}  # the parts at the first check
+        self._between: dict[str, int] = {}  # and at the latest
 
     def announce(self) -> None:
-        limit, measure = self._monitor.limit_bytes, self._monitor.stages["start"]["measure"]
+        limit, measure = self._monitor.limit_bytes, self._monitor.sampler.latest.measure
         log.info(f"Memory limit: {format_size(limit)} (memory.limit={self._limit}).")
         if measure != "pss":
-            log.warning(
-                f"This system has no PSS, so memory is {measure.upper()}, which is rougher."
-            )
-        if self._limit != "auto" and limit > memory_room()[0]:
-            log.warning(
-                "memory.limit is more than this machine has, so the guard may act too late."
-            )
+            log.warning(f"This system only tells memory as {measure.upper()}, which is rougher.")
+        if self._limit != "auto" and limit > self.room().total:
+            log.warning("memory.limit is more than this machine has, so the machine is the limit.")
+
+    def start_watching(self) -> None:
+        self._monitor.on_tick = self._watch
 
     def stop_watching(self) -> None:
         self._monitor.on_tick = lambda: None
+        self._stop.withdraw_abort()
+
+    def room(self, held: int | None = None) -> Room:
+        """For all ranks on this machine. Until the first check, they are taken to be alike."""
+        held = self._monitor.held_bytes if held is None else held
+        alike = held * (self._world.machine.ranks - 1)
+        return Room.now(self._limit, held + (self._other_ranks or alike))
+
+    def bounding(self, device: torch.device) -> AbstractContextManager[None]:
+        """In this block, an allocation that would pass the limit fails before it is written to."""
+        if device.type != "cpu" or self._is_compiled:  # drivers and compilers reserve far more
+            return nullcontext()
+        left = max(0, self.room(self._monitor.held_now()).left(INTERRUPT))
+        return allocating_at_most(left + THREAD_STACK * max(1, torch.get_num_threads() - 1))
 
     def check(self) -> None:
         """Every rank calls this between steps, and either all of them raise or none does."""
-        held, self._recent_peak = max(self._recent_peak, self._monitor.held_now()), 0
-        total, available = memory_room() if self._limit == "auto" else (0, 0)
-        mine = (self.signalled, held, available < safety_margin(total))
-        signalled, helds, short_of_memory = zip(*self._world.gather_numbers(mine), strict=True)
+        now = self._monitor.sampler.estimate()
+        if not self._warm:
+            self.workers.settle(now)
+        self._between = added_parts(breakdown(now))
+        self._warm = self._warm or self._between
+        expected = self._next_peak(now)
+        if self.workers.relieve(now, self.room(now.held)):
+            expected -= now.workers.private
+        world, is_full = self._world, Room.now("auto", 0).left(STOP) < expected - now.held
+        gathered = world.gather_numbers((self.signalled, expected, is_full))
+        signalled, helds, full = zip(*gathered, strict=True)
         if any(signalled):
             raise self._stop.interruption
-        if any(short_of_memory):
-            raise self._out_of_memory("The machine or container is almost out of memory")
-        by_machine = dict.fromkeys(self._world.leaders, 0.0)
-        for leader, rank_held in zip(self._world.leaders, helds, strict=True):
-            by_machine[leader] += rank_held
-        most, limit = max(by_machine.values()), self._limit
-        if limit != "auto" and most > NEAR * self._monitor.limit_bytes:
-            raise self._out_of_memory(f"{format_size(most)} held reached memory.limit={limit}")
+        if any(full):
+            raise self._shortage("The machine or container is almost out of memory")
+        by_machine = dict.fromkeys(world.leaders, 0)
+        for leader, held in zip(world.leaders, helds, strict=True):
+            by_machine[leader] += int(held)
+        self._other_ranks = by_machine[world.leaders[world.rank]] - expected
+        if (room := Room.now(self._limit, max(by_machine.values()))).under_limit(STOP) < 0:
+            raise self._shortage(self._describe(room, STOP))
 
     @property
     def signalled(self) -> bool:
         return self._stop.received is not None
 
     def explain(self, error: BaseException) -> OutOfMemory | None:
-        """The message for a failed allocation. None if `error` is something else."""
+        """Any shortage of memory as an `OutOfMemory`. None if `error` is something else."""
+        if isinstance(error, OutOfMemory):
+            return error
         if isinstance(error, OverBudget):
-            return OutOfMemory(str(error))
+            return OutOfMemory(str(error), "cache" if self.stage == "index" else "step")
+        if isinstance(error, torch.OutOfMemoryError):
+            return OutOfMemory(str(self._shortage("A device allocation failed")), "device")
         failed = (
-            isinstance(error, MemoryError | torch.OutOfMemoryError)
+            isinstance(error, MemoryError)
             or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
             or (isinstance(error, RuntimeError) and _ALLOCATION_FAILURE.search(str(error)))
         )
-        where = "device" if isinstance(error, torch.OutOfMemoryError) else "host"
-        return self._out_of_memory(f"A {where} allocation failed") if failed else None
+        return self._shortage("A host allocation failed") if failed else None
 
     def _watch(self) -> None:
         """Runs on the monitor's thread, since a single step can use up all the memory."""
-        self._recent_peak = max(self._recent_peak, self._monitor.held_bytes)
-        if self._limit == "auto":
-            total, available = memory_room()
-            if available < safety_margin(total) / 2:
-                self.stop_watching()
-                self._stop.abort(self._out_of_memory(f"Only {format_size(available)} were left"))
+        now = self._monitor.sampler.latest
+        room = self.room(now.held)
+        if not self.workers.relieve(now, room) and room.left(INTERRUPT) < 0:
+            self.stop_watching()
+            self._stop.abort(self._shortage(self._describe(room, INTERRUPT)))
 
-    def _out_of_memory(self, what: str) -> OutOfMemory:
-        where = f"at step {self._monitor.step}, stage {self.stage}"
-        return OutOfMemory(f"{what} {where}. {self._diagnosis()}")
+    def _next_peak(self, now: Reading) -> int:
+        """A leak raises each step's peak, and only a run that stops before that step can save."""
+        peak = now.held - now.main.anonymous + self._monitor.sampler.main_peak
+        self._peaks.append(peak - now.workers.private)
+        rises = [after - before for before, after in pairwise(self._peaks)]
+        return peak + (max(0, min(rises)) if len(rises) > 1 else 0)
 
-    def _diagnosis(self) -> str:
-        row = self._monitor.mark("out_of_memory")
-        now = held_parts(row)
-        warm = self._monitor.stages.get("optimizer_step")
-        before = held_parts(warm) if warm else now
-        part = max(now, key=lambda name: now[name] - before[name])
-        gain = now[part] - before[part]
-        if gain < 16 * MIB:
-            sizes = (f"{name} {format_size(size)}" for name, size in added_parts(row).items())
-            return f"Nothing grew since the first step ({', '.join(sizes)}). Try {self._advice}."
+    def _describe(self, room: Room, margins: float) -> str:
+        if room.under_limit(margins) < 0:
+            return f"A peak of {format_size(room.held)} is too near memory.limit={self._limit}"
+        return f"Only {format_size(room.available)} were left"
+
+    def _shortage(self, what: str) -> OutOfMemory:
+        what += f" at step {self._monitor.step}, stage {self.stage}."
+        now = added_parts(breakdown(self._monitor.sampler.latest))
+        # Inside a step, the main process holds activations, which are no growth.
+        lasting = now | {"main": self._between.get("main", 0)}
+        gains = {name: lasting[name] - size for name, size in self._warm.items()}
+        part = max(gains, key=gains.__getitem__, default="")
+        if gains.get(part, 0) < LEAST_GROWTH:
+            sizes = ", ".join(f"{name} {format_size(size)}" for name, size in now.items())
+            lead = "Nothing grew since the first step" if self._warm else "It is held by"
+            part = "index" if self.stage == "index" else "step"
+            return OutOfMemory(f"{what} {lead}: {sizes}.", part)
         name, fix = PARTS[part]
-        if part == "shared" and gain <= row["cache_bytes"]:
-            fix = "The cache is filling."
-        return (
-            f"{name} grew by {format_size(gain)} since the first step. {fix} "
-            f"To make room, try {self._advice}."
-        )
+        grew = f"{name} grew by {format_size(gains[part])} since the first step."
+        if part == "shared" and gains[part] <= self._monitor.cache_bytes:
+            part, fix = "cache", "The cache is filling."
+        return OutOfMemory(f"{what} {grew} {fix}", part)
+
+
+@contextmanager
+def guarded(cfg: Config, stage: str) -> Iterator[Guard]:
+    """Keeps a verb that has no session within `memory.limit`."""
+    with StopRequests().listening() as stop, MemoryMonitor(limit=cfg.memory.limit) as monitor:
+        guard = Guard(cfg, monitor, stop, World())
+        guard.stage = stage
+        guard.start_watching()
+        try:
+            yield guard
+        except Exception as error:
+            guard.stop_watching()
+            raise guard.explain(error) or error from None
+        finally:
+            guard.stop_watching()

@@ -1,17 +1,18 @@
 """Opening a session, and recording how it ends."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
 
-from leanloop.config import Config
+from leanloop.config import Config, as_overrides
 from leanloop.console import log
 from leanloop.errors import (
     AlreadyFinished,
     Diverged,
     Failure,
+    OutOfMemory,
     RankLost,
     Stop,
     UserError,
@@ -30,10 +31,9 @@ from leanloop.signals import StopRequests
 @contextmanager
 def open_session(
     cfg: Config,
-    advice: Sequence[str] = (),
     afterwards: Callable[[Path], None] = lambda run_dir: None,
 ) -> Iterator[Session]:
-    """`advice` is the overrides to suggest if memory runs out. `afterwards` follows the summary."""
+    """`afterwards` follows the summary."""
     with (
         StopRequests().listening() as stop,
         joined(cfg.trainer.device) as world,
@@ -42,7 +42,7 @@ def open_session(
         world.from_main(lambda: refuse_foreign_files(folder))
         log.info(f"Run directory: {folder}")
         cfg = cfg.replace({"run_dir": str(folder), "resume": None})
-        run = Session(cfg, folder, world, stop, advice)
+        run = Session(cfg, folder, world, stop)
         try:
             with run.monitor, run.resources:
                 try:
@@ -50,6 +50,7 @@ def open_session(
                     yield run
                     _finish(run)
                 except AlreadyFinished:
+                    run.guard.stop_watching()
                     log.info(f"This run has finished. {_how_to_extend(run)}")
                 except (Stop, Exception) as error:
                     run.guard.stop_watching()
@@ -68,14 +69,20 @@ def open_session(
 
 
 def _finish(run: Session) -> None:
+    run.guard.stop_watching()
     run.phase, progress = Phase.ENDING, run.progress
     if progress.step < run.total_steps:
         log.info(f"Stopped early: no better in {progress.stale} validations (trainer.patience).")
     run.scaler.announce_skips(run.step)
-    run.monitor.mark("end")
+    run.monitor.mark("end", may_estimate=True)
     findings = [found for each in run.world.gather(run.monitor.findings) for found in each]
     best = (progress.best or {}).get(run.best_metric)
-    run.records.write_summary("finished", progress, best_metric=best, findings=findings)
+    _write_summary(run, "finished", best_metric=best, findings=findings)
+
+
+def _write_summary(run: Session, status: str, **results: object) -> None:
+    fitted = as_overrides(run.fitted | run.guard.workers.changes)
+    run.records.write_summary(status, run.progress, **results, fitted=fitted)
 
 
 def _stop_early(run: Session, reason: BaseException) -> None:
@@ -84,6 +91,9 @@ def _stop_early(run: Session, reason: BaseException) -> None:
     refused = isinstance(reason, UserError) and phase in (Phase.CHECKING, Phase.SETTING_UP)
     if phase is Phase.CHECKING and (refused or run.records.status() == "finished"):
         return  # the run's files stay as they were
+    if isinstance(reason, OutOfMemory):
+        with suppress(OSError):
+            run.monitor.mark("out_of_memory")
     # A GPU may be stuck for good in a collective with the rank that is gone.
     stuck = isinstance(reason, RankLost) and torch.cuda.is_initialized()
     if phase is Phase.BETWEEN_STEPS and run.step > run.saved_step and not (diverged or stuck):
@@ -99,9 +109,9 @@ def _stop_early(run: Session, reason: BaseException) -> None:
     if "train" not in run.monitor.stages:  # the first steps' growth is no leak
         run.monitor.forget_warm_up()
     with suppress(OSError):  # a full disk must not hide the reason
-        run.monitor.mark("end")
+        run.monitor.mark("end", may_estimate=True)
         status = reason.status if isinstance(reason, Stop) else "failed"
-        run.records.write_summary(status, run.progress, message=str(reason))
+        _write_summary(run, status, message=str(reason))
     if not run.folder.exists():
         return
     if not (diverged or refused):

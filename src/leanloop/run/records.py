@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from leanloop import __version__
-from leanloop.config import Config
+from leanloop.config import Config, as_overrides
 from leanloop.console import log
 from leanloop.errors import UserError
 from leanloop.files import read_json, read_rows, replacing, to_json, write_json, write_text
@@ -48,9 +48,7 @@ class Records:
         chosen = {f"trainer.{key}": about[key] for key in ("device", "precision", "threads")}
         chosen |= resolved
         self.facts |= {"ranks": self._world.size, "resolved": chosen, "hardware": about}
-        log.info(
-            "Using " + " ".join(f"{key}={str(value).lower()}" for key, value in chosen.items())
-        )
+        log.info(f"Using {' '.join(as_overrides(chosen))}")
 
     def log(self, split: str, step: int, values: dict[str, float]) -> None:
         if self._world.is_main:
@@ -60,6 +58,20 @@ class Records:
                 for name, value in values.items():
                     self._board.add_scalar(f"{split}/{name}", value, step)
                 self._board.add_scalar("memory/held_bytes", self.monitor.held_bytes, step)
+
+    def log_scores(
+        self, split: str, step: int, scores: dict[str, float], size: int, when: str
+    ) -> dict[str, float]:
+        """Returns them as they were logged, or nothing if none of `size` samples was scored."""
+        if not (samples := scores["samples"]):
+            log.warning(f"None of the {size} {split} samples can be read, so there is no score.")
+            return {}
+        shown = ", ".join(f"{k} {v:.4f}" for k, v in scores.items() if k != "samples")
+        left_out = f"; {size - samples:,} unreadable left out" if samples < size else ""
+        log.info(f"{when}: {split} {shown} ({samples:,} samples{left_out})")
+        scores = scores | {"skipped": size - samples}
+        self.log(split, step, scores)
+        return scores
 
     def log_image(self, name: str, step: int, images: Any) -> None:
         if self._world.is_main and len(images):
@@ -101,7 +113,7 @@ class Records:
             last = progress.validated_step if is_score else progress.step
             return progress.step > 0 and row.get("split") != "test" and row["step"] <= last
 
-        if cfg.trainer.tensorboard:
+        if cfg.trainer.tensorboard and not self._board:
             self._board = _tensorboard(self.folder, progress.step)
         (self.folder / "summary.json").unlink(missing_ok=True)  # it describes an ended run
         if not progress.step:  # starting over, perhaps on repaired data

@@ -1,9 +1,10 @@
 """What a training loop needs around it, as one object. `lifetime.py` opens and closes it."""
 
+import gc
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict
 from itertools import chain, islice
 from pathlib import Path
@@ -34,19 +35,22 @@ from leanloop.run.world import World
 from leanloop.signals import StopRequests
 
 _FIRST_STEP_ONLY = ("first_batch", "forward", "backward", "optimizer_step")
+# Workers copy pages unseen as they start. Any other row is an estimate if a reading costs too much.
+_READ_TRULY = ("workers", "first_batch")
 _OWN_ENTRIES = ("progress", "total_steps", "global_batch", "settings", "fingerprints")
 
 
 class Session:
     """A recipe calls `begin`, `restore`, and then `steps` and `validated` until it is finished."""
 
-    def __init__(
-        self, cfg: Config, folder: Path, world: World, stop: StopRequests, advice: Sequence[str]
-    ) -> None:
-        self.cfg, self.folder, self.world = cfg, folder, world
+    def __init__(self, cfg: Config, folder: Path, world: World, stop: StopRequests) -> None:
+        self.folder, self.world, self._stop = folder, world, stop
+        self.fitted: dict[str, Any] = {}  # how `cfg` differs from the settings that were asked for
+        self._asked, self.cfg = cfg, cfg.replace({})
+        self.fitter: Callable[[Data, torch.nn.Module], None] = lambda data, model: None
         self.phase, self.progress = Phase.CHECKING, Progress()
         self.monitor = MemoryMonitor(limit=cfg.memory.limit, rank=world.rank)
-        self.guard = Guard(cfg.memory.limit, advice, self.monitor, stop, world)
+        self.guard = Guard(cfg, self.monitor, stop, world)
         self.records = Records(folder, self.monitor, world)
         self.meter = Meter(self.monitor, world)
         self.resources = ExitStack()
@@ -81,19 +85,30 @@ class Session:
             resume.check_settings(self._resumed, self.cfg, self.world.size)
         else:
             self._start_writing()
-        self.saved_step = self._first_step = self.step
+        self.saved_step = self.first_step = self.step
         self.restore(scaler=self.scaler)
         self.count_skipped()
+        self.guard.start_watching()
+
+    def start_over(self) -> None:
+        """Go back to the last checkpoint, so that the recipe can run again from its top."""
+        self.guard.stop_watching()
+        self.resources.close()
+        self.fitted |= self.guard.workers.changes
+        self.cfg, self._kept = self._asked.replace(self.fitted), {}
+        self.phase, self.progress = Phase.CHECKING, Progress()
+        self.guard = Guard(self.cfg, self.monitor, self._stop, self.world)
+        del self.scaler
+        vars(self).pop("_data", None)
+        gc.collect()
+        release_freed_memory()
+        self.monitor.start_over()
+        self.open()
 
     def begin(self, data: Data) -> None:
         """Work out the run's length. A run whose data has changed is refused here."""
-        self._data, trainer, world = data, self.cfg.trainer, self.world
-        self.monitor.cache_bytes = data.cache_bytes
-        self._plan = plan_steps(
-            self.cfg.loader, data, trainer.accumulate_steps, world.rank, world.size
-        )
-        self.global_batch = self._plan.global_batch
-        self.total_steps = trainer.max_steps or self._plan.steps_in(trainer.epochs)
+        self._data, self.monitor.cache_bytes = data, data.cache_bytes
+        self._plan_steps()
         sizes = ", ".join(f"{len(source):,} {name}" for name, source in data.splits.items())
         log.info(f"Data: {sizes}; {len(data.classes)} classes.")
         if self._resumed:
@@ -103,15 +118,22 @@ class Session:
             self._start_writing()
             resume.announce(self._resumed, self.total_steps)
 
+    def fit(self, data: Data, model: torch.nn.Module) -> Config:
+        """The settings to go on with. If they change the data or the model, the set-up restarts."""
+        self.fitter(data, model)
+        self._plan_steps()
+        return self.cfg
+
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
         """Log the memory after this block, and name the block if memory runs out in it."""
         self.guard.stage = name
-        yield
+        with self.guard.bounding(self.device) if name in ("forward", "backward") else nullcontext():
+            yield
         if self.phase is Phase.SETTING_UP:
             release_freed_memory()  # so that each stage's row shows what the stage has kept
         if name not in _FIRST_STEP_ONLY or name not in self.monitor.stages:
-            self.monitor.mark(name)
+            self.monitor.mark(name, may_estimate=name not in _READ_TRULY)
 
     def close_at_exit(self, resource: Any) -> None:
         self.resources.callback(resource.close)
@@ -146,7 +168,7 @@ class Session:
         every = trainer.eval_every or self._plan.steps_in(1)
         validation = min((self.progress.validated_step // every + 1) * every, self.total_steps)
         pause = trainer.stop_after or 0
-        steps = range(self.step, min(pause, validation) if pause > self._first_step else validation)
+        steps = range(self.step, min(pause, validation) if pause > self.first_step else validation)
         batches = loader.batches("train", self._plan.batches(steps), self._while_waiting)
         batches = self.monitor.timed(batches)
         self.meter.restart()
@@ -178,7 +200,8 @@ class Session:
         with self.stage("validation" if split == "val" else split):
             for batch in progress_bar(split, batches, total=len(spans)):
                 if batch.size:
-                    yield batch
+                    with self.guard.bounding(self.device):
+                        yield batch
                 self.guard.check()
 
     def validated(self, scores: dict[str, float]) -> None:
@@ -276,8 +299,16 @@ class Session:
             },
         }
 
+    def _plan_steps(self) -> None:
+        trainer, world = self.cfg.trainer, self.world
+        self._plan = plan_steps(
+            self.cfg.loader, self._data, trainer.accumulate_steps, world.rank, world.size
+        )
+        self.global_batch = self._plan.global_batch
+        self.total_steps = trainer.max_steps or self._plan.steps_in(trainer.epochs)
+
     def _start_writing(self) -> None:
-        self.records.start(self.cfg, self.progress)
+        self.records.start(self._asked, self.progress)  # so that a resumed run fits itself anew
         self.phase = Phase.SETTING_UP
 
     def _counted(self, batches: Iterator[Batch]) -> Iterator[tuple[Batch, bool]]:
@@ -301,20 +332,10 @@ class Session:
             if any(optimizer not in self._kept.values() for optimizer in self.scaler.stepped):
                 log.warning("An optimizer is not being saved. Hand it to run.restore().")
         release_freed_memory()  # the heap's holes would add up, and look just like a leak
-        held = self.monitor.mark("train")["held_bytes"]
+        held = self.monitor.mark("train", may_estimate=True)["held_bytes"]
         self.scaler.review(streak, self.step)
         return f"loss {values['loss']:.3f}, {held >> 20:,} MiB"
 
     def _log_scores(self, split: str, scores: dict[str, float], when: str) -> dict[str, float]:
-        if not scores:
-            return {}
-        size, samples = len(self._data.splits[split]), scores["samples"]
-        if not samples:
-            log.warning(f"None of the {size} {split} samples can be read, so there is no score.")
-            return {}
-        shown = ", ".join(f"{k} {v:.4f}" for k, v in scores.items() if k != "samples")
-        left_out = f"; {size - samples:,} unreadable left out" if samples < size else ""
-        log.info(f"{when}: {split} {shown} ({samples:,} samples{left_out})")
-        scores = scores | {"skipped": size - samples}
-        self.records.log(split, self.step, scores)
-        return scores
+        size = len(self._data.splits.get(split, ()))
+        return scores and self.records.log_scores(split, self.step, scores, size, when)

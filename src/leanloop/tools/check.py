@@ -17,17 +17,22 @@ from leanloop.config import Config
 from leanloop.console import first_few, log, plain, progress_bar
 from leanloop.data.order import one_pass
 from leanloop.data.packed import PackedList
-from leanloop.data.pool import WorkerPool
+from leanloop.data.renewal import RenewablePool
 from leanloop.data.seeding import like_a_worker, seed_position
 from leanloop.data.skipped import refuse_many
 from leanloop.data.source import DataWarning, Unreadable
 from leanloop.data.workers import wanted_workers
 from leanloop.errors import Failure, UserError
 from leanloop.files import write_csv, write_json
+from leanloop.fit.decoding import sample_decoding
+from leanloop.fit.footprint import Footprint
+from leanloop.fit.passes import fitted_pass
 from leanloop.images.decode import Picture
 from leanloop.images.index import FileCounts, Listing, count_files, list_files
 from leanloop.images.layout import Labelled
 from leanloop.images.transforms import TrainTransform
+from leanloop.memory.budget import Room
+from leanloop.memory.tree import read_tree
 from leanloop.outputs import refuse_foreign
 from leanloop.overrides import load_config
 from leanloop.run.run_dir import choose_run_dir
@@ -36,6 +41,7 @@ from leanloop.tools.pictures import sheet, short
 IMBALANCE = 3  # the ratio of the largest class to the smallest that is worth a warning
 LISTED = 20  # warnings of one kind; samples.csv has them all
 SHEET_TILES = 48
+FILES_A_VISIT = 16
 
 
 class Verdict(NamedTuple):
@@ -130,9 +136,20 @@ class _Inspector(Dataset[list[Verdict] | Failure]):
 
 def _inspect_all(cfg: Config, listing: Listing) -> Iterator[Verdict]:
     inspector, total = _Inspector(listing, cfg.data.value_range), len(listing.files)
-    pool = WorkerPool(inspector, wanted_workers(cfg.loader), cfg.loader.timeout)
-    with closing(pool), progress_bar("Decoding", total=total, unit=" images") as bar:
-        for verdicts in pool.map(one_pass(total, 16)):
+    held, decoding = read_tree().held, sample_decoding(str(listing.base), listing.files, side=1)
+    room = Room.now(cfg.memory.limit, held)
+    footprint = Footprint(room, held, held, {"all": total}, {"all": decoding})
+    cfg = cfg.replace({"loader.batch_size": FILES_A_VISIT})
+    with (
+        fitted_pass(cfg, footprint, "decoding") as (cfg, guard),
+        closing(
+            RenewablePool(
+                inspector, wanted_workers(cfg.loader), cfg.loader.timeout, None, guard.workers
+            )
+        ) as pool,
+        progress_bar("Decoding", total=total, unit=" images") as bar,
+    ):
+        for verdicts in pool.map(one_pass(total, cfg.loader.batch_size)):
             if isinstance(verdicts, Failure):
                 raise verdicts
             yield from verdicts

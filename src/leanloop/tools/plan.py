@@ -1,28 +1,31 @@
 """leanloop plan: whether a run will fit, and what to change if not."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import torch
 from tabulate import tabulate
 
-from leanloop.advice import leanest_activations
-from leanloop.config import Config
+from leanloop.config import Config, as_overrides
 from leanloop.console import log
 from leanloop.data.workers import wanted_workers
 from leanloop.files import write_json
-from leanloop.memory.machine import free_shared_memory, memory_room
-from leanloop.memory.measure import read_tree
-from leanloop.memory.sizes import MIB, format_size, parse_size
+from leanloop.fit.footprint import Footprint, Snapshot, training_footprint
+from leanloop.fit.remedies import CAUTION, fitting
+from leanloop.memory.allocator import release_freed_memory
+from leanloop.memory.budget import Room
+from leanloop.memory.machine import free_shared_memory
+from leanloop.memory.sizes import MIB, format_size
+from leanloop.memory.tree import read_tree
 from leanloop.outputs import refuse_foreign
 from leanloop.overrides import announce_demo_settings, load_config
-from leanloop.run.guard import NEAR, safety_margin
+from leanloop.recipe.data import build_data
+from leanloop.recipe.model import build_model, without_weights
+from leanloop.run.hardware import set_up_hardware
 from leanloop.run.run_dir import choose_run_dir
-from leanloop.tools.footprint import Footprint, measure_footprint
 
 LARGEST_BATCH = 2**20
-Fits = Callable[[Config], bool]
+PROBE_INDEX = 20_000
 
 
 def main(overrides: list[str]) -> None:
@@ -36,33 +39,38 @@ def main(overrides: list[str]) -> None:
 
 
 def make_plan(cfg: Config) -> dict[str, Any]:
-    # `usable` is where the guard would stop the run.
-    if cfg.memory.limit == "auto":
-        total, available = memory_room()
-        limit = read_tree().held + available
-        usable = limit - safety_margin(total)
-    else:
-        limit = parse_size(cfg.memory.limit)
-        usable = int(NEAR * limit)
-    footprint = measure_footprint(cfg)
-    device_limit = _device_room(footprint.device)
-
-    def fits(candidate: Config) -> bool:
-        host, device = footprint.host(candidate), footprint.on_device(candidate)
-        return sum(host.values()) <= usable and sum(device.values()) <= 0.9 * device_limit
+    footprint = _measure(cfg)
 
     def account(parts: dict[str, int], limit: int) -> dict[str, Any]:
         return {"peak_bytes": sum(parts.values()), "limit_bytes": limit, "parts": parts}
 
-    largest = _largest_batch(cfg, fits)
-    return account(footprint.host(cfg), limit) | {
-        "fits": fits(cfg),
-        "device": account(footprint.on_device(cfg), device_limit) if device_limit else None,
+    largest, device_room = _largest_batch(cfg, footprint), footprint.device_room
+    return account(footprint.host(cfg), footprint.room.ceiling) | {
+        "fits": not any(footprint.excess(cfg)),
+        "device": account(footprint.on_device(cfg), device_room) if device_room else None,
         "shared_memory": _shared_memory(cfg, footprint),
         "largest_batch": largest,
         "same_global_batch": _keeping_global_batch(cfg, largest),
-        "advice": [] if fits(cfg) else _advice(cfg, footprint, fits),
+        "advice": as_overrides(fitting(cfg, footprint, may_split=True) or {}),
     }
+
+
+def _measure(cfg: Config) -> Footprint:
+    """The data is built without its cache and with a short index, since they might not fit."""
+    entries = cfg.data.repeat_to and min(cfg.data.repeat_to, PROBE_INDEX)
+    small = without_weights(cfg).replace({"data.repeat_to": entries, "data.cache": "none"})
+    hardware, at_start = set_up_hardware(cfg.trainer), read_tree().main.anonymous
+    data = build_data(small)
+    model = build_model(small, len(data.classes))
+    release_freed_memory()
+    held = read_tree().held
+    now = Snapshot(Room.now(cfg.memory.limit, held), held, at_start, hardware)
+    footprint = training_footprint(small, data, model, now)
+    scale = (cfg.data.repeat_to or 1) / (entries or 1)
+    footprint.index = int(footprint.index * scale)
+    footprint.index_copy = int(footprint.index_copy * scale)
+    footprint.lengths["train"] = round(footprint.lengths["train"] * scale)
+    return footprint
 
 
 def _shared_memory(cfg: Config, footprint: Footprint) -> dict[str, Any]:
@@ -76,49 +84,19 @@ def _shared_memory(cfg: Config, footprint: Footprint) -> dict[str, Any]:
     }
 
 
-def _largest_batch(cfg: Config, fits: Fits) -> int:
-    sizes = range(1, LARGEST_BATCH)
-    return bisect_left(sizes, True, key=lambda n: not fits(cfg.replace({"loader.batch_size": n})))
+def _largest_batch(cfg: Config, footprint: Footprint) -> int:
+    def is_too_large(size: int) -> bool:
+        error = CAUTION if size != cfg.loader.batch_size else 1
+        return any(footprint.excess(cfg.replace({"loader.batch_size": size}), error))
+
+    largest = bisect_left(range(1, LARGEST_BATCH), True, key=is_too_large)
+    return largest if is_too_large(cfg.loader.batch_size) else max(largest, cfg.loader.batch_size)
 
 
 def _keeping_global_batch(cfg: Config, largest: int) -> dict[str, int]:
     whole = cfg.loader.batch_size * cfg.trainer.accumulate_steps
     size = next((n for n in range(min(largest, whole), 0, -1) if whole % n == 0), None)
     return {"loader.batch_size": size, "trainer.accumulate_steps": whole // size} if size else {}
-
-
-def _advice(cfg: Config, footprint: Footprint, fits: Fits) -> list[str]:
-    """Overrides that fit, taking first the changes that cost least. Empty if none do."""
-    workers = footprint.workers(cfg).count
-    fixes: list[dict[str, Any]] = [
-        {"data.storage": "mmap"},
-        {"data.cache": "disk"},
-        {"model.activations": leanest_activations(cfg)},
-        {"memory.keep_freed": False},
-        _keeping_global_batch(cfg, min(8, cfg.loader.batch_size)),
-        *({"loader.num_workers": count} for count in (4, 1, 0) if count < workers),
-        _keeping_global_batch(cfg, min(2, cfg.loader.batch_size)),
-    ]
-
-    def peak(changes: dict[str, Any]) -> int:
-        candidate = cfg.replace(changes)
-        return sum([*footprint.host(candidate).values(), *footprint.on_device(candidate).values()])
-
-    changes: dict[str, Any] = {}
-    for fix in fixes:
-        if peak(changes | fix) < peak(changes):
-            changes |= fix
-        if fits(cfg.replace(changes)):
-            if "loader.batch_size" in changes:  # no smaller than it has to be
-                changes |= _keeping_global_batch(cfg, _largest_batch(cfg.replace(changes), fits))
-            return [f"{key}={str(value).lower()}" for key, value in changes.items()]
-    return []
-
-
-def _device_room(device: torch.device) -> int:
-    if device.type != "cuda":
-        return 0
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
 
 
 def _sentences(cfg: Config, plan: dict[str, Any]) -> Iterator[str]:

@@ -5,9 +5,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-import psutil
-
-from leanloop.advice import leaner
 from leanloop.config import Config
 from leanloop.console import log
 from leanloop.data.loader import Loader
@@ -28,11 +25,12 @@ def rehearsal(cfg: Config, steps: int) -> Iterator[Trainer]:
             **{f"trainer.{key}": None for key in ("stop_after", "checkpoint_every")},
             "trainer.checkpoint_minutes": float("inf"),
             "trainer.tensorboard": False,
+            "memory.fit": "off",
         }
-        yield Trainer(stack.enter_context(open_session(cfg.replace(changes), leaner(cfg))))
+        yield Trainer(stack.enter_context(open_session(cfg.replace(changes))))
 
 
 def bytes_per_worker(loader: Loader) -> int:
     """The mean private memory."""
-    sizes = [read_process(psutil.Process(pid))[0].private for pid in loader.pool.pids]
+    sizes = [read_process(pid)[0].private for pid in loader.pool.current.pids]
     return sum(sizes) // max(1, len(sizes))

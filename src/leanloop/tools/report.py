@@ -1,7 +1,9 @@
 """leanloop report: one self-contained page, from whatever a run has left."""
 
 import base64
-from collections.abc import Sequence
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -21,6 +23,7 @@ from leanloop.tools.pictures import COLOURS, figure, png
 
 # Without the project's name, which a fork may have changed since it wrote the page.
 REPORT_SIGNATURE = r"<!doctype html>.* · \w+</title>.*\.finding {"
+MOST_ROWS = 2000  # a plot cannot show more, and a long run's log would not fit in memory
 _SETUP = ("start", "index", "model", "workers", "buffers", "first_batch", "forward", "backward")
 _SPLIT_STYLES = {"train": "-", "val": "o-", "test": "s", "extra": "o-"}
 _NOT_SCORES = {"step", "split", "loss", "samples", "skipped", "samples_per_second", "data_wait"}
@@ -37,8 +40,8 @@ def main(overrides: list[str]) -> None:
 
 def write_report(folder: Path) -> None:
     refuse_foreign(folder / "report.html", REPORT_SIGNATURE)
-    memory = [row for row in read_rows(folder / "memory.jsonl") if row["rank"] == 0]
-    metrics = list(read_rows(folder / "metrics.jsonl"))
+    memory = list(_thinned(folder / "memory.jsonl", "stage"))
+    metrics = list(_thinned(folder / "metrics.jsonl", "split"))
     summary = _read_summary(folder / "summary.json")
     latest = _since_last_start(memory)
     pictures = {"memory": memory_plot(memory)} if memory else {}
@@ -70,6 +73,22 @@ def write_report(folder: Path) -> None:
     )
     write_text(folder / "report.html", page)
     log.info(f"Report: {folder / 'report.html'}")
+
+
+def _thinned(path: Path, kind: str) -> Iterator[Row]:
+    """Rank 0's rows, at most `MOST_ROWS` of each kind, with the peaks of those left out."""
+
+    def rows() -> Iterator[Row]:
+        return (row for row in read_rows(path) if not row.get("rank") or kind != "stage")
+
+    total = Counter(row[kind] for row in rows())
+    left, peaks = total.copy(), Counter[str]()
+    for row in rows():
+        name = row[kind]
+        left[name] -= 1
+        peaks[name] = max(peaks[name], row.get("peak_bytes") or 0)
+        if left[name] % max(1, math.ceil(total[name] / MOST_ROWS)) == 0:
+            yield row | {"peak_bytes": peaks.pop(name)} if kind == "stage" else row
 
 
 def _read_summary(path: Path) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +12,23 @@ from torch import Tensor, nn
 from leanloop.config import Config
 from leanloop.console import progress_bar
 from leanloop.data.batch import Batch
-from leanloop.data.loader import Loader
+from leanloop.data.loader import Loader, first_sample
 from leanloop.data.order import one_pass
 from leanloop.data.skipped import SkipLog
 from leanloop.data.source import Data, Source
 from leanloop.errors import UserError
+from leanloop.fit.activations import activation_bytes, inference
+from leanloop.fit.footprint import Footprint, Snapshot, loading_footprint
+from leanloop.fit.passes import fitted_pass
 from leanloop.images.folder import ImageFiles, Index
 from leanloop.images.normalize import Normalize
 from leanloop.memory.allocator import reuse_freed_memory
+from leanloop.memory.budget import Room
+from leanloop.memory.tree import read_tree
 from leanloop.outputs import refuse_foreign
 from leanloop.recipe.model import BUILT_IN, build_model, without_weights
 from leanloop.run.checkpoints import Checkpoint, read_checkpoint
-from leanloop.run.hardware import set_up_hardware
+from leanloop.run.hardware import DTYPES, Hardware, set_up_hardware
 from leanloop.saved import checkpoint_in
 
 # timm options that would make it read a file or a URL.
@@ -51,27 +56,33 @@ class Trained:
         self, source: Source, split: str, skipped_list: Path
     ) -> Iterator[tuple[Batch, Tensor]]:
         """Each batch with the model's answers, on the CPU."""
-        cfg, preprocessing = self.cfg, self.saved["preprocessing"]
-        hardware = set_up_hardware(cfg.trainer)
-        normalize = Normalize(
-            preprocessing["mean"], preprocessing["std"], cfg.memory.preallocate, cfg.memory.limit
-        )
-        spans = one_pass(len(source), cfg.loader.batch_size)
+        preprocessing, hardware = self.saved["preprocessing"], set_up_hardware(self.cfg.trainer)
         refuse_foreign(skipped_list, "path,split,reason")
         skipped_list.unlink(missing_ok=True)
-        data, skips = Data({split: source}, self.classes), SkipLog(cfg.data, skipped_list)
+        data, skips = Data({split: source}, self.classes), SkipLog(self.cfg.data, skipped_list)
+        device = hardware.device
         with (
-            closing(Loader(cfg.loader, data, cfg.seed, skips, hardware.device)) as loader,
+            fitted_pass(self.cfg, self._footprint(data, hardware), split) as (cfg, guard),
+            closing(Loader(cfg.loader, data, cfg.seed, skips, device, 1, guard.workers)) as loader,
             progress_bar("Reading", total=len(source), unit=" images") as bar,
         ):
             reuse_freed_memory(cfg.memory.keep_freed)
-            model = self.model.to(hardware.device)
-            for batch in loader.batches(split, spans):
+            model, statistics = self.model.to(device), (preprocessing["mean"], preprocessing["std"])
+            normalize = Normalize(*statistics, cfg.memory.preallocate, cfg.memory.limit)
+            for batch in loader.batches(split, one_pass(len(source), cfg.loader.batch_size)):
                 if batch.size:
-                    with torch.no_grad(), hardware.autocast():
-                        logits = model(normalize(batch.to(hardware.device)[0]))
+                    with guard.bounding(device), torch.no_grad(), hardware.autocast():
+                        logits = model(normalize(batch.to(device)[0]))
                     yield batch, logits.float().cpu()
                 bar.update(batch.size + len(batch.skipped))
+
+    def _footprint(self, data: Data, hardware: Hardware) -> Footprint:
+        cfg, held = self.cfg.replace({"data.cache": "none"}), read_tree().held
+        now = Snapshot(Room.now(cfg.memory.limit, held), held, held, hardware)
+        footprint = loading_footprint(cfg, data, self.model, now)
+        example, dtype = first_sample(data, cfg.seed), DTYPES[hardware.precision]
+        each = activation_bytes(inference, self.model, example, dtype) if example.size else 0
+        return replace(footprint, cache=0, activations=lambda way: each)
 
 
 def load_trained(cfg: Config, any_task: bool = False) -> Trained:

@@ -1,0 +1,1 @@
+"""Predicting a run's memory, and changing its settings to fit. A fork can delete this."""

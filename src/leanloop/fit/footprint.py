@@ -1,0 +1,186 @@
+"""A run's memory as a function of its settings, from what it holds so far and from shapes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+
+import torch
+from torch import nn
+
+from leanloop.config import Activations, Config
+from leanloop.data.loader import first_sample
+from leanloop.data.source import Data
+from leanloop.data.workers import WorkerSettings, fit_shared_memory, wanted_workers
+from leanloop.fit.activations import activation_bytes, training_step
+from leanloop.fit.decoding import Decoding, sample_decoding
+from leanloop.images.folder import ImageFiles, cache_size
+from leanloop.memory.budget import START, Room
+from leanloop.memory.sizes import GIB, MIB
+from leanloop.recipe.model import build_model, choose_activations, without_weights
+from leanloop.run.hardware import DTYPES, Hardware
+
+KERNELS = {"cpu": 16 * MIB, "cuda": GIB}  # the libraries and caches that a first step loads
+FORKED_WORKER = 11 * MIB  # the pages of the interpreter that it comes to write
+WITHOUT_TORCHVISION = 0.8  # of the imports, for a spawned worker that needs no further transforms
+# The heap has holes between its blocks: this share of the activations, up to a ceiling, since large
+# blocks bypass it. Under memory.keep_freed they do not, and the share is larger and less certain.
+HOLES, MOST_HOLES, HOLES_IF_KEPT = 0.5, 80 * MIB, 0.6
+USABLE_ON_DEVICE = 0.9  # the rest goes to workspaces, and to gaps in the allocator's blocks
+CPU = torch.device("cpu")
+
+
+@dataclass
+class Footprint:
+    """Of one rank. `room` is for all the ranks on its machine."""
+
+    room: Room
+    runtime: int  # held now, apart from the parts below
+    imports: int
+    lengths: dict[str, int]  # of the splits
+    decoding: dict[str, Decoding]
+    ranks: int = 1
+    device: torch.device = CPU
+    device_room: int = 0
+    weights: int = 0
+    training_state: int = 0  # gradients, the optimizer's moments and the average of the weights
+    index: int = 0
+    index_copy: int = 0  # in each worker
+    cache: int = 0
+    sample: int = 0  # as the workers send it
+    activations: Callable[[Activations], int] = field(default=lambda way: 0)  # for each sample
+
+    def workers(self, cfg: Config) -> WorkerSettings:
+        batch = self.sample * cfg.loader.batch_size
+        return fit_shared_memory(wanted_workers(cfg.loader, self.ranks), batch, self.ranks)
+
+    def host(self, cfg: Config) -> dict[str, int]:
+        workers, size = self.workers(cfg), cfg.loader.batch_size
+        count, batch = workers.count, self.sample * size
+        busy = {split: self._busy_workers(cfg, split) for split in self.lengths}
+        decoding = (each.peak(busy[split], size) for split, each in self.decoding.items())
+        parts = {
+            "runtime": self.runtime + KERNELS.get(self.device.type, KERNELS["cpu"]),
+            "index": 0 if cfg.data.storage == "mmap" else self.index + count * self.index_copy,
+            "cache": self.cache if cfg.data.cache == "ram" else 0,
+            "workers": self._worker_bytes(workers),
+            "decoding": max(decoding, default=0),
+            # Each worker's samples before collating, and the trainer's last two batches.
+            "batches_in_flight": (max(busy.values()) + 2) * batch,
+        }
+        if self.device.type == "cuda":  # three of them are pinned, in blocks of a power of two
+            parts["batches_in_flight"] += 3 * 2 ** batch.bit_length()
+            return parts
+        step = self._step(cfg)
+        live = step["activations"]
+        holes = HOLES_IF_KEPT * live if cfg.memory.keep_freed else min(HOLES * live, MOST_HOLES)
+        if choose_activations(cfg) == "checkpoint":  # blocks of ever other sizes come and go
+            holes *= 2
+        parts["batches_in_flight"] += step.pop("float_batch")
+        return parts | step | {"activations": int(live + holes)}
+
+    def on_device(self, cfg: Config) -> dict[str, int]:
+        return self._step(cfg) if self.device.type == "cuda" else {}
+
+    def total(self, cfg: Config) -> int:
+        return self.ranks * sum(self.host(cfg).values()) + sum(self.on_device(cfg).values())
+
+    def excess(self, cfg: Config, error: float = 1.0) -> tuple[int, int]:
+        """By how much the host and the device would be too full, if this were `error` too low."""
+        workers = self.workers(cfg)
+        queued = workers.count * workers.prefetch * self.sample * cfg.loader.batch_size
+        usable = self.room.held + self.room.left(START, self.ranks * queued)
+        host = error * self.ranks * sum(self.host(cfg).values()) - usable
+        device = error * sum(self.on_device(cfg).values()) - USABLE_ON_DEVICE * self.device_room
+        return max(0, int(host)), max(0, int(device))
+
+    def _busy_workers(self, cfg: Config, split: str) -> int:
+        """No more can be than there are batches in a pass, or between two validations."""
+        trainer, batches = cfg.trainer, -(-self.lengths[split] // cfg.loader.batch_size)
+        if split == "train" and self.training_state:
+            steps = trainer.eval_every or -(-batches // trainer.accumulate_steps)
+            batches = min(steps, trainer.max_steps or steps) * trainer.accumulate_steps
+        return min(self.workers(cfg).count, batches)
+
+    def _worker_bytes(self, workers: WorkerSettings) -> int:
+        if not workers.count:
+            return 0
+        if workers.start_method == "spawn":
+            return workers.count * self.imports
+        # Forked workers keep the old copy of the weights, once training has changed them.
+        old_weights = self.weights if self.training_state else 0
+        once = old_weights if workers.start_method == "fork" else self.imports
+        return once + workers.count * FORKED_WORKER * (1 if workers.start_method == "fork" else 2)
+
+    def _step(self, cfg: Config) -> dict[str, int]:
+        size = cfg.loader.batch_size
+        return {
+            "float_batch": 4 * self.sample * size,
+            "parameters_and_optimizer": self.weights + self.training_state,
+            "activations": self.activations(choose_activations(cfg)) * size,
+        }
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """This process, once it has its data and its model, and before any worker starts."""
+
+    room: Room
+    held: int
+    at_start: int  # what it held before it had either
+    hardware: Hardware
+    ranks: int = 1
+
+
+def loading_footprint(cfg: Config, data: Data, model: nn.Module, now: Snapshot) -> Footprint:
+    """Everything but the activations and the training state."""
+    device, method = now.hardware.device, wanted_workers(cfg.loader).start_method
+    folders = {name: each for name, each in data.splits.items() if isinstance(each, ImageFiles)}
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    index = sum(each.held_bytes for each in data.indexes)
+    cache_bytes = cache_size(list(folders.values())) if folders else data.cache_bytes
+    is_committed = cfg.data.cache == "ram" and cfg.memory.preallocate == "zeros"
+    extras = cfg.augment.color_jitter or cfg.augment.transforms or cfg.augment.policy != "none"
+    is_plain = folders and method == "spawn" and not extras
+    return Footprint(
+        room=now.room,
+        runtime=now.held - weights - index - is_committed * cache_bytes,
+        imports=int(now.at_start * (WITHOUT_TORCHVISION if is_plain else 1)),
+        lengths={name: len(source) for name, source in data.splits.items()},
+        decoding={name: sample_decoding(f.base, f.index, f.side) for name, f in folders.items()},
+        ranks=now.ranks,
+        device=device,
+        device_room=_device_room(device),
+        weights=weights,
+        index=index,
+        index_copy=sum(each.copy_per_worker(method == "fork") for each in data.indexes),
+        cache=cache_bytes,
+        sample=first_sample(data, cfg.seed).nbytes,
+    )
+
+
+def training_footprint(cfg: Config, data: Data, model: nn.Module, now: Snapshot) -> Footprint:
+    footprint = loading_footprint(cfg, data, model, now)
+    trained = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
+    moments = 1 if cfg.optimizer.name.lower() == "sgd" else 2
+    footprint.training_state = (1 + moments) * trained + bool(cfg.trainer.ema) * footprint.weights
+
+    @cache
+    def activations(way: Activations) -> int:
+        traced, recompute = model, False
+        if way != choose_activations(cfg):
+            if cfg.model.builder == "densenet":
+                other = without_weights(cfg).replace({"model.activations": way})
+                traced = build_model(other, len(data.classes))
+            else:
+                recompute = True
+        work, dtype = training_step(cfg, data.classes, recompute), DTYPES[now.hardware.precision]
+        return activation_bytes(work, traced, first_sample(data, cfg.seed), dtype)
+
+    footprint.activations = activations
+    return footprint
+
+
+def _device_room(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 0
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)

@@ -1,0 +1,46 @@
+"""Fitting the verbs that only read the data once. Their batch size never changes a result."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from leanloop.config import Config, as_overrides
+from leanloop.console import log
+from leanloop.errors import OutOfMemory
+from leanloop.fit import remedies
+from leanloop.fit.footprint import Footprint
+from leanloop.fit.remedies import BATCH, WORKERS, Changes
+from leanloop.memory.sizes import format_size
+from leanloop.run.guard import Guard, guarded
+
+
+@contextmanager
+def fitted_pass(cfg: Config, footprint: Footprint, stage: str) -> Iterator[tuple[Config, Guard]]:
+    """The settings to use, and the guard that watches the block."""
+    if footprint.room.held > footprint.room.limit:
+        held = format_size(footprint.room.held)
+        log.warning(f"{held} are held already, so memory.limit only bounds the buffers.")
+        with guarded(cfg.replace({"memory.limit": "auto"}), stage) as guard:
+            yield cfg, guard
+        return
+    size, workers = cfg.loader.batch_size, footprint.workers(cfg).count
+    options = [each for each in remedies.remedies(cfg, workers, False) if WORKERS in each]
+    halves = [{BATCH: size >> n} for n in range(1, int(math.log2(size)) + 1)]
+    options = [{"loader.prefetch_factor": 1}, *options[:-1], *halves, *options[-1:]]
+    changes: Changes = {}
+    if any(footprint.excess(cfg)):
+        # If nothing is sure to fit, the leanest settings have the best chance.
+        leanest = {key: value for each in options for key, value in each.items()}
+        changes = remedies.least_change(cfg, footprint, options, remedies.CAUTION) or leanest
+    overrides = " ".join(as_overrides(changes))
+    if changes and cfg.memory.fit != "off":
+        log.warning(f"{remedies.shortfall(cfg, footprint)}, so memory.fit uses {overrides}.")
+        cfg, changes = cfg.replace(changes), {}
+    try:
+        with guarded(cfg, stage) as guard:
+            yield cfg, guard
+    except OutOfMemory as shortage:
+        if not shortage.part:
+            raise
+        fix = f"To make room, try {overrides}" if changes else "Raise memory.limit."
+        raise OutOfMemory(f"{shortage} {fix}") from None

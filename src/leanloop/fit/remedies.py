@@ -1,0 +1,123 @@
+"""The changes that save memory, and the choice of the fewest that will do."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from leanloop.config import Config
+from leanloop.fit.footprint import Footprint
+from leanloop.memory.machine import usable_cores
+from leanloop.memory.sizes import format_size
+from leanloop.recipe.model import choose_activations
+
+Changes = dict[str, Any]
+CAUTION = 1.07  # a changed run should also fit if the prediction is this much too low
+BATCH, WORKERS = "loader.batch_size", "loader.num_workers"
+# What relieves each `OutOfMemory.part`, for a shortage that the prediction did not foresee.
+_ROOM_FOR_A_STEP = ("data.storage", "memory.keep_freed", "data.cache", "model.activations", BATCH)
+RELIEF = {
+    "index": ("data.storage",),
+    "cache": ("data.cache",),
+    "workers": ("data.storage", WORKERS),
+    "device": ("model.activations", BATCH),
+    **dict.fromkeys(("step", "main", "shared"), _ROOM_FOR_A_STEP),
+}
+
+
+def remedies(cfg: Config, workers: int, may_split: bool) -> list[Changes]:
+    """Cheapest in speed first. Where a setting comes several times, its mildest value is first."""
+    fewer = [{WORKERS: count} for count in range(workers - 1, -1, -1)]
+    idle = max(0, workers - usable_cores())
+    lean = "lean" if cfg.model.builder == "densenet" else "checkpoint"
+    can_be_leaner = choose_activations(cfg.replace({"model.activations": lean})) == lean
+    return [
+        *[{"data.storage": "mmap"}] * (cfg.data.storage != "mmap"),
+        *({"loader.prefetch_factor": n} for n in range(cfg.loader.prefetch_factor - 1, 0, -1)),
+        *fewer[:idle],
+        *[{"memory.keep_freed": False}] * cfg.memory.keep_freed,
+        *[{"data.cache": "disk"}] * (cfg.data.cache == "ram"),
+        *[{"model.activations": lean}] * (can_be_leaner and choose_activations(cfg) != lean),
+        *fewer[idle:-1],
+        *(splits(cfg) if may_split else ()),
+        *fewer[-1:],
+    ]
+
+
+def splits(cfg: Config) -> Iterator[Changes]:
+    """Smaller batches that keep the global batch, largest first."""
+    whole = cfg.loader.batch_size * cfg.trainer.accumulate_steps
+    for size in range(cfg.loader.batch_size - 1, 0, -1):
+        if whole % size == 0:
+            yield {BATCH: size, "trainer.accumulate_steps": whole // size}
+
+
+def least_change(
+    cfg: Config, footprint: Footprint, options: list[Changes], error: float
+) -> Changes | None:
+    """What makes `cfg` fit even if the prediction is `error` too low. None if nothing does."""
+
+    def excess(changes: Changes) -> int:
+        return sum(footprint.excess(cfg.replace(changes), error))
+
+    changes: Changes = {}
+    for option in options:
+        if excess(changes | option) < excess(changes):
+            changes |= option
+    return None if excess(changes) else _giving_back(changes, options, excess)
+
+
+def fitting(cfg: Config, footprint: Footprint, may_split: bool) -> Changes | None:
+    """Nothing if `cfg` fits. The batch is split only if the safe changes are not enough."""
+    if not any(footprint.excess(cfg)):
+        return {}
+    for split in (False, True)[: 1 + may_split]:
+        options = remedies(cfg, footprint.workers(cfg).count, split)
+        for error in (CAUTION, 1.0):
+            if changes := least_change(cfg, footprint, options, error):
+                return changes
+    return None
+
+
+def next_leaner(cfg: Config, part: str, workers: int) -> list[Changes]:
+    """Without a prediction: one step for each setting that relieves `part`, counts by halves."""
+    most = {BATCH: cfg.loader.batch_size // 2, WORKERS: workers // 2}
+    least = {BATCH: 2, WORKERS: 1}
+    steps: dict[str, Changes] = {}
+    for option in remedies(cfg, workers, may_split=True):
+        key = next(iter(option))
+        if key in RELIEF[part] and (key not in most or least[key] <= option[key] <= most[key]):
+            steps.setdefault(key, option)
+    return list(steps.values())
+
+
+def shortfall(cfg: Config, footprint: Footprint) -> str:
+    """What does not fit, as a sentence without its end."""
+    on_host = footprint.excess(cfg)[0] > 0
+    parts = footprint.host(cfg) if on_host else footprint.on_device(cfg)
+    ranks, limit = footprint.ranks, footprint.room.ceiling
+    if not on_host:
+        ranks, limit = 1, footprint.device_room
+    largest = max(parts, key=parts.__getitem__)
+    return (
+        f"This would take about {format_size(ranks * sum(parts.values()))} of the "
+        f"{'host' if on_host else 'device'}'s {format_size(limit)} "
+        f"({largest.replace('_', ' ')}: {format_size(ranks * parts[largest])})"
+    )
+
+
+def one_by_one(changes: Changes) -> list[Changes]:
+    """A split batch and its accumulation are one change."""
+    batch = {key: changes[key] for key in (BATCH, "trainer.accumulate_steps") if key in changes}
+    return [{key: value} for key, value in changes.items() if key not in batch] + [batch] * bool(
+        batch
+    )
+
+
+def _giving_back(
+    changes: Changes, options: list[Changes], excess: Callable[[Changes], int]
+) -> Changes:
+    """A later change may have made an earlier one needless. The dearest is undone first."""
+    for change in reversed(one_by_one(changes)):
+        without = {key: value for key, value in changes.items() if key not in change}
+        milder = ({}, *(option for option in options if option.keys() == change.keys()))
+        changes = next(without | each for each in milder if not excess(without | each))
+    return changes

@@ -1,0 +1,114 @@
+"""Following a process tree's memory closely, for a small share of the time."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Self
+
+from .sizes import GIB
+from .tree import Reading, Tree
+
+TICK_SECONDS, SHORTEST_TICK_SECONDS = 0.1, 0.02
+FAST_GROWTH = 2 * GIB  # a second; near the limit, a tick comes before this could use up the rest
+# Shares of the time that true readings may take: while nothing happens, while memory moves or the
+# limit is near, for a row of the log, and after a process has come or gone.
+CALM, BUSY, FOR_A_ROW, CHANGED = 0.005, 0.015, 0.02, 0.05
+WHOLE_SHARE = 0.024  # for all sampling together; readings that can wait do so above it
+
+
+class Sampler:
+    """One thread glances at every process at each tick. Another takes the slow, true readings."""
+
+    def __init__(self) -> None:
+        self._started = self._read_at = time.monotonic()
+        began, self._tree = time.thread_time(), Tree()
+        self.seconds = self._cost = time.thread_time() - began
+        self.latest = self._tree.estimate()
+        self.peak = self._peak_since_asked = self._held_when_read = self.latest.held
+        self.main_peak = 0  # of its anonymous pages, since someone last set this
+        self.limit = float("inf")
+        self.has_cache = False
+        self.on_tick: Callable[[], None] = lambda: None
+        self._unseen_rate = 0.0  # of copy-on-write, which only a true reading shows
+        self._lock = threading.RLock()
+        self._closing = threading.Event()
+        self._threads = [
+            threading.Thread(target=self._repeat, args=[job], name="memory monitor", daemon=True)
+            for job in (self._tick, self._read_when_due)
+        ]
+
+    def __enter__(self) -> Self:
+        for thread in self._threads:
+            thread.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._closing.set()
+        for thread in self._threads:
+            thread.join()
+
+    def estimate(self) -> Reading:
+        """Fast enough for every step."""
+        with self._lock:
+            began = time.thread_time()
+            # Each worker maps the same pages of a cache, so glances would count them many times.
+            self.latest = self._tree.estimate(with_shared=not self.has_cache)
+            self._peak_since_asked = max(self._peak_since_asked, self.latest.peak)
+            self.peak = max(self.peak, self.latest.peak)
+            self.main_peak = max(self.main_peak, self.latest.main_peak)
+            self.seconds += time.thread_time() - began
+            return self.latest
+
+    def read(self) -> Reading:
+        """A true reading. It takes about 30 ms for each GiB of each process."""
+        began = time.thread_time()
+        self._tree.read()
+        with self._lock:
+            self._cost = time.thread_time() - began
+            self.seconds += self._cost
+            estimated, now = self.latest, time.monotonic()
+            read = self.estimate()
+            unseen = (read.workers.private - read.workers.anonymous) - (
+                estimated.workers.private - estimated.workers.anonymous
+            )
+            self._unseen_rate = unseen / max(1, now - self._read_at)
+            self._read_at, self._held_when_read = now, read.held
+            return read
+
+    def can_afford(self, share: float = float("inf")) -> bool:
+        """Whether a true reading now keeps to this share since the last, and to the whole share."""
+        now = time.monotonic()
+        is_within = self.seconds + self._cost < WHOLE_SHARE * (now - self._started)
+        return self._is_older(CALM) or (is_within and self._is_older(share))
+
+    def take_peak(self) -> int:
+        """The most that was held since the last call."""
+        with self._lock:
+            peak, self._peak_since_asked = self._peak_since_asked, self.latest.held
+        return peak
+
+    def _is_older(self, share: float) -> bool:
+        return time.monotonic() - self._read_at >= self._cost / share
+
+    def _repeat(self, job: Callable[[], float]) -> None:
+        pause = TICK_SECONDS
+        while not self._closing.wait(pause):
+            with suppress(OSError, MemoryError):  # even /proc takes a file descriptor and memory
+                pause = job()
+
+    def _tick(self) -> float:
+        spare = self.limit - self.estimate().held
+        began = time.thread_time()
+        self.on_tick()
+        self.seconds += time.thread_time() - began
+        return max(SHORTEST_TICK_SECONDS, min(TICK_SECONDS, spare / FAST_GROWTH))
+
+    def _read_when_due(self) -> float:
+        held = self.latest.held
+        is_busy = abs(held - self._held_when_read) > held / 50 or held > 0.8 * self.limit
+        unseen = self._unseen_rate * (time.monotonic() - self._read_at)
+        is_urgent = self._tree.has_changed or unseen > abs(self.limit - held) / 3
+        if self.can_afford(BUSY if is_busy else CALM) or (is_urgent and self._is_older(CHANGED)):
+            self.read()
+        return 2 * TICK_SECONDS

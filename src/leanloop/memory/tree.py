@@ -1,0 +1,126 @@
+"""What this process and its descendants hold: a true reading, kept up to date by glances."""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+
+from .measure import Glance, Usage, glance, read_proc, read_process
+
+
+@dataclass(frozen=True)
+class Reading:
+    main: Usage
+    workers: Usage  # every descendant
+    worker_count: int
+    measure: str  # "pss"; or "pss_total", "uss" or "rss" where the system offers nothing better
+    peak: int  # since the estimate before
+    main_peak: int  # the same for the main process's anonymous pages
+
+    @property
+    def held(self) -> int:
+        return self.main.held + self.workers.held
+
+
+class Tree:
+    """`read` may run on one thread while `estimate` goes on being called on another."""
+
+    def __init__(self) -> None:
+        self._main = os.getpid()
+        self._glances: dict[int, Glance] = {}
+        self._unread: dict[int, Glance] = {}  # the first sight of those born since the reading
+        self.has_changed = False  # whether a process has come or gone since the reading
+        self._truth = self._read_all()
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether a glance is as good as a reading, since no page is shared with anyone."""
+        known, now = self._truth[0], glance(self._main)
+        usage, then = known[self._main]
+        is_unshared = usage.held == usage.anonymous and not then.shared and not now.shared
+        return is_unshared and len(known) == 1 and not psutil.Process(self._main).children()
+
+    def read(self) -> None:
+        if self.is_alone:
+            return
+        # A process that comes or goes meanwhile changes the others' shares of their common pages.
+        for _ in range(3):
+            before, truth = self._descendants(self._main), self._read_all()
+            if before == self._descendants(self._main):
+                self._truth = truth
+                return
+
+    def estimate(self, with_shared: bool = True) -> Reading:
+        """The true reading, plus what each process has gained since. It misses copy-on-write."""
+        (known, measure, system_shared), before = self._truth, self._glances
+        self._glances = glances = {}
+        for pid in {*known, *self._descendants(self._main)}:
+            with suppress(psutil.Error):  # it has just exited
+                glances[pid] = glance(pid)
+        self.has_changed = glances.keys() != known.keys()
+        self._unread = {
+            pid: min(self._unread.get(pid, glances[pid]), glances[pid], key=lambda g: g.anonymous)
+            for pid in glances.keys() - known.keys()
+        }
+        usages, mapped = {}, 0
+        for pid, now in glances.items():
+            usage, then = known.get(pid) or (Usage(), self._unread[pid])
+            usages[pid] = _moved(usage, now.anonymous - then.anonymous, now)
+            mapped += now.shared - then.shared
+        main = usages.pop(self._main)
+        workers = Usage(*map(sum, zip(*usages.values(), strict=True)))
+
+        # Several processes may map the same pages, so new mappings count little beyond the growth
+        # of the system's shared memory.
+        shared = max(mapped, -main.shared - workers.shared) if with_shared else 0
+        if shared > (slack := main.held // 10):
+            shared = min(shared, slack + max(0, _system_shared() - system_shared))
+        gone = (usage for pid, (usage, _) in known.items() if pid not in glances)
+        inherited = sum(usage.held - usage.shared - usage.private for usage in gone)
+        main = main._replace(held=main.held + shared + inherited, shared=main.shared + shared)
+        spikes = _spikes(before, glances)
+        # What the other processes gained meanwhile may have come only after a spike.
+        gains = {pid: glances[pid].anonymous - before[pid].anonymous for pid in spikes}
+        extra = (spike - max(0, sum(gains.values()) - gains[pid]) for pid, spike in spikes.items())
+        peak = main.held + workers.held + max([0, *extra])
+        main_peak = main.anonymous + spikes.get(self._main, 0)
+        return Reading(main, workers, len(usages), measure, peak, main_peak)
+
+    def _read_all(self) -> tuple[dict[int, tuple[Usage, Glance]], str, int]:
+        known = {}
+        for child in psutil.Process(self._main).children(recursive=True):
+            with suppress(psutil.Error):
+                known[child.pid] = read_process(child.pid)[:2]
+        usage, now, measure = read_process(self._main)
+        return known | {self._main: (usage, now)}, measure, _system_shared()
+
+    def _descendants(self, pid: int) -> list[int]:
+        """Cheap, but Linux only and blind to those of other threads, which `read` finds."""
+        children = map(int, read_proc(f"{pid}/task/{pid}/children").split())
+        return [each for child in children for each in (child, *self._descendants(child))]
+
+
+def read_tree() -> Reading:
+    return Tree().estimate()
+
+
+def _moved(usage: Usage, gain: int, now: Glance) -> Usage:
+    gain = max(gain, usage.shared - usage.held)
+    private = max(0, usage.private + gain)
+    return Usage(usage.held + gain, usage.shared, private, now.anonymous, now.rss, now.reserved)
+
+
+def _spikes(before: dict[int, Glance], after: dict[int, Glance]) -> dict[int, int]:
+    """A new high-water mark reveals a spike that came and went between two glances."""
+    return {
+        pid: now.highest_rss - now.rss if now.highest_rss > before[pid].highest_rss else 0
+        for pid, now in after.items()
+        if pid in before
+    }
+
+
+def _system_shared() -> int:
+    found = re.search(rb"\nShmem:\s+(\d+)", read_proc("meminfo"))
+    return int(found[1]) * 1024 if found else 0

@@ -1,0 +1,71 @@
+"""Killing workers that grow toward the limit, and saying what became of them."""
+
+from leanloop.console import log
+from leanloop.data.pool import WorkerKilled, WorkerPool
+from leanloop.errors import OutOfMemory
+from leanloop.memory.budget import STOP, Room
+from leanloop.memory.findings import PARTS
+from leanloop.memory.monitor import MemoryMonitor
+from leanloop.memory.sizes import MIB, format_size
+from leanloop.memory.tree import Reading
+
+LEAST_GROWTH = 16 * MIB
+
+
+class WorkerWatch:
+    """The loader's `Supervisor`."""
+
+    def __init__(self, monitor: MemoryMonitor, may_replace: bool) -> None:
+        self._monitor, self._may_replace = monitor, may_replace
+        self.changes: dict[str, int] = {}  # to the loader's settings, so far
+        self._pool: WorkerPool | None = None
+        self._replacements = 0
+
+    def watch(self, pool: WorkerPool) -> None:
+        now = self._monitor.sampler.estimate()
+        self._killed_for = self._fastest_rise = 0
+        self._latest = now.workers.private
+        if not self._pool:
+            self._main_usual = self._monitor.sampler.main_peak = now.main.anonymous
+        self._usual, self._pool = self._latest, pool
+
+    def settle(self, now: Reading) -> None:
+        """What the first step took is no growth."""
+        self._usual, self._main_usual = now.workers.private, self._monitor.sampler.main_peak
+
+    def relieve(self, now: Reading, room: Room) -> bool:
+        """Kill the workers, if they have grown most and the next step might not fit beside them."""
+        if not self._pool:
+            return False
+        size, main_peak = now.workers.private, self._monitor.sampler.main_peak
+        self._usual = min(self._usual, size)
+        self._fastest_rise, self._latest = max(self._fastest_rise, size - self._latest), size
+        before_next_tick = min(2 * self._fastest_rise, room.ceiling // 12)
+        needed = main_peak - now.main.anonymous + before_next_tick
+        growth, others = size - self._usual, main_peak - self._main_usual
+        if needed < room.left(STOP) or growth < max(others, LEAST_GROWTH) or not self._pool.pids:
+            return False
+        self._killed_for = max(self._killed_for, growth)
+        self._pool.kill()
+        return True
+
+    def approve(self, loss: WorkerKilled, batches: int, changes: dict[str, int] | None) -> None:
+        kind, cause, fix = "worker_killed", str(loss), ""
+        if self._killed_for:
+            kind, size = "workers_growth", format_size(self._killed_for)
+            cause = f"The workers grew by {size} in {batches:,} batches, and neared the limit."
+            fix = f" Large images do that, and so does a leak. {PARTS['workers'][1]}"
+        if not self._may_replace:
+            raise OutOfMemory(cause + fix, "workers") from None
+        if changes is None:
+            raise OutOfMemory(
+                f"{cause} One worker alone cannot make the batch at step {self._monitor.step}. "
+                "Shrink the largest images, repair the source, or raise memory.limit."
+            ) from None
+        self._replacements += 1
+        times = f" ({self._replacements:,} times in all)" if self._replacements > 1 else ""
+        outcome = f"New workers went on from the same position{times}."
+        self._monitor.report({"kind": kind, "message": f"{cause} {outcome}{fix}"})
+        self.changes |= changes
+        for key, value in changes.items():
+            log.warning(f"memory.fit: {key}={value}, since the workers lasted {batches} batches.")
