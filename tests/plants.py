@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from leanloop.data.source import Data
+from leanloop.images.folder import open_folder
 from leanloop.memory import budget
 from leanloop.recipe.tasks import Classification
 
@@ -120,6 +121,45 @@ class NeedsMoreThanPredicted(Classification):
         if len(batch[1]) > 4 and not batch[1].is_meta:
             torch.empty(2**50, dtype=torch.uint8)
         return super().loss(model, batch)
+
+
+TABLES = {}
+
+
+class KeepsATable(Classification):
+    def loss(self, model, batch):
+        table = TABLES.setdefault("weights", torch.ones(3, device=batch[1].device))
+        return torch.nn.functional.cross_entropy(model(self._normalize(batch[0])), batch[1], table)
+
+
+class ReadsValuesAndDecays(Classification):
+    def loss(self, model, batch):
+        next(model.parameters()).data *= 0.9 + 0 * batch[1][0].item()
+        return super().loss(model, batch)
+
+
+class ComparesAllTriples(Classification):
+    def loss(self, model, batch):
+        z = model(self._normalize(batch[0]))
+        return (z[:, None, None] - z[None, :, None] + z[None, None, :]).relu().mean()
+
+
+class Unsampled:
+    """An image folder that `memory.fit` cannot look into."""
+
+    def __init__(self, files):
+        self.files, self.fingerprint = files, files.fingerprint
+
+    def __len__(self):
+        return len(self.files)
+
+    def load(self, index, rng):
+        return self.files.load(index, rng)
+
+
+def open_unsampled(cfg, machine):
+    data = open_folder(cfg.data, cfg.augment, cfg.memory, machine)
+    return Data({name: Unsampled(files) for name, files in data.splits.items()}, data.classes)
 
 
 def source_with_fragile_clean_up(cfg, machine):

@@ -1,37 +1,52 @@
-"""`leanloop plan` against the peak of the real run. None of these settings was used to tune it."""
+"""The prediction against the real run, on settings that were not used to tune it.
 
-import time
+Each also runs under a limit a quarter above its peak, where `memory.fit` must leave it alone.
+"""
+
+import json
+from pathlib import Path
+
+from watchdog import large_photos
 
 from benchmarks.harness import MIB, Options, finish
 
+SMALL, TIMM = "model=densenet_small", "model=timm model.name"
 SETTINGS = (
-    "data.image_size=224 loader.batch_size=24",
-    "data.image_size=160 loader.batch_size=12 model.activations=standard",
-    "data.image_size=144 loader.batch_size=18 model.activations=checkpoint loader.num_workers=0",
-    "data.image_size=128 loader.batch_size=20 trainer.precision=bf16",
-    "data.image_size=96 loader.batch_size=20 trainer.precision=bf16 model.activations=standard",
-    "model=densenet169 data.image_size=96 loader.batch_size=48 loader.num_workers=8",
+    "data.image_size=192 loader.batch_size=12",
+    "data.image_size=112 loader.batch_size=12 model.activations=standard",
+    "model=densenet169 data.image_size=80 loader.batch_size=24 loader.num_workers=8",
     "model=densenet201 data.image_size=64 loader.batch_size=16 trainer.ema=0.99",
-    "model=densenet_small data.image_size=224 loader.batch_size=96 data.cache=ram",
-    "model=densenet_small data.image_size=320 loader.batch_size=16 data.cache=disk "
-    "loader.num_workers=16",
-    "model=densenet_small loader.batch_size=256 loader.start_method=spawn loader.num_workers=3",
-    "model=timm model.name=resnet34 data.image_size=128 loader.batch_size=48",
-    "model=timm model.name=vit_tiny_patch16_224 data.image_size=160 loader.batch_size=40",
+    f"{SMALL} data.image_size=192 loader.batch_size=48 data.cache=ram",
+    f"{SMALL} loader.batch_size=256 loader.start_method=spawn loader.num_workers=3",
+    f"{TIMM}=resnet34 data.image_size=112 loader.batch_size=40",
+    f"{TIMM}=regnety_008 data.image_size=160 loader.batch_size=24 model.activations=checkpoint",
+    f"{TIMM}=mobilenetv3_large_100 data.image_size=160 loader.batch_size=32",
+    f"{TIMM}=deit_tiny_patch16_224 data.image_size=320 loader.batch_size=12",
+    f"{SMALL} data.root={{png}} data.image_size=96 loader.batch_size=6 loader.num_workers=5",
+    f"{TIMM}=resnet18 data.root={{webp}} data.image_size=96 loader.batch_size=4",
 )
+COMMON = "trainer.max_steps=5 data.val_fraction=0.04 model.pretrained=false"
 
 
 def run(options: Options) -> None:
-    for number, settings in enumerate(SETTINGS):
-        settings += " trainer.max_steps=5 data.val_fraction=0.04"
-        began = time.monotonic()
-        planned = finish("plan", settings, options.scratch / f"plan{number}", "plan.json")[
-            "peak_bytes"
-        ]
-        seconds = time.monotonic() - began
-        real = finish("train", settings, options.scratch / f"run{number}")["peak_bytes"]
+    roots = {
+        suffix: large_photos(options.scratch / suffix, 36, width, suffix)
+        for suffix, width in (("png", 5500), ("webp", 3600))
+    }
+    for number, template in enumerate(SETTINGS):
+        settings = f"{template.format(**roots)} {COMMON}"
+        plan, off, roomy = (options.scratch / f"{name}{number}" for name in ("a", "b", "c"))
+        planned = finish("plan", settings, plan, "plan.json")["peak_bytes"]
+        real = finish("train", f"{settings} memory.fit=off", off)["peak_bytes"]
+        fitted = finish("train", f"{settings} memory.limit={real * 5 // 4}", roomy)["fitted"]
         print(
-            f"{planned / real - 1:+6.1%}  {planned / MIB:6,.0f} planned in {seconds:2.0f} s, "
-            f"{real / MIB:6,.0f} MiB measured  {SETTINGS[number]}",
+            f"{planned / real - 1:+6.1%} of {real / MIB:5,.0f} MiB; the check added "
+            f"{_fit_seconds(roomy) - _fit_seconds(off):.1f} s and changed {fitted}  {template}",
             flush=True,
         )
+
+
+def _fit_seconds(run_dir: Path) -> float:
+    rows = map(json.loads, (run_dir / "memory.jsonl").read_text().splitlines())
+    times = {row["stage"]: row["time"] for row in rows}
+    return times["workers"] - times["model"]

@@ -32,6 +32,12 @@ class OutOfMemory(Failure):
         self.part = part
 
 
+class Aborted(Stop):
+    """Carries an `OutOfMemory` into the main thread, past any `except Exception` on its way."""
+
+    exit_code = OutOfMemory.exit_code
+
+
 class TooManyFiles(Failure):
     def __str__(self) -> str:
         return "Too many open files. Raise ulimit -n, or lower loader.num_workers or the prefetch."

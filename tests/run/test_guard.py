@@ -53,10 +53,11 @@ def test_the_guard_stops_a_leak_and_its_advice_resumes(monkeypatch):
     monkeypatch.setenv("FIXED", "1")
     limit = f"memory.limit={int(fresh('healthy', *LEAKY).summary['peak_bytes'] * 1.1)}"
     monkeypatch.delenv("FIXED")
-    leaky = fresh("run", *LEAKY, limit, status=3)
+    leaky = fresh("run", *LEAKY, limit, "data.storage=list", status=3)
     assert leaky.summary["status"] == "out_of_memory"
     stopped_at = leaky.summary["steps"]
     assert "main process's memory grew" in leaky.summary["message"]
+    assert "batch_size" not in leaky.summary["message"]
 
     monkeypatch.setenv("FIXED", "1")
     advice = re.findall(r"\w+\.\w+=\w+", leaky.summary["message"].partition("try ")[2])

@@ -4,6 +4,8 @@ import shutil
 
 from running import command
 
+from leanloop.tools import report
+
 
 def test_the_page_is_self_contained_with_findings_first(reference):
     page = (reference.folder / "report.html").read_text()
@@ -27,6 +29,15 @@ def test_a_killed_runs_leak_is_found_from_its_log(reference, tmp_path):
     assert "killed" in page
     assert "private memory grows by 48 MiB a minute" in page
     assert "<script>" not in page
+
+
+def test_a_long_log_is_thinned_and_keeps_its_peak_and_its_end(reference, tmp_path):
+    row = next(row for row in reference.rows("memory.jsonl") if row["stage"] == "train")
+    rows = (row | {"step": n, "peak_bytes": 2**40 if n == 4001 else 1} for n in range(9001))
+    (tmp_path / "log").write_text("".join(json.dumps(each) + "\n" for each in rows))
+    kept = list(report._thinned(tmp_path / "log", "stage"))
+    assert len(kept) <= report.MOST_ROWS
+    assert (kept[-1]["step"], [each["peak_bytes"] for each in kept].count(2**40)) == (9000, 1)
 
 
 def test_a_folder_without_a_run_is_refused():

@@ -1,12 +1,17 @@
 """How much a model's activations take for each sample, found from shapes alone."""
 
 import copy
+import multiprocessing
+import sys
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing import connection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -14,13 +19,15 @@ from leanloop.config import Config
 from leanloop.console import log
 from leanloop.data.batch import Batch
 from leanloop.data.seeding import like_a_worker
-from leanloop.errors import Stop
 from leanloop.images.normalize import Normalize
+from leanloop.memory.allocator import allocating_at_most
 from leanloop.models.recompute import recompute_blocks
+from leanloop.patching import patched
 from leanloop.recipe.model import IMAGENET, evaluating
 from leanloop.recipe.tasks import build_task, split_loss
 
-TRACED_BATCH = 4096  # so large that the weights' gradients vanish beside it
+TRACE_SECONDS = 60
+_attention = F.scaled_dot_product_attention
 Work = Callable[[nn.Module, Any, torch.device, torch.dtype], None]
 
 
@@ -43,8 +50,37 @@ def inference(model: nn.Module, batch: Any, device: torch.device, dtype: torch.d
     model(batch[0].to(dtype))
 
 
-def activation_bytes(work: Work, model: nn.Module, example: Batch, dtype: torch.dtype) -> int:
-    """The peak of `work` for each sample. The model and the random state stay as they are."""
+def activation_bytes(measure: Callable[[], int], room: int | None = None) -> int:
+    """Given `room`, the trace runs in a forked process that may take that much.
+
+    That is for a fork's own code, which might keep a meta tensor or change a weight.
+    """
+    if room is None or sys.platform != "linux":
+        result = _attempt(measure)
+    else:
+        context = multiprocessing.get_context("fork")
+        answers, answer = context.Pipe(duplex=False)
+
+        def in_child() -> None:
+            with suppress(BaseException), allocating_at_most(room):
+                answer.send(_attempt(measure))
+
+        child = context.Process(target=in_child)
+        child.start()
+        try:
+            connection.wait([answers, child.sentinel], TRACE_SECONDS)
+            result = answers.recv() if answers.poll() else "the trace did not finish"
+        finally:
+            child.kill()
+            child.join()
+    if isinstance(result, str):  # if the real step fails too, it will say why
+        log.warning(f"The activations cannot be predicted, and are left out ({result}).")
+        return 0
+    return result
+
+
+def trace(work: Work, model: nn.Module, example: Batch, size: int, dtype: torch.dtype) -> int:
+    """The peak of `work` for each sample of a batch of `size`."""
 
     def peak(device: str, size: int) -> int:
         normalize = Normalize(IMAGENET["mean"], IMAGENET["std"])
@@ -55,27 +91,38 @@ def activation_bytes(work: Work, model: nn.Module, example: Batch, dtype: torch.
         )
         # Autocast does not act on the meta device. Casting the whole model comes close.
         stand_in = _stand_in(model, device).to(dtype)
-        with like_a_worker(), PeakOfTensors() as tensors:
+        fused = patched(F, "scaled_dot_product_attention", _fused_attention)
+        with like_a_worker(), fused, PeakOfTensors() as tensors:
             work(stand_in, batch, torch.device(device), dtype)
         return int(tensors.peak)
 
     try:
-        try:
-            return peak("meta", TRACED_BATCH) // TRACED_BATCH
-        except (RuntimeError, TypeError):  # the code reads values, so it needs real ones
-            return max(0, peak("cpu", 4) - peak("cpu", 2)) // 2
-    except Stop:
-        raise
-    except Exception as error:  # if the real step fails too, it will say why
-        reason = f"{type(error).__name__}: {error}".splitlines()[0]
-        log.warning(f"The activations cannot be predicted, and are left out ({reason}).")
-        return 0
+        return peak("meta", size) // size
+    except (RuntimeError, TypeError, ValueError):  # the code reads values, so it needs real ones
+        return max(0, peak("cpu", 4) - peak("cpu", 2)) // 2
+
+
+def _attempt(measure: Callable[[], int]) -> int | str:
+    try:
+        return measure()
+    except Exception as error:
+        return f"{type(error).__name__}: {error}".splitlines()[0]
 
 
 def _stand_in(model: nn.Module, device: str) -> nn.Module:
-    """A copy that takes no memory for its weights."""
+    """A copy that takes no memory for its weights, and drops each gradient as it comes."""
     weights = {id(p): nn.Parameter(p.data.to(device), p.requires_grad) for p in model.parameters()}
+    for weight in weights.values():
+        if weight.requires_grad:
+            weight.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
     return copy.deepcopy(model, weights).to(device)
+
+
+def _fused_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The meta device would keep the whole attention matrix, which the real kernels do not."""
+    if query.is_meta and query.dim() == 4 and query.shape[-1] == value.shape[-1]:
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value)[0]
+    return _attention(query, key, value, *args, **kwargs)
 
 
 class PeakOfTensors(TorchDispatchMode):

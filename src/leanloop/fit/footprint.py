@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import nn
@@ -11,12 +11,12 @@ from leanloop.config import Activations, Config
 from leanloop.data.loader import first_sample
 from leanloop.data.source import Data
 from leanloop.data.workers import WorkerSettings, fit_shared_memory, wanted_workers
-from leanloop.fit.activations import activation_bytes, training_step
+from leanloop.fit.activations import activation_bytes, trace, training_step
 from leanloop.fit.decoding import Decoding, sample_decoding
 from leanloop.images.folder import ImageFiles, cache_size
 from leanloop.memory.budget import START, Room
 from leanloop.memory.sizes import GIB, MIB
-from leanloop.recipe.model import build_model, choose_activations, without_weights
+from leanloop.recipe.model import BUILT_IN, build_model, choose_activations, without_weights
 from leanloop.run.hardware import DTYPES, Hardware
 
 KERNELS = {"cpu": 16 * MIB, "cuda": GIB}  # the libraries and caches that a first step loads
@@ -174,7 +174,10 @@ def training_footprint(cfg: Config, data: Data, model: nn.Module, now: Snapshot)
             else:
                 recompute = True
         work, dtype = training_step(cfg, data.classes, recompute), DTYPES[now.hardware.precision]
-        return activation_bytes(work, traced, first_sample(data, cfg.seed), dtype)
+        example, size = first_sample(data, cfg.seed), max(2, cfg.loader.batch_size)
+        is_ours = cfg.model.builder in BUILT_IN and cfg.task.name == "classification"
+        room = None if is_ours else max(0, now.room.left(START)) // now.ranks
+        return activation_bytes(partial(trace, work, traced, example, size, dtype), room)
 
     footprint.activations = activations
     return footprint

@@ -42,5 +42,9 @@ def fitted_pass(cfg: Config, footprint: Footprint, stage: str) -> Iterator[tuple
     except OutOfMemory as shortage:
         if not shortage.part:
             raise
-        fix = f"To make room, try {overrides}" if changes else "Raise memory.limit."
+        fix = (
+            f"To make room, try {overrides}"
+            if changes
+            else "Lower loader.batch_size or loader.num_workers."
+        )
         raise OutOfMemory(f"{shortage} {fix}") from None

@@ -1,5 +1,6 @@
 """The changes that save memory, and the choice of the fewest that will do."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,15 +12,18 @@ from leanloop.recipe.model import choose_activations
 
 Changes = dict[str, Any]
 CAUTION = 1.07  # a changed run should also fit if the prediction is this much too low
+AMPLE_BATCH = 16  # below this, speed and BatchNorm suffer more than they do from fewer workers
 BATCH, WORKERS = "loader.batch_size", "loader.num_workers"
 # What relieves each `OutOfMemory.part`, for a shortage that the prediction did not foresee.
-_ROOM_FOR_A_STEP = ("data.storage", "memory.keep_freed", "data.cache", "model.activations", BATCH)
+_HOST = ("data.storage", "memory.keep_freed", "data.cache", "model.activations")
 RELIEF = {
     "index": ("data.storage",),
     "cache": ("data.cache",),
     "workers": ("data.storage", WORKERS),
+    "step": (*_HOST, BATCH),
     "device": ("model.activations", BATCH),
-    **dict.fromkeys(("step", "main", "shared"), _ROOM_FOR_A_STEP),
+    "main": _HOST,  # a leak, which no setting ends; these buy time
+    "shared": _HOST,
 }
 
 
@@ -27,25 +31,30 @@ def remedies(cfg: Config, workers: int, may_split: bool) -> list[Changes]:
     """Cheapest in speed first. Where a setting comes several times, its mildest value is first."""
     fewer = [{WORKERS: count} for count in range(workers - 1, -1, -1)]
     idle = max(0, workers - usable_cores())
+    smaller = list(splits(cfg)) if may_split else []
     lean = "lean" if cfg.model.builder == "densenet" else "checkpoint"
-    can_be_leaner = choose_activations(cfg.replace({"model.activations": lean})) == lean
-    return [
-        *[{"data.storage": "mmap"}] * (cfg.data.storage != "mmap"),
-        *({"loader.prefetch_factor": n} for n in range(cfg.loader.prefetch_factor - 1, 0, -1)),
-        *fewer[:idle],
-        *[{"memory.keep_freed": False}] * cfg.memory.keep_freed,
-        *[{"data.cache": "disk"}] * (cfg.data.cache == "ram"),
-        *[{"model.activations": lean}] * (can_be_leaner and choose_activations(cfg) != lean),
-        *fewer[idle:-1],
-        *(splits(cfg) if may_split else ()),
-        *fewer[-1:],
-    ]
+
+    options: list[Changes] = []
+    if cfg.data.storage != "mmap":
+        options.append({"data.storage": "mmap"})
+    options += [{"loader.prefetch_factor": n} for n in range(cfg.loader.prefetch_factor - 1, 0, -1)]
+    options += fewer[:idle]
+    if cfg.memory.keep_freed:
+        options.append({"memory.keep_freed": False})
+    if cfg.data.cache == "ram":
+        options.append({"data.cache": "disk"})
+    if choose_activations(cfg) != lean and not cfg.trainer.compile:
+        options.append({"model.activations": lean})
+    options += [split for split in smaller if split[BATCH] >= AMPLE_BATCH]
+    options += fewer[idle:-1]
+    options += [split for split in smaller if split[BATCH] < AMPLE_BATCH]
+    return options + fewer[-1:]
 
 
 def splits(cfg: Config) -> Iterator[Changes]:
-    """Smaller batches that keep the global batch, largest first."""
+    """Smaller batches that keep the global batch, largest first. BatchNorm needs two samples."""
     whole = cfg.loader.batch_size * cfg.trainer.accumulate_steps
-    for size in range(cfg.loader.batch_size - 1, 0, -1):
+    for size in range(cfg.loader.batch_size - 1, 1, -1):
         if whole % size == 0:
             yield {BATCH: size, "trainer.accumulate_steps": whole // size}
 
@@ -69,7 +78,7 @@ def fitting(cfg: Config, footprint: Footprint, may_split: bool) -> Changes | Non
     """Nothing if `cfg` fits. The batch is split only if the safe changes are not enough."""
     if not any(footprint.excess(cfg)):
         return {}
-    for split in (False, True)[: 1 + may_split]:
+    for split in [False, True] if may_split else [False]:
         options = remedies(cfg, footprint.workers(cfg).count, split)
         for error in (CAUTION, 1.0):
             if changes := least_change(cfg, footprint, options, error):
@@ -77,14 +86,22 @@ def fitting(cfg: Config, footprint: Footprint, may_split: bool) -> Changes | Non
     return None
 
 
+def advice(cfg: Config, footprint: Footprint) -> Changes:
+    """What would fit. A global batch that cannot be split evenly is rounded to one that can."""
+    rounded = {BATCH: 2 ** round(math.log2(cfg.loader.batch_size))}
+    for start in ({}, rounded):
+        if (changes := fitting(cfg.replace(start), footprint, may_split=True)) is not None:
+            return start | changes
+    return {}
+
+
 def next_leaner(cfg: Config, part: str, workers: int) -> list[Changes]:
     """Without a prediction: one step for each setting that relieves `part`, counts by halves."""
     most = {BATCH: cfg.loader.batch_size // 2, WORKERS: workers // 2}
-    least = {BATCH: 2, WORKERS: 1}
     steps: dict[str, Changes] = {}
     for option in remedies(cfg, workers, may_split=True):
         key = next(iter(option))
-        if key in RELIEF[part] and (key not in most or least[key] <= option[key] <= most[key]):
+        if key in RELIEF[part] and (key not in most or 0 < option[key] <= most[key]):
             steps.setdefault(key, option)
     return list(steps.values())
 
@@ -107,9 +124,8 @@ def shortfall(cfg: Config, footprint: Footprint) -> str:
 def one_by_one(changes: Changes) -> list[Changes]:
     """A split batch and its accumulation are one change."""
     batch = {key: changes[key] for key in (BATCH, "trainer.accumulate_steps") if key in changes}
-    return [{key: value} for key, value in changes.items() if key not in batch] + [batch] * bool(
-        batch
-    )
+    others = [{key: value} for key, value in changes.items() if key not in batch]
+    return [*others, batch] if batch else others
 
 
 def _giving_back(

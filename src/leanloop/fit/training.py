@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
+from typing import NamedTuple
 
 from torch import nn
 
@@ -11,7 +12,7 @@ from leanloop.config import Config, as_overrides
 from leanloop.console import log, without_repeats
 from leanloop.data.source import Data
 from leanloop.data.workers import wanted_workers
-from leanloop.errors import OutOfMemory, Stop
+from leanloop.errors import Aborted, OutOfMemory, Stop
 from leanloop.fit import remedies
 from leanloop.fit.footprint import Footprint, Snapshot, training_footprint
 from leanloop.fit.remedies import BATCH, Changes
@@ -30,6 +31,13 @@ class StartOver(Stop):
     """The data or the model was built with settings that have changed since."""
 
 
+class Proposal(NamedTuple):
+    excess: int
+    reason: str
+    changes: Changes
+    is_advice: bool  # since memory.fit may not make them
+
+
 def train_fitted(run: Session, train: Callable[[Session], None]) -> None:
     with without_repeats() as say_no_more:
         while True:
@@ -38,7 +46,7 @@ def train_fitted(run: Session, train: Callable[[Session], None]) -> None:
                 return train(run)
             except StartOver:
                 pass
-            except Exception as error:
+            except (Aborted, Exception) as error:
                 run.guard.stop_watching()
                 if not (shortage := run.guard.explain(error)):
                     raise
@@ -63,21 +71,24 @@ class Attempt:
         run, part = self._run, shortage.part
         if not part:
             raise shortage from None
-        cfg = run.cfg.replace(run.guard.workers.changes)
-        footprint = self._footprint()
-        predicted = footprint and remedies.fitting(cfg, footprint, may_split=True)
+        cfg = run.cfg.replace(run.fitted)
+        is_early = run.step < run.first_step + FIRST_STEPS and run.phase is not Phase.ENDING
+        # The prediction may know better, if it was not asked before. Later, saving comes first.
+        footprint = self._footprint() if is_early else None
         workers = wanted_workers(cfg.loader, run.world.machine.ranks).count
+        predicted = footprint and remedies.advice(cfg, footprint)
         options = [predicted] if predicted else remedies.next_leaner(cfg, part, workers)
         # A cache is refused on all ranks at once. Anything else would leave the others waiting.
-        is_alone = run.world.size == 1 or (part == "cache" and run.guard.stage == "index")
-        if is_alone and run.step < run.first_step + FIRST_STEPS and run.phase is not Phase.ENDING:
+        if is_early and (run.world.size == 1 or (part == "cache" and run.guard.stage == "index")):
             for option in filter(self._may_apply, options):
-                log.warning(f"{str(shortage).partition('. ')[0]}, so the run starts over.")
+                self._say(f"{str(shortage).partition('. ')[0]}, so the run starts over.")
                 return self._apply(option, None)
         advice = {key: value for option in options for key, value in option.items()}
         if part == "workers" and self._mode == "off":
             advice["memory.fit"] = "safe"  # which replaces workers that grow
-        raise _advising(str(shortage), advice) from None
+        if advice or part == "step":
+            raise _advising(str(shortage), advice) from None
+        raise shortage from None
 
     def _before_workers(self, data: Data, model: nn.Module) -> None:
         run, at_start = self._run, self._run.monitor.stages["start"]["main"]["anonymous_bytes"]
@@ -86,39 +97,47 @@ class Attempt:
         self._footprint = measured = cache(partial(training_footprint, run.cfg, data, model, now))
         while self._mode != "off":
             # The rank that is shortest of memory decides for all.
-            proposals = run.world.gather(self._propose(run.cfg, measured()))
-            _, reason, changes, refusal = max(proposals, key=lambda proposal: proposal[0])
-            if refusal:
-                raise _advising(f"{reason}.", changes)
-            if not changes:
+            proposals = filter(None, run.world.gather(self._propose(run.cfg, measured())))
+            if not (chosen := max(proposals, key=lambda each: each.excess, default=None)):
                 return
-            log.warning(f"{reason}, so the run is changed to fit.")
-            self._apply(changes, measured())
-            if any(key.startswith(("data.", "model.")) for key in changes):
+            if chosen.is_advice:
+                raise _advising(f"{chosen.reason}.", chosen.changes)
+            self._say(f"{chosen.reason}, so the run is changed to fit.")
+            self._apply(chosen.changes, measured())
+            if any(key.startswith(("data.", "model.")) for key in chosen.changes):
                 raise StartOver
 
-    def _propose(self, cfg: Config, footprint: Footprint) -> tuple[int, str, Changes, bool]:
-        """The excess, its description, the changes, and whether they are only advice."""
+    def _propose(self, cfg: Config, footprint: Footprint) -> Proposal | None:
         rough = replace(footprint, activations=lambda way: GENEROUS * footprint.sample)
         if not any(rough.excess(cfg)) or not (excess := sum(footprint.excess(cfg))):
-            return 0, "", {}, False
+            return None
         reason, may_split = remedies.shortfall(cfg, footprint), self._mode == "all"
         changes = remedies.fitting(cfg, footprint, may_split)
         if changes is None:
             options = remedies.remedies(cfg, footprint.workers(cfg).count, may_split)
             changes = remedies.least_change(cfg, footprint, options, DOUBT)
         if changes is None:
-            return excess, reason, remedies.fitting(cfg, footprint, may_split=True) or {}, True
-        return excess * bool(changes), reason, changes, False
+            return Proposal(excess, reason, remedies.advice(cfg, footprint), is_advice=True)
+        return Proposal(excess, reason, changes, is_advice=False) if changes else None
+
+    def _say(self, message: str) -> None:
+        if self._run.world.is_main:
+            log.warning(message)
 
     def _may_apply(self, changes: Changes) -> bool:
-        return self._mode == "all" or (self._mode == "safe" and BATCH not in changes)
+        before, after = self._run.cfg, self._run.cfg.replace(changes)
+        sizes = {cfg.loader.batch_size * cfg.trainer.accumulate_steps for cfg in (before, after)}
+        return (
+            len(sizes) == 1
+            if self._mode == "all"
+            else self._mode == "safe" and BATCH not in changes
+        )
 
     def _apply(self, changes: Changes, footprint: Footprint | None) -> None:
         run = self._run
         for change in remedies.one_by_one(changes):
             before, run.cfg = run.cfg, run.cfg.replace(change)
-            run.fitted |= change
+            run.fitted.update(change)
             line = f"memory.fit: {' '.join(as_overrides(change))}"
             if footprint:
                 saved = footprint.total(before) - footprint.total(run.cfg)
@@ -126,11 +145,13 @@ class Attempt:
             if BATCH in change:
                 line += f". The global batch is the same, but BatchNorm now sees {change[BATCH]} "
                 line += f"samples at a time instead of {before.loader.batch_size}"
-            log.warning(f"{line}.")
+            self._say(f"{line}.")
 
 
 def _advising(message: str, changes: Changes) -> OutOfMemory:
     """The overrides come last and without a full stop, so that they can be copied."""
     if not changes:
-        return OutOfMemory(f"{message} Raise memory.limit, or shrink the model or the images.")
+        return OutOfMemory(
+            f"{message} It needs more memory, or a smaller model or data.image_size."
+        )
     return OutOfMemory(f"{message} To make room, try {' '.join(as_overrides(changes))}")

@@ -12,8 +12,8 @@ from .tree import Reading, Tree
 TICK_SECONDS, SHORTEST_TICK_SECONDS = 0.1, 0.02
 FAST_GROWTH = 2 * GIB  # a second; near the limit, a tick comes before this could use up the rest
 # Shares of the time that true readings may take: while nothing happens, while memory moves or the
-# limit is near, for a row of the log, and after a process has come or gone.
-CALM, BUSY, FOR_A_ROW, CHANGED = 0.005, 0.015, 0.02, 0.05
+# limit is near, for a row of the log, and while copy-on-write may be nearing the limit.
+CALM, BUSY, FOR_A_ROW, URGENT = 0.005, 0.015, 0.02, 0.05
 WHOLE_SHARE = 0.024  # for all sampling together; readings that can wait do so above it
 
 
@@ -107,8 +107,9 @@ class Sampler:
     def _read_when_due(self) -> float:
         held = self.latest.held
         is_busy = abs(held - self._held_when_read) > held / 50 or held > 0.8 * self.limit
+        is_busy = is_busy or self._tree.has_changed
         unseen = self._unseen_rate * (time.monotonic() - self._read_at)
-        is_urgent = self._tree.has_changed or unseen > abs(self.limit - held) / 3
-        if self.can_afford(BUSY if is_busy else CALM) or (is_urgent and self._is_older(CHANGED)):
+        is_urgent = unseen > abs(self.limit - held) / 3
+        if self.can_afford(BUSY if is_busy else CALM) or (is_urgent and self._is_older(URGENT)):
             self.read()
         return 2 * TICK_SECONDS

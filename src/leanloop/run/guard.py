@@ -2,6 +2,7 @@
 
 import errno
 import re
+import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,7 +12,7 @@ import torch
 
 from leanloop.config import Config
 from leanloop.console import log
-from leanloop.errors import OutOfMemory
+from leanloop.errors import Aborted, OutOfMemory
 from leanloop.memory.allocator import allocating_at_most
 from leanloop.memory.budget import INTERRUPT, STOP, Room
 from leanloop.memory.buffers import OverBudget
@@ -25,7 +26,9 @@ from leanloop.run.world import World
 from leanloop.signals import StopRequests
 
 THREAD_STACK = 8 * MIB  # reserved when a compute thread starts, and hardly used
-_ALLOCATION_FAILURE = re.compile("can't allocate memory|out of memory|bad_alloc|not enough memory")
+_ALLOCATION_FAILURE = re.compile(
+    "can't allocate memory|out of memory|bad_alloc|not enough memory|could not create a primitive$"
+)
 
 
 class Guard:
@@ -34,6 +37,7 @@ class Guard:
     ) -> None:
         self._limit, self._is_compiled = cfg.memory.limit, cfg.trainer.compile
         self._monitor, self._stop, self._world = monitor, stop, world
+        self._may_abort, self._lock = False, threading.Lock()
         self.workers = WorkerWatch(monitor, may_replace=cfg.memory.fit != "off")
         self.stage = "start"  # named if memory runs out
         self._peaks: deque[int] = deque(maxlen=3)  # at the last checks, without the workers
@@ -50,11 +54,12 @@ class Guard:
             log.warning("memory.limit is more than this machine has, so the machine is the limit.")
 
     def start_watching(self) -> None:
-        self._monitor.on_tick = self._watch
+        self._may_abort, self._monitor.on_tick = True, self._watch
 
     def stop_watching(self) -> None:
-        self._monitor.on_tick = lambda: None
-        self._stop.withdraw_abort()
+        with self._lock:
+            self._may_abort, self._monitor.on_tick = False, lambda: None
+            self._stop.withdraw_abort()
 
     def room(self, held: int | None = None) -> Room:
         """For all ranks on this machine. Until the first check, they are taken to be alike."""
@@ -67,13 +72,12 @@ class Guard:
         if device.type != "cpu" or self._is_compiled:  # drivers and compilers reserve far more
             return nullcontext()
         left = max(0, self.room(self._monitor.held_now()).left(INTERRUPT))
-        return allocating_at_most(left + THREAD_STACK * max(1, torch.get_num_threads() - 1))
+        stacks = 1 if self._warm else max(1, torch.get_num_threads() - 1)
+        return allocating_at_most(left + stacks * THREAD_STACK)
 
     def check(self) -> None:
         """Every rank calls this between steps, and either all of them raise or none does."""
-        now = self._monitor.sampler.estimate()
-        if not self._warm:
-            self.workers.settle(now)
+        now = self.workers.settled()
         self._between = added_parts(breakdown(now))
         self._warm = self._warm or self._between
         expected = self._next_peak(now)
@@ -99,6 +103,7 @@ class Guard:
 
     def explain(self, error: BaseException) -> OutOfMemory | None:
         """Any shortage of memory as an `OutOfMemory`. None if `error` is something else."""
+        error = error.args[0] if isinstance(error, Aborted) else error
         if isinstance(error, OutOfMemory):
             return error
         if isinstance(error, OverBudget):
@@ -117,8 +122,10 @@ class Guard:
         now = self._monitor.sampler.latest
         room = self.room(now.held)
         if not self.workers.relieve(now, room) and room.left(INTERRUPT) < 0:
-            self.stop_watching()
-            self._stop.abort(self._shortage(self._describe(room, INTERRUPT)))
+            with self._lock:
+                if self._may_abort:
+                    self._may_abort = False
+                    self._stop.abort(Aborted(self._shortage(self._describe(room, INTERRUPT))))
 
     def _next_peak(self, now: Reading) -> int:
         """A leak raises each step's peak, and only a run that stops before that step can save."""
@@ -160,7 +167,7 @@ def guarded(cfg: Config, stage: str) -> Iterator[Guard]:
         guard.start_watching()
         try:
             yield guard
-        except Exception as error:
+        except (Aborted, Exception) as error:
             guard.stop_watching()
             raise guard.explain(error) or error from None
         finally:

@@ -81,7 +81,7 @@ def _finish(run: Session) -> None:
 
 
 def _write_summary(run: Session, status: str, **results: object) -> None:
-    fitted = as_overrides(run.fitted | run.guard.workers.changes)
+    fitted = as_overrides(run.fitted)
     run.records.write_summary(status, run.progress, **results, fitted=fitted)
 
 

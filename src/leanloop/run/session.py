@@ -45,12 +45,12 @@ class Session:
 
     def __init__(self, cfg: Config, folder: Path, world: World, stop: StopRequests) -> None:
         self.folder, self.world, self._stop = folder, world, stop
-        self.fitted: dict[str, Any] = {}  # how `cfg` differs from the settings that were asked for
+        self.fitted: dict[str, Any] = {}  # what memory.fit has changed
         self._asked, self.cfg = cfg, cfg.replace({})
         self.fitter: Callable[[Data, torch.nn.Module], None] = lambda data, model: None
         self.phase, self.progress = Phase.CHECKING, Progress()
         self.monitor = MemoryMonitor(limit=cfg.memory.limit, rank=world.rank)
-        self.guard = Guard(cfg, self.monitor, stop, world)
+        self.guard = self._new_guard()
         self.records = Records(folder, self.monitor, world)
         self.meter = Meter(self.monitor, world)
         self.resources = ExitStack()
@@ -94,10 +94,9 @@ class Session:
         """Go back to the last checkpoint, so that the recipe can run again from its top."""
         self.guard.stop_watching()
         self.resources.close()
-        self.fitted |= self.guard.workers.changes
         self.cfg, self._kept = self._asked.replace(self.fitted), {}
         self.phase, self.progress = Phase.CHECKING, Progress()
-        self.guard = Guard(self.cfg, self.monitor, self._stop, self.world)
+        self.guard = self._new_guard()
         del self.scaler
         vars(self).pop("_data", None)
         gc.collect()
@@ -298,6 +297,11 @@ class Session:
                 "fingerprints": resume.fingerprints(self._data),
             },
         }
+
+    def _new_guard(self) -> Guard:
+        guard = Guard(self.cfg, self.monitor, self._stop, self.world)
+        guard.workers.changes = self.fitted
+        return guard
 
     def _plan_steps(self) -> None:
         trainer, world = self.cfg.trainer, self.world

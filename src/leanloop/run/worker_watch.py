@@ -1,5 +1,7 @@
 """Killing workers that grow toward the limit, and saying what became of them."""
 
+from typing import Any
+
 from leanloop.console import log
 from leanloop.data.pool import WorkerKilled, WorkerPool
 from leanloop.errors import OutOfMemory
@@ -17,21 +19,32 @@ class WorkerWatch:
 
     def __init__(self, monitor: MemoryMonitor, may_replace: bool) -> None:
         self._monitor, self._may_replace = monitor, may_replace
-        self.changes: dict[str, int] = {}  # to the loader's settings, so far
+        self.changes: dict[str, Any] = {}  # to the settings, so far
         self._pool: WorkerPool | None = None
-        self._replacements = 0
+        self._replacements, self._is_settled = 0, False
+        self._main_usual = 0  # the main process's peak in the first step
+        # Of the present workers' private memory:
+        self._usual = self._latest = self._fastest_rise = self._killed_for = 0
 
     def watch(self, pool: WorkerPool) -> None:
         now = self._monitor.sampler.estimate()
-        self._killed_for = self._fastest_rise = 0
-        self._latest = now.workers.private
         if not self._pool:
             self._main_usual = self._monitor.sampler.main_peak = now.main.anonymous
-        self._usual, self._pool = self._latest, pool
+        self._usual = self._latest = now.workers.private
+        self._killed_for = self._fastest_rise = 0
+        self._pool, self._is_settled = pool, False
 
-    def settle(self, now: Reading) -> None:
-        """What the first step took is no growth."""
-        self._usual, self._main_usual = now.workers.private, self._monitor.sampler.main_peak
+    def settled(self) -> Reading:
+        """The memory between two steps. What new workers take in their first is no growth."""
+        sampler = self._monitor.sampler
+        if self._is_settled:
+            return sampler.estimate()
+        # Only a true reading shows the old copies that they keep of what the step has changed.
+        now = sampler.read() if self._replacements else sampler.estimate()
+        self._usual, self._is_settled = now.workers.private, True
+        if not self._replacements:
+            self._main_usual = sampler.main_peak
+        return now
 
     def relieve(self, now: Reading, room: Room) -> bool:
         """Kill the workers, if they have grown most and the next step might not fit beside them."""
@@ -66,6 +79,6 @@ class WorkerWatch:
         times = f" ({self._replacements:,} times in all)" if self._replacements > 1 else ""
         outcome = f"New workers went on from the same position{times}."
         self._monitor.report({"kind": kind, "message": f"{cause} {outcome}{fix}"})
-        self.changes |= changes
+        self.changes.update(changes)
         for key, value in changes.items():
             log.warning(f"memory.fit: {key}={value}, since the workers lasted {batches} batches.")

@@ -94,7 +94,7 @@ class _SharedMachine(Machine):
         sent = self.world.gather(bytes(ForkingPickler.dumps(outcome)))  # mapped files go as paths
         if not leads:
             outcome = pickle.loads(sent[leader])
-        for failure in self.world.gather(outcome if isinstance(outcome, Failure) else None):
+        for failure in self.world.gather(outcome if _is_failure(outcome) else None):
             _unwrap(failure)
         result: T = _unwrap(outcome)
         return result
@@ -144,7 +144,11 @@ def _attempt(build: Callable[[], Any]) -> Any:
         return error
 
 
+def _is_failure(outcome: Any) -> bool:
+    return isinstance(outcome, Failure | MemoryError)
+
+
 def _unwrap(outcome: Any) -> Any:
-    if isinstance(outcome, Failure | MemoryError):
+    if _is_failure(outcome):
         raise outcome
     return outcome

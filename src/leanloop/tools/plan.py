@@ -11,7 +11,7 @@ from leanloop.console import log
 from leanloop.data.workers import wanted_workers
 from leanloop.files import write_json
 from leanloop.fit.footprint import Footprint, Snapshot, training_footprint
-from leanloop.fit.remedies import CAUTION, fitting
+from leanloop.fit.remedies import CAUTION, advice
 from leanloop.memory.allocator import release_freed_memory
 from leanloop.memory.budget import Room
 from leanloop.memory.machine import free_shared_memory
@@ -51,7 +51,7 @@ def make_plan(cfg: Config) -> dict[str, Any]:
         "shared_memory": _shared_memory(cfg, footprint),
         "largest_batch": largest,
         "same_global_batch": _keeping_global_batch(cfg, largest),
-        "advice": as_overrides(fitting(cfg, footprint, may_split=True) or {}),
+        "advice": as_overrides(advice(cfg, footprint)),
     }
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from leanloop.data.order import one_pass
 from leanloop.data.skipped import SkipLog
 from leanloop.data.source import Data, Source
 from leanloop.errors import UserError
-from leanloop.fit.activations import activation_bytes, inference
+from leanloop.fit.activations import activation_bytes, inference, trace
 from leanloop.fit.footprint import Footprint, Snapshot, loading_footprint
 from leanloop.fit.passes import fitted_pass
 from leanloop.images.folder import ImageFiles, Index
@@ -81,7 +82,9 @@ class Trained:
         now = Snapshot(Room.now(cfg.memory.limit, held), held, held, hardware)
         footprint = loading_footprint(cfg, data, self.model, now)
         example, dtype = first_sample(data, cfg.seed), DTYPES[hardware.precision]
-        each = activation_bytes(inference, self.model, example, dtype) if example.size else 0
+        measure = partial(trace, inference, self.model, example, cfg.loader.batch_size, dtype)
+        room = None if cfg.model.builder in BUILT_IN else max(0, now.room.available)
+        each = activation_bytes(measure, room) if example.size else 0
         return replace(footprint, cache=0, activations=lambda way: each)
 
 

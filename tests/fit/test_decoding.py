@@ -1,0 +1,38 @@
+import pytest
+from running import python
+from watchdog import large_photos
+
+from leanloop.fit.decoding import sample_decoding
+
+MEASURE = """
+import os, sys, numpy, leanloop
+from leanloop.images.decode import Picture
+from leanloop.images.transforms import center_crop
+from leanloop.memory.measure import glance
+center_crop(Picture(sys.argv[1]), 64, 0.875)
+if not os.fork():
+    before = glance(os.getpid()).rss
+    center_crop(Picture(sys.argv[2]), 64, 0.875)
+    print(glance(os.getpid()).highest_rss - before, flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+def entries(root):
+    return [(path.relative_to(root),) for path in sorted(root.glob("*/*"))]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", ["png", "webp", "bmp"])
+def test_the_estimate_is_near_what_decoding_takes(tmp_path, suffix):
+    root = large_photos(tmp_path, 1, 4500, suffix, small=1)
+    real = int(python("-c", MEASURE, *(root / f"a/{k}_0.{suffix}" for k in ("small", "large"))))
+    assert sample_decoding(root, entries(root), 64).largest == pytest.approx(real, rel=0.15)
+
+
+def test_one_large_file_among_many_is_found_and_counted_once(tmp_path):
+    root = large_photos(tmp_path, 1, 1500, small=2000)
+    (root / "a/broken.png").write_text("<html>")
+    decoding = sample_decoding(root, entries(root), 32)
+    assert 1500 * 1000 * 4 < decoding.peak(1, 32) <= decoding.peak(8, 32) < 2 * decoding.peak(1, 32)

@@ -1,0 +1,143 @@
+"""Real runs that do not fit as they are."""
+
+import re
+
+import oversized
+import pytest
+import torch
+from running import command, finish, launch, settings, train
+from watchdog import MIB, large_photos, leaking, watched
+
+from leanloop.data.batch import Batch
+from leanloop.fit.activations import PeakOfTensors, trace
+
+HUGE = ["data.image_size=128", "loader.batch_size=65536", "memory.limit=1GiB"]
+UNFORESEEN = "task.name=plants.NeedsMoreThanPredicted"
+
+
+def advice(run):
+    return run.summary["message"].partition("To make room, try ")[2].split()
+
+
+def test_fewer_workers_are_said_once_recorded_and_change_no_weight(photos, reference):
+    greedy = ["loader.num_workers=16", "loader.start_method=spawn", "memory.limit=600MiB"]
+    run = train(photos, "run", *greedy, "trainer.stop_after=3", status=75)
+    assert run.summary["fitted"] == ["loader.num_workers=0"]
+    assert len(re.findall(r"memory.fit: loader.num_workers=0 saves [\d,]+ MiB", run.output)) == 1
+
+    roomy = ["memory.limit=auto", "loader.start_method=fork"]
+    run = command("train", "run", "resume=run", *roomy)
+    assert (run.summary["fitted"], run.summary["resolved"]["loader.num_workers"]) == ([], 16)
+    assert run.weights == reference.weights
+
+
+def test_a_cache_that_does_not_fit_moves_to_disk(photos):
+    large = [
+        "data.cache=ram",
+        "data.cache_dir=cache",
+        "data.image_size=16",
+        "augment.eval_crop=0.006",
+    ]
+    run = train(photos, "run", *large, "memory.limit=1GiB", "trainer.max_steps=1")
+    assert run.summary["fitted"] == ["data.cache=disk"]
+    assert run.output.count("Data: ") == 1
+    assert [row["stage"] for row in run.rows("memory.jsonl")].count("start") == 1
+
+
+def test_safe_refuses_at_once_and_its_advice_is_what_all_does(photos):
+    refused = train(photos, "run", *HUGE, status=3)
+    assert "workers" not in [row["stage"] for row in refused.rows("memory.jsonl")]
+    split = dict(word.split("=") for word in advice(refused))
+    assert int(split["loader.batch_size"]) * int(split["trainer.accumulate_steps"]) == 65536
+
+    run = train(photos, "all", *HUGE, "memory.fit=all", "trainer.max_steps=1")
+    assert run.summary["fitted"] == advice(refused)
+    assert f"BatchNorm now sees {split['loader.batch_size']} samples" in run.output
+
+
+def test_an_unforeseen_shortage_starts_over_as_if_it_had_been_asked_for(photos):
+    refused = train(photos, "refused", UNFORESEEN, status=3)
+    assert advice(refused) == ["loader.batch_size=4", "trainer.accumulate_steps=2"]
+    advised = train(photos, "advised", UNFORESEEN, *advice(refused))
+    run = train(photos, "run", UNFORESEEN, "memory.fit=all")
+    assert (run.summary["fitted"], run.weights) == (advice(refused), advised.weights)
+
+
+@pytest.mark.parametrize("task", ["KeepsATable", "ReadsValuesAndDecays", "ComparesAllTriples"])
+def test_tracing_ones_own_code_leaves_no_mark_and_refuses_nothing(photos, task):
+    words = [f"task.name=plants.{task}", "data.image_size=128", "trainer.max_steps=2"]
+    untraced = train(photos, "off", *words, "memory.fit=off")
+    run = train(photos, "run", *words, "memory.limit=1GiB")
+    assert "cannot be predicted" not in run.output
+    assert (run.summary["fitted"], run.weights) == ([], untraced.weights)
+
+
+def test_attention_is_traced_as_the_real_kernel_holds_it():
+    model = torch.nn.TransformerEncoderLayer(32, 4, 64, dropout=0, batch_first=True)
+    example = Batch([torch.zeros(1, 400, 32)])
+
+    def work(model, batch, device, dtype):
+        model(batch[0]).sum().backward()
+
+    batch = [torch.zeros(4, 400, 32)]
+    with PeakOfTensors() as real:
+        work(model, batch, None, None)
+    assert 4 * trace(work, model, example, 4, torch.float32) == pytest.approx(real.peak, rel=0.1)
+
+
+@pytest.mark.slow
+def test_all_ranks_fit_alike(photos):
+    words = settings(photos, *HUGE, "memory.limit=1500MiB", "memory.fit=all", "trainer.max_steps=1")
+    run = finish(launch([*words, "run_dir=run"]))
+    lines = re.findall(r"memory.fit: (loader.batch_size=\d+)", run.output)
+    assert lines == [run.summary["fitted"][-2]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("seed", "fit"), [(0, "off"), (2, "safe"), (3, "safe"), (4, "off")])
+def test_an_oversized_run_or_its_advice_finishes_under_a_watchdog(tmp_path, seed, fit):
+    runs = oversized.trial(*oversized.oversized(seed, tmp_path), fit, tmp_path)
+    assert [run.status for run in runs] == ([3, 0] if fit == "off" else [0]), runs[-1].output
+    assert runs[-1].summary["peak_bytes"] == pytest.approx(runs[-1].peak, rel=0.1)
+
+
+@pytest.mark.slow
+def test_leaking_workers_are_replaced_and_the_weights_are_the_same(photos, tmp_path):
+    def run(name, leak, *more):
+        words = settings(photos, leaking(leak), "loader.num_workers=2", "trainer.epochs=12", *more)
+        return watched("train", words, tmp_path / name, 700)
+
+    leaky, healthy = run("leaky", 1), run("healthy", 0)
+    assert leaky.status == 0, leaky.output
+    assert "workers_growth" in [finding["kind"] for finding in leaky.summary["findings"]]
+    weights = (
+        torch.load(each.folder / "checkpoints/last.pt")["model"] for each in (leaky, healthy)
+    )
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+    stopped = run("off", 1, "memory.fit=off")
+    assert (stopped.status, stopped.advice) == (3, ["loader.num_workers=1", "memory.fit=safe"])
+
+
+@pytest.mark.slow
+def test_large_images_that_the_sample_missed_cost_workers(tmp_path):
+    root = large_photos(tmp_path / "photos", 24, 6000)
+    hidden = ["data.source=plants.open_unsampled", f"data.root={root}", "loader.batch_size=2"]
+    words = settings(None, *hidden, "model.pretrained=false", "loader.num_workers=8")
+    run = watched("train", [*words, "trainer.epochs=1"], tmp_path / "run", 800)
+    assert run.status == 0, run.output
+    assert run.summary["fitted"] in (["loader.num_workers=2"], ["loader.num_workers=1"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("verb", ["evaluate", "predict", "check"])
+def test_the_other_verbs_keep_to_the_limit(reference, tmp_path, verb):
+    root = large_photos(tmp_path / "photos", 40, 6000)
+    for old, new in (("a", "red"), ("b", "blue")):
+        (root / old).rename(root / new)
+    words = [f"checkpoint={reference.folder}", f"data.root={root}", "loader.num_workers=8"]
+    words += ["loader.batch_size=2", "augment.crop_scale=1"]
+    run = watched(verb, words, tmp_path / "out", 700)
+    assert run.status == 0, run.output
+    assert "memory.fit uses" in run.output
+    assert run.peak < 700 * MIB
