@@ -132,11 +132,11 @@ def test_large_images_that_the_sample_missed_cost_workers(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("verb", ["evaluate", "predict", "check"])
 def test_the_other_verbs_keep_to_the_limit(reference, tmp_path, verb):
-    root = large_photos(tmp_path / "photos", 40, 6000)
+    root = large_photos(tmp_path / "photos", 48 if verb == "check" else 12, 6000, "bmp")
     for old, new in (("a", "red"), ("b", "blue")):
         (root / old).rename(root / new)
     words = [f"checkpoint={reference.folder}", f"data.root={root}", "loader.num_workers=8"]
-    words += ["loader.batch_size=2", "augment.crop_scale=1"]
+    words += ["loader.batch_size=2"]
     run = watched(verb, words, tmp_path / "out", 700)
     assert run.status == 0, run.output
     assert "memory.fit uses" in run.output

@@ -86,7 +86,7 @@ class Attempt:
         advice = {key: value for option in options for key, value in option.items()}
         if part == "workers" and self._mode == "off":
             advice["memory.fit"] = "safe"  # which replaces workers that grow
-        if advice or part == "step":
+        if advice or part in ("index", "step"):
             raise _advising(str(shortage), advice) from None
         raise shortage from None
 

@@ -146,7 +146,7 @@ class Guard:
         lasting = now | {"main": self._between.get("main", 0)}
         gains = {name: lasting[name] - size for name, size in self._warm.items()}
         part = max(gains, key=gains.__getitem__, default="")
-        if gains.get(part, 0) < LEAST_GROWTH:
+        if gains.get(part, 0) < min(LEAST_GROWTH, self._monitor.limit_bytes // 64):
             sizes = ", ".join(f"{name} {format_size(size)}" for name, size in now.items())
             lead = "Nothing grew since the first step" if self._warm else "It is held by"
             part = "index" if self.stage == "index" else "step"

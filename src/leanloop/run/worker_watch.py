@@ -6,12 +6,15 @@ from leanloop.console import log
 from leanloop.data.pool import WorkerKilled, WorkerPool
 from leanloop.errors import OutOfMemory
 from leanloop.memory.budget import STOP, Room
-from leanloop.memory.findings import PARTS
 from leanloop.memory.monitor import MemoryMonitor
 from leanloop.memory.sizes import MIB, format_size
 from leanloop.memory.tree import Reading
 
 LEAST_GROWTH = 16 * MIB
+USUAL_CAUSES = (
+    " The usual causes are large images, the imports of spawned workers, and a source that keeps "
+    "something between samples or reads a Python list that belongs in a leanloop.PackedList."
+)
 
 
 class WorkerWatch:
@@ -67,7 +70,7 @@ class WorkerWatch:
         if self._killed_for:
             kind, size = "workers_growth", format_size(self._killed_for)
             cause = f"The workers grew by {size} in {batches:,} batches, and neared the limit."
-            fix = f" Large images do that, and so does a leak. {PARTS['workers'][1]}"
+            fix = USUAL_CAUSES
         if not self._may_replace:
             raise OutOfMemory(cause + fix, "workers") from None
         if changes is None:
