@@ -52,9 +52,9 @@ def train_fitted(run: Session, train: Callable[[Session], None]) -> None:
                     raise
                 traceback.clear_frames(error.__traceback__)  # they hold the step's activations
                 attempt.recover(shortage)
-                del shortage
+                del shortage  # as with `attempt`, the old data and model must not be kept
             finally:
-                run.fitter = lambda data, model: None  # which lets go of the two
+                run.fitter = lambda data, model: None  # so that the report has their memory
             del attempt
             say_no_more()
             run.start_over()
@@ -91,8 +91,8 @@ class Attempt:
         raise shortage from None
 
     def _before_workers(self, data: Data, model: nn.Module) -> None:
-        run, at_start = self._run, self._run.monitor.stages["start"]["main"]["anonymous_bytes"]
-        held = run.monitor.held_now()
+        run, held = self._run, self._run.monitor.held_now()
+        at_start = run.monitor.stages["start"]["main"]["anonymous_bytes"]
         now = Snapshot(run.guard.room(held), held, at_start, run.hardware, run.world.machine.ranks)
         self._footprint = measured = cache(partial(training_footprint, run.cfg, data, model, now))
         while self._mode != "off":
@@ -125,13 +125,11 @@ class Attempt:
             log.warning(message)
 
     def _may_apply(self, changes: Changes) -> bool:
-        before, after = self._run.cfg, self._run.cfg.replace(changes)
-        sizes = {cfg.loader.batch_size * cfg.trainer.accumulate_steps for cfg in (before, after)}
-        return (
-            len(sizes) == 1
-            if self._mode == "all"
-            else self._mode == "safe" and BATCH not in changes
-        )
+        if BATCH not in changes:
+            return self._mode != "off"
+        both = self._run.cfg, self._run.cfg.replace(changes)
+        before, after = (cfg.loader.batch_size * cfg.trainer.accumulate_steps for cfg in both)
+        return self._mode == "all" and before == after
 
     def _apply(self, changes: Changes, footprint: Footprint | None) -> None:
         run = self._run

@@ -14,7 +14,8 @@ from leanloop.errors import UserError
 from leanloop.files import replacing, write_csv
 from leanloop.images.folder import Index
 from leanloop.images.walk import images_under
-from leanloop.memory.buffers import OverBudget, allocate
+from leanloop.memory.budget import START
+from leanloop.memory.buffers import OverBudget, allocate, require_room
 from leanloop.outputs import refuse_foreign
 from leanloop.overrides import load_config
 from leanloop.recipe.model import head_name
@@ -101,9 +102,9 @@ class _Vectors:
     def _allocate(self, shape: tuple[int, int]) -> Tensor:
         self._mapped.unlink(missing_ok=True)
         try:
-            return allocate(
-                shape, torch.float32, self._memory.preallocate, limit=self._memory.limit
-            )
+            # As much again must be left for the batches.
+            require_room(2 * 4 * shape[0] * shape[1], self._memory.limit, "", "", START)
+            return allocate(shape, torch.float32, self._memory.preallocate)
         except OverBudget:
             log.info(f"{self._path.name} does not fit memory.limit, so it goes to a mapped file.")
         try:
