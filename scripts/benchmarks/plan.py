@@ -12,18 +12,18 @@ from benchmarks.harness import MIB, Options, finish
 
 SMALL, TIMM = "model=densenet_small", "model=timm model.name"
 SETTINGS = (
-    "data.image_size=192 loader.batch_size=12",
-    "data.image_size=112 loader.batch_size=12 model.activations=standard",
-    "model=densenet169 data.image_size=80 loader.batch_size=24 loader.num_workers=8",
-    "model=densenet201 data.image_size=64 loader.batch_size=16 trainer.ema=0.99",
-    f"{SMALL} data.image_size=192 loader.batch_size=48 data.cache=ram",
-    f"{SMALL} loader.batch_size=256 loader.start_method=spawn loader.num_workers=3",
-    f"{TIMM}=resnet34 data.image_size=112 loader.batch_size=40",
-    f"{TIMM}=regnety_008 data.image_size=160 loader.batch_size=24 model.activations=checkpoint",
-    f"{TIMM}=mobilenetv3_large_100 data.image_size=160 loader.batch_size=32",
-    f"{TIMM}=deit_tiny_patch16_224 data.image_size=320 loader.batch_size=12",
-    f"{SMALL} data.root={{png}} data.image_size=96 loader.batch_size=6 loader.num_workers=5",
-    f"{TIMM}=resnet18 data.root={{webp}} data.image_size=96 loader.batch_size=4",
+    "data.image_size=176 loader.batch_size=10",
+    "data.image_size=128 loader.batch_size=8 model.activations=standard",
+    "model=densenet169 data.image_size=96 loader.batch_size=16 loader.num_workers=6",
+    f"{SMALL} data.image_size=144 loader.batch_size=80 data.cache=ram trainer.ema=0.99",
+    f"{SMALL} data.image_size=48 loader.batch_size=192 loader.start_method=forkserver",
+    f"{TIMM}=resnet26 data.image_size=112 loader.batch_size=24",
+    f"{TIMM}=regnetx_004 data.image_size=144 loader.batch_size=32 model.activations=checkpoint",
+    f"{TIMM}=mobilenetv2_100 data.image_size=128 loader.batch_size=24",
+    f"{TIMM}=convnext_femto data.image_size=160 loader.batch_size=20",
+    f"{TIMM}=vit_tiny_patch16_224 data.image_size=256 loader.batch_size=10",
+    f"{SMALL} data.root={{png}} data.image_size=128 loader.batch_size=5 loader.num_workers=4",
+    f"{TIMM}=resnet10t data.root={{webp}} data.image_size=80 loader.batch_size=4",
 )
 COMMON = "trainer.max_steps=5 data.val_fraction=0.04 model.pretrained=false"
 
@@ -31,7 +31,7 @@ COMMON = "trainer.max_steps=5 data.val_fraction=0.04 model.pretrained=false"
 def run(options: Options) -> None:
     roots = {
         suffix: large_photos(options.scratch / suffix, 36, width, suffix)
-        for suffix, width in (("png", 5500), ("webp", 3600))
+        for suffix, width in (("png", 5200), ("webp", 3300))
     }
     for number, template in enumerate(SETTINGS):
         settings = f"{template.format(**roots)} {COMMON}"

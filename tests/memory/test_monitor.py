@@ -96,12 +96,16 @@ from leanloop import MemoryMonitor
 sampler.Sampler._is_older = lambda self, share: False  # no true reading is ever due
 go, done = os.pipe(), os.pipe()
 if not (pid := os.fork()):
+    spike = b"x" * (300 * 2**20)  # an earlier and higher one must not hide it
+    del spike
+    os.write(done[1], b"!")
     os.read(go[0], 1)
     spike = b"x" * (200 * 2**20)
     del spike
     kept = b"x" * (50 * 2**20)
     os.write(done[1], b"!")
     time.sleep(60)
+os.read(done[0], 1)
 with MemoryMonitor() as monitor:
     before = monitor.mark("train")
     os.write(go[1], b"!")

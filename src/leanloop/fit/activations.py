@@ -39,8 +39,9 @@ def training_step(cfg: Config, classes: list[str], recompute: bool = False) -> W
             recompute_blocks(model)
         task = build_task(cfg.replace({}), classes, lambda images: images.to(dtype), device)
         split_loss(task.loss(model, batch))[0].backward()
-        with torch.no_grad(), evaluating(model, task):
-            task.totals(model, batch)
+        if cfg.task.name != "classification":  # whose evaluation takes less than its step
+            with torch.no_grad(), evaluating(model, task):
+                task.totals(model, batch)
 
     return work
 

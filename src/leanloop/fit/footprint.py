@@ -22,9 +22,11 @@ from leanloop.run.hardware import DTYPES, Hardware
 KERNELS = {"cpu": 16 * MIB, "cuda": GIB}  # the libraries and caches that a first step loads
 FORKED_WORKER = 11 * MIB  # the pages of the interpreter that it comes to write
 WITHOUT_TORCHVISION = 0.8  # of the imports, for a spawned worker that needs no further transforms
-# The heap has holes between its blocks: this share of the activations, up to a ceiling, since large
-# blocks bypass it. Under memory.keep_freed they do not, and the share is larger and less certain.
-HOLES, MOST_HOLES, HOLES_IF_KEPT = 0.5, 80 * MIB, 0.6
+# The heap has holes between its blocks. They are a share of the activations, which is smaller above
+# a certain size, since large blocks bypass the heap. Under memory.keep_freed they do not.
+HOLES, USUAL_HOLES, FURTHER_HOLES = 0.6, 80 * MIB, 0.1
+# The lean block allocates few and regular blocks. Recomputing allocates ever other sizes.
+HOLES_BY_WAY = {"lean": 0.4, "standard": 1, "checkpoint": 2}
 USABLE_ON_DEVICE = 0.9  # the rest goes to workspaces, and to gaps in the allocator's blocks
 CPU = torch.device("cpu")
 
@@ -72,9 +74,10 @@ class Footprint:
             return parts
         step = self._step(cfg)
         live = step["activations"]
-        holes = HOLES_IF_KEPT * live if cfg.memory.keep_freed else min(HOLES * live, MOST_HOLES)
-        if choose_activations(cfg) == "checkpoint":  # blocks of ever other sizes come and go
-            holes *= 2
+        holes = HOLES * live
+        if not cfg.memory.keep_freed:
+            holes = min(holes, USUAL_HOLES + FURTHER_HOLES * live)
+            holes *= HOLES_BY_WAY[choose_activations(cfg)]
         parts["batches_in_flight"] += step.pop("float_batch")
         return parts | step | {"activations": int(live + holes)}
 

@@ -52,6 +52,13 @@ def glance(pid: int) -> Glance:
     return Glance(info.vms, getattr(info, "peak_wset", 0), info.rss, info.rss, 0, 0)
 
 
+def reset_high_water_mark(pid: int) -> bool:
+    """Returns whether the system allows it."""
+    with suppress(OSError), open(f"/proc/{pid}/clear_refs", "wb", buffering=0) as file:
+        return bool(file.write(b"5"))
+    return False
+
+
 def read_process(pid: int) -> tuple[Usage, Glance, str]:
     """The usage, a glance from the same moment, and the best measure that this system offers."""
     pages = {n: int(kib) * 1024 for n, kib in _SIZE.findall(read_proc(f"{pid}/smaps_rollup"))}

@@ -10,7 +10,9 @@ from .sizes import GIB
 from .tree import Reading, Tree
 
 TICK_SECONDS, SHORTEST_TICK_SECONDS = 0.1, 0.02
-FAST_GROWTH = 2 * GIB  # a second; near the limit, a tick comes before this could use up the rest
+# Near the limit, a tick comes before the rest could be used up: at this much a second, or at
+# three times the growth that was lately seen.
+SUDDEN_GROWTH = GIB
 # Shares of the time that true readings may take: while nothing happens, while memory moves or the
 # limit is near, for a row of the log, and while copy-on-write may be nearing the limit.
 CALM, BUSY, FOR_A_ROW, URGENT = 0.005, 0.015, 0.02, 0.05
@@ -30,6 +32,7 @@ class Sampler:
         self.limit = float("inf")
         self.has_cache = False
         self.on_tick: Callable[[], None] = lambda: None
+        self._pause, self._growth_rate, self._at_last_tick = TICK_SECONDS, 0.0, self._growing()
         self._unseen_rate = 0.0  # of copy-on-write, which only a true reading shows
         self._lock = threading.RLock()
         self._closing = threading.Event()
@@ -82,6 +85,10 @@ class Sampler:
         is_within = self.seconds + self._cost < WHOLE_SHARE * (now - self._started)
         return self._is_older(CALM) or (is_within and self._is_older(share))
 
+    @property
+    def has_unread_processes(self) -> bool:
+        return self._tree.has_changed
+
     def take_peak(self) -> int:
         """The most that was held since the last call."""
         with self._lock:
@@ -102,12 +109,20 @@ class Sampler:
         began = time.thread_time()
         self.on_tick()
         self.seconds += time.thread_time() - began
-        return max(SHORTEST_TICK_SECONDS, min(TICK_SECONDS, spare / FAST_GROWTH))
+        before, self._at_last_tick = self._at_last_tick, self._growing()
+        self._growth_rate = max(0.9 * self._growth_rate, (self._growing() - before) / self._pause)
+        seconds_left = spare / max(SUDDEN_GROWTH, 3 * self._growth_rate)
+        self._pause = max(SHORTEST_TICK_SECONDS, min(TICK_SECONDS, seconds_left))
+        return self._pause
+
+    def _growing(self) -> int:
+        """A step that only returns to the peak of the one before is no danger."""
+        return self.main_peak + self.latest.workers.private
 
     def _read_when_due(self) -> float:
         held = self.latest.held
         is_busy = abs(held - self._held_when_read) > held / 50 or held > 0.8 * self.limit
-        is_busy = is_busy or self._tree.has_changed
+        is_busy = is_busy or self.has_unread_processes
         unseen = self._unseen_rate * (time.monotonic() - self._read_at)
         is_urgent = unseen > abs(self.limit - held) / 3
         if self.can_afford(BUSY if is_busy else CALM) or (is_urgent and self._is_older(URGENT)):

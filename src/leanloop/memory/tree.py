@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import psutil
 
-from .measure import Glance, Usage, glance, read_proc, read_process
+from .measure import Glance, Usage, glance, read_proc, read_process, reset_high_water_mark
+from .sizes import MIB
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,11 @@ class Tree:
         extra = (spike - max(0, sum(gains.values()) - gains[pid]) for pid, spike in spikes.items())
         peak = main.held + workers.held + max([0, *extra])
         main_peak = main.anonymous + spikes.get(self._main, 0)
+        # So that a worker's next spike shows too. The main process's mark is the user's ru_maxrss.
+        for pid in usages:
+            now = glances[pid]
+            if now.highest_rss - now.rss > 4 * MIB and reset_high_water_mark(pid):
+                glances[pid] = now._replace(highest_rss=now.rss)
         return Reading(main, workers, len(usages), measure, peak, main_peak)
 
     def _read_all(self) -> tuple[dict[int, tuple[Usage, Glance]], str, int]:

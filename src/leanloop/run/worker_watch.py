@@ -25,6 +25,7 @@ class WorkerWatch:
         self.changes: dict[str, Any] = {}  # to the settings, so far
         self._pool: WorkerPool | None = None
         self._replacements, self._is_settled = 0, False
+        self._copies = 0  # what an estimate misses of replaced workers
         self._main_usual = 0  # the main process's peak in the first step
         # Of the present workers' private memory:
         self._usual = self._latest = self._fastest_rise = self._killed_for = 0
@@ -42,8 +43,11 @@ class WorkerWatch:
         sampler = self._monitor.sampler
         if self._is_settled:
             return sampler.estimate()
-        # Only a true reading shows the old copies that they keep of what the step has changed.
-        now = sampler.read() if self._replacements else sampler.estimate()
+        now = sampler.estimate()
+        if self._replacements == 1:
+            # Only a true reading shows the old copies that they keep of what the step has changed.
+            estimated, now = now, sampler.read()
+            self._copies = max(0, now.held - estimated.held)
         self._usual, self._is_settled = now.workers.private, True
         if not self._replacements:
             self._main_usual = sampler.main_peak
@@ -58,6 +62,8 @@ class WorkerWatch:
         self._fastest_rise, self._latest = max(self._fastest_rise, size - self._latest), size
         before_next_tick = min(2 * self._fastest_rise, room.ceiling // 12)
         needed = main_peak - now.main.anonymous + before_next_tick
+        if self._monitor.sampler.has_unread_processes:
+            needed += self._copies
         growth, others = size - self._usual, main_peak - self._main_usual
         if needed < room.left(STOP) or growth < max(others, LEAST_GROWTH) or not self._pool.pids:
             return False
