@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
 
-from .sizes import GIB
+from .sizes import GIB, MIB
 from .tree import Reading, Tree
 
 TICK_SECONDS, SHORTEST_TICK_SECONDS = 0.1, 0.02
@@ -83,7 +83,9 @@ class Sampler:
         """Whether a true reading now keeps to this share since the last, and to the whole share."""
         now = time.monotonic()
         is_within = self.seconds + self._cost < WHOLE_SHARE * (now - self._started)
-        return self._is_older(CALM) or (is_within and self._is_older(share))
+        # Copy-on-read is diagnosed from true readings alone, so they must not be rare meanwhile.
+        is_copying = share < 1 and self._unseen_rate > MIB / 2
+        return self._is_older(CALM) or ((is_within or is_copying) and self._is_older(share))
 
     @property
     def has_unread_processes(self) -> bool:

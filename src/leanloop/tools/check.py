@@ -232,4 +232,5 @@ def _contact_sheet(
         for n in usable[:: max(1, -(-len(usable) // SHEET_TILES))].tolist():
             picture = Picture(str(root / files[n].path), cfg.data.value_range)
             tiles.append((augment(picture, seed_position(cfg.seed, n)), short(files[n].label)))
+            del picture  # or two large ones would be held at once
     return sheet(tiles)
