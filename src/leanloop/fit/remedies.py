@@ -11,7 +11,7 @@ from leanloop.memory.sizes import format_size
 from leanloop.recipe.model import choose_activations
 
 Changes = dict[str, Any]
-CAUTION = 1.07  # a changed run should also fit if the prediction is this much too low
+CAUTION = 1.1  # a changed run should also fit if the prediction is this much too low
 AMPLE_BATCH = 16  # below this, speed and BatchNorm suffer more than they do from fewer workers
 BATCH, WORKERS = "loader.batch_size", "loader.num_workers"
 # What relieves each `OutOfMemory.part`, for a shortage that the prediction did not foresee.

@@ -21,6 +21,7 @@ from leanloop.run.progress import Phase
 from leanloop.run.session import Session
 
 FIRST_STEPS = 3  # a shortage in these is met by starting over, and loses next to nothing
+WARM_UP_STEPS = 10  # the heap grows in these even if nothing leaks
 # A run that would fit with this many bytes of activations for each byte of input is not traced.
 GENEROUS = 4096
 # The prediction may be this much too high. Rather than refuse such a run, the guard judges it.
@@ -78,6 +79,8 @@ class Attempt:
         workers = wanted_workers(cfg.loader, run.world.machine.ranks).count
         predicted = footprint and remedies.advice(cfg, footprint)
         options = [predicted] if predicted else remedies.next_leaner(cfg, part, workers)
+        if part == "main" and not options and run.step <= run.first_step + WARM_UP_STEPS:
+            options = remedies.next_leaner(cfg, "step", workers)
         # A cache is refused on all ranks at once. Anything else would leave the others waiting.
         if is_early and (run.world.size == 1 or (part == "cache" and run.guard.stage == "index")):
             for option in filter(self._may_apply, options):
