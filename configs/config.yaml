@@ -3,16 +3,22 @@ defaults:
   - _self_
   - data: folder
   - model: densenet121
+  - task: classification
+  - optimizer: adamw
+  - schedule: cosine
+  - logger: none
   - experiment: null
+  - hparams_search: null
+  - cluster: null
   - optional local: default # configs/local/default.yaml, for this machine; git ignores it
-  - override hydra/job_logging: none
+  - override hydra/job_logging: stdout
   - override hydra/hydra_logging: none
 
-# Without data.root, these values replace five defaults, so that the generated demo is quick. They
-# also apply to your own data.source or data.function, unless you set demo.enabled=false.
-# Below, ${if_set:${demo.enabled},A,B} is A for the demo and B for real data.
+# Without data.root or data.datasets, these values replace five defaults, so that the generated demo
+# is quick. They also apply to your own data.source or data.function, unless demo.enabled=false.
+# Below, ${if_set:KEY,...,A,B} is A if any KEY is set, and otherwise B.
 demo:
-  enabled: ${if_set:${data.root},false,true}
+  enabled: ${if_set:${data.root},${data.datasets},false,true}
   image_size: 32
   pretrained: false
   lr: 1.0e-3
@@ -21,6 +27,8 @@ demo:
 
 data:
   source: folder # folder, stream, or your own package.module.function
+  datasets: {} # any torch Datasets instead: train, and perhaps val and test, each with a _target_
+  fields: null # the keys to take from a Dataset's samples, such as [image,label]
   root: null # class folders, or train/val/test folders of them; null is the generated demo
   labels: null # a table of file names and labels, for a flat folder
   image_size: ${if_set:${demo.enabled},${demo.image_size},224} # the side of the model's input
@@ -34,7 +42,7 @@ data:
   on_error: skip # an unreadable image: skip it, or fail
   max_skipped: 0.2 # stop anyway when more than this share of a split is unreadable
   function: demo # data=stream: your package.module.function that makes one (input, label)
-  num_classes: 4 # data=stream: how many labels the function makes
+  num_classes: ${if_set:${data.datasets},null,4} # for data=stream, or a Dataset without `classes`
   train_samples: 1024 # data=stream: how many samples count as an epoch
   val_samples: 256 # data=stream: how many samples are used for validation
   options: {} # anything that your own source reads
@@ -61,17 +69,23 @@ memory:
   # raises the peak.
   keep_freed: false
 
+# In the next four sections, a _target_ builds any class or function. Its arguments are the keys
+# that you add, and those under options.
 model:
-  builder: densenet # densenet, timm, or your own package.module.function
+  _target_: null
+  builder: densenet # densenet, timm, torchvision, or your own package.module.function
   name: densenet121 # the architecture
-  pretrained: ${if_set:${demo.enabled},${demo.pretrained},true} # start from ImageNet weights
+  # Start from ImageNet weights. With a _target_, this and dropout are null, which leaves them to it.
+  pretrained: ${if_set:${model._target_},null,${if_set:${demo.enabled},${demo.pretrained},true}}
   weights: null # start from this file or run instead, with a new head if the classes differ
   freeze: false # train the head only
   activations: auto # lean, checkpoint or standard; auto is lean for a DenseNet on a CPU
-  dropout: 0.0 # after each dense layer; in a timm model, before the head
-  options: {} # keyword arguments for timm, or anything that your own builder reads
+  channels_last: auto # the faster layout, which x.view() cannot take; auto is off for your own model
+  dropout: ${if_set:${model._target_},null,0.0} # after each dense layer; else before the head
+  options: {} # keyword arguments for timm or torchvision, or anything that your own builder reads
 
 task:
+  _target_: null
   name: classification # or your own package.module.Class
   label_smoothing: 0.1 # the share of each target spread over all classes
   options: {} # anything that your own task reads
@@ -86,19 +100,24 @@ augment:
   eval_crop: 0.875 # evaluation's centre crop, as a share of the shorter side
 
 optimizer:
+  _target_: null
   name: adamw # any optimizer in torch.optim
   lr: ${if_set:${demo.enabled},${demo.lr},4.0e-4} # the peak learning rate
-  # A new head, and a task's own parameters, train at this multiple of the rate.
-  head_lr_factor: ${if_set:${demo.enabled},${demo.head_lr_factor},10.0}
+  # A new head, and a task's own parameters, train at this multiple of the rate. It is 1 if the
+  # model or the optimizer has a _target_.
+  head_lr_factor: ${if_set:${model._target_},${optimizer._target_},1.0,${if_set:${demo.enabled},${demo.head_lr_factor},10.0}}
   weight_decay: 0.05 # not applied to norms and biases
   momentum: 0.9 # for the optimizers that take one, such as sgd
   clip_norm: null # clip the gradient to this norm
   options: {} # further keyword arguments, as in +optimizer.options.nesterov=true
 
 schedule:
+  _target_: null
   name: cosine # the decay after the warm-up: cosine, linear or constant
   warmup: 0.25 # the share of the run over which the rate rises
   final_factor: 0.0 # the last rate, as a share of the peak
+  interval: auto # a _target_ advances at each step or each epoch; auto is step
+  options: {} # arguments for a _target_
 
 trainer:
   epochs: ${if_set:${demo.enabled},${demo.epochs},6} # the length in passes over the training data
@@ -115,14 +134,17 @@ trainer:
   device: auto # cpu, cuda:N or mps; auto is the visible GPU with the most free memory
   threads: auto # compute threads; auto is OMP_NUM_THREADS, or this rank's share of the cores
   compile: false # torch.compile the model
-  tensorboard: false # also log to TensorBoard, in the run directory
+  tensorboard: false # the same as logger=tensorboard
   report: true # write report.html at the end
+
+logger: {} # trackers by name, each with a _target_; choose them with logger=[tensorboard,mlflow]
 
 evaluate:
   split: auto # train, val, test or all; auto is test, else val, or all of an unsplit folder
 
 predict:
   save: none # also write logits or embeddings to a .npy
+  transform: null # for a run on your own data: center_crop, or your function of a PIL image
 
 export:
   onnx: auto # true or false; auto writes ONNX if the extra is installed
@@ -136,8 +158,11 @@ run_dir: null # where to write; null is a new folder under outputs/
 resume: null # continue the run in this directory, with its own settings
 checkpoint: null # for evaluate, predict and export: a file, or a run directory for its best
 
-# leanloop makes and locks its own run directory, so Hydra writes nothing for a single run.
 hydra:
-  output_subdir: null
   sweep:
     dir: outputs/sweep_${now:%Y-%m-%d_%H-%M-%S}
+  job_logging: # your own code's loggers are shown from INFO up, and these libraries' from WARNING
+    loggers:
+      httpx: {level: WARNING}
+      httpx2: {level: WARNING}
+      timm: {level: WARNING}

@@ -33,9 +33,7 @@ class Job:
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         words = [str(argument) for argument in arguments]
         if _CAN_FORK:
-            _CONTEXT.set_forkserver_preload(
-                ["leanloop.cli", "leanloop.recipe.loop", "matplotlib.figure"]
-            )
+            _CONTEXT.set_forkserver_preload(["leanloop.cli", "leanloop.job", "matplotlib.figure"])
         self._process = _CONTEXT.Process(
             target=_run, args=(words, self._log.name, dict(os.environ), os.getcwd())
         )

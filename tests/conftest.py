@@ -5,6 +5,8 @@ from pathlib import Path
 # Before torch is imported. Two processes whose threads spin for the same cores crawl.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
+os.environ |= {"WANDB_MODE": "offline", "HF_DATASETS_OFFLINE": "1"}
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["PYTHONPATH"] = os.pathsep.join(
     [str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")]

@@ -2,7 +2,8 @@ import pytest
 from hydra import compose, initialize_config_dir
 
 from leanloop import load_config
-from leanloop.overrides import CONFIG_DIR, sweep_choices, to_yaml
+from leanloop.composing import CONFIG_DIR
+from leanloop.overrides import sweep_choices, to_yaml
 
 
 def test_a_real_folder_changes_the_demo_defaults(tmp_path):
@@ -33,7 +34,8 @@ def test_home_and_hydra_quotes(tmp_path, monkeypatch):
     [
         ("loader.num_worker=4", "Did you mean loader.num_workers?"),
         ("batch_size=4", "loader.batch_size"),
-        ("+typo=3", "no setting typo"),
+        ("typo=3", "+typo=VALUE"),
+        ("+model.typo=3", "no setting model.typo"),
         ("+loader.typo=3", "no setting loader.typo"),
         ("data.storage=lsit", "'mmap', 'numpy', 'tensor' or 'list'"),
         ("loader.num_workers=65", "64"),

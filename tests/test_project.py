@@ -112,7 +112,7 @@ def test_an_installed_copy_trains_with_its_configs(fork, photos, tmp_path, origi
     python(*pip, "install", *offline, "--target", "site", source)
     shutil.rmtree(fork)
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    where = python("-c", "import leanloop.overrides as o; print(o.CONFIG_DIR)", env=environment)
+    where = python("-c", "import leanloop.composing as o; print(o.CONFIG_DIR)", env=environment)
     assert where.startswith(str(tmp_path / "site"))
     arguments = settings(photos, "trainer.report=true", "run_dir=run")
     python("site/bin/leanloop", "train", *arguments, env=environment)

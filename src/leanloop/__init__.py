@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from leanloop.api import load_model as load_model
+    from leanloop.api import train as train
     from leanloop.data.generated import GeneratedDataset as GeneratedDataset
     from leanloop.data.packed import PackedList as PackedList
     from leanloop.data.sampler import InfiniteSampler as InfiniteSampler
@@ -25,8 +27,10 @@ _MODULES = {
     "allocate": "memory.buffers",
     "build_model": "recipe.model",
     "load_config": "overrides",
+    "load_model": "api",
     "open_batches": "preview",
     "read_image": "images.decode",
+    "train": "api",
 }
 __all__ = list(_MODULES)
 

@@ -13,30 +13,34 @@ VERB --help        list every setting as well
 --cfg job          print the settings and stop
 --multirun         train once for each combination of KEY=a,b
 --config-dir DIR   also look for config groups in DIR
+--hydra-help       list the rest of Hydra's flags, which all work here
 """
 
 import argparse
 import os
 from collections.abc import Sequence
-from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 
-from leanloop import __version__
+from leanloop import __version__, showing
+from leanloop.composing import Arguments, as_dict, hydra_parser, lenient_argparse, resolving
 from leanloop.config import Config
 from leanloop.console import log, log_to_terminal
 from leanloop.errors import Failure, OutOfMemory, Stop, UserError, explain_system_error
+from leanloop.explaining import explaining_settings
 from leanloop.memory.allocator import prefer_huge_pages
-from leanloop.memory.budget import Room
-from leanloop.memory.sizes import MIB
-from leanloop.memory.tree import read_tree
-from leanloop.overrides import CONFIG_DIR, announce_demo_settings, load_config, quoted, to_yaml
+from leanloop.overrides import load_config
 from leanloop.signals import StopRequests, exit_on_signals
-from leanloop.sweep import sweep
+from leanloop.sweep.launch import sweep
 
-REPORT_BYTES = 64 * MIB  # matplotlib and its pictures
 VERBS = ("train", "evaluate", "predict", "export", "check", "plan", "compare", "report")
+# Hydra's settings that do nothing in some commands, by how their keys start.
+_NEVER = ("hydra.runtime", "hydra.overrides", "hydra.help", "hydra.hydra_help")
+_IN_A_SWEEP = ("hydra.sweep", "hydra.launcher")
+_IN_TRAINING = (
+    *("hydra.job.chdir", "hydra.callbacks", "hydra.output_subdir"),
+    *("hydra.verbose", "hydra.job_logging", "hydra.hydra_logging"),
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -45,7 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log_to_terminal()
     prefer_huge_pages()
     try:
-        return _dispatch(_parser().parse_intermixed_args(arguments))
+        return _dispatch(_parse(arguments))
     except Stop as stop:
         log.error(stop)
         return stop.exit_code
@@ -59,68 +63,77 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return failure.exit_code
 
 
-def _dispatch(options: argparse.Namespace) -> int:
-    overrides: list[str] = options.overrides
-    if options.config_dir:
-        overrides.insert(0, f"hydra.searchpath=[{quoted(os.path.abspath(options.config_dir))}]")
-    if options.verb is None:
-        print(__doc__, end="")
-    elif options.help:
-        paragraphs = (CONFIG_DIR / "config.yaml").read_text("utf-8").split("\n\n")
-        print(__doc__.rstrip(), *(p for p in paragraphs if "hydra" not in p), sep="\n\n")
-    elif options.cfg:
-        print(to_yaml(load_config(*overrides)), end="")
-    elif options.verb == "train":
-        return sweep(overrides) if options.multirun else _train(overrides)
-    elif options.multirun:
-        raise UserError("--multirun goes with train. Run the other verbs one at a time.")
-    elif not find_spec("leanloop.tools"):
-        raise Failure(f"{options.verb} lives in tools/, which this copy does not have.")
-    else:
-        if options.verb != "compare":  # which takes lists of values
-            load_config(*overrides)  # a bad setting fails before the slow imports
-        tool = import_module(f"leanloop.tools.{options.verb}")
-        with StopRequests().listening():
-            tool.main(overrides)
-    return 0
-
-
-def _train(overrides: list[str]) -> int:
-    cfg = load_config(*overrides)
-    announce_demo_settings(cfg, overrides)
-    from leanloop.recipe.loop import train
-    from leanloop.run.lifetime import open_session
-
-    with open_session(cfg, afterwards=partial(_write_report, cfg)) as run:
-        if find_spec("leanloop.fit"):
-            import_module("leanloop.fit.training").train_fitted(run, train)
-        else:
-            train(run)
-    return 0
-
-
-def _write_report(cfg: Config, run_dir: Path) -> None:
-    if not (cfg.trainer.report and find_spec("leanloop.tools")):
-        return
-    try:
-        # A process that is past its limit already is evidently not killed for that.
-        if 0 <= Room.now(cfg.memory.limit, read_tree().held).left(0) < REPORT_BYTES:
-            raise UserError("too little memory is left. leanloop report writes it.")
-        import_module("leanloop.tools.report").write_report(run_dir)
-    except (OSError, UserError) as problem:  # this must not change the run's exit status
-        log.warning(f"No report was written: {problem}")
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "leanloop", usage="%(prog)s VERB [KEY=VALUE ...]", add_help=False
-    )
-    parser.add_argument("verb", nargs="?", choices=VERBS)
-    parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--help", "-h", action="store_true")
+def _parse(words: Sequence[str] | None) -> argparse.Namespace:
+    """Hydra's own flags, after a verb."""
+    with lenient_argparse():
+        parser = argparse.ArgumentParser(
+            "leanloop",
+            usage="%(prog)s VERB [KEY=VALUE ...]",
+            parents=[hydra_parser()],
+            add_help=False,
+            conflict_handler="resolve",
+        )
     parser.add_argument("--version", action="version", version=__version__)
-    parser.add_argument("--cfg", "-c", choices=["job"])
-    parser.add_argument("--resolve", action="store_true")  # Hydra's flag; --cfg always resolves
-    parser.add_argument("--multirun", "-m", action="store_true")
-    parser.add_argument("--config-dir", "-cd")
-    return parser
+    options = parser.parse_intermixed_args(words)
+    first = next(iter(options.overrides), None)
+    options.verb = options.overrides.pop(0) if first in VERBS else None
+    if first and not (options.verb or showing.is_asked(options)):
+        parser.error(f"{first} is not a verb. Start with one of {', '.join(VERBS)}.")
+    return options
+
+
+def _dispatch(options: argparse.Namespace) -> int:
+    arguments = Arguments.of(options)
+    if options.experimental_rerun:
+        raise UserError("Instead of --experimental-rerun, use --config-path RUN/.hydra.")
+    if not options.verb and (options.help or not showing.is_asked(options)):
+        print(__doc__, end="")
+    elif showing.is_asked(options):
+        showing.show(options, arguments, __doc__, VERBS)
+    elif options.multirun or arguments.asks_for_sweep():
+        if options.verb != "train":
+            raise UserError("--multirun goes with train. Run the other verbs one at a time.")
+        _refuse(arguments, ("hydra.run",), "in a sweep. Use hydra.sweep.dir or run_dir")
+        return sweep(arguments)
+    else:
+        if not arguments.is_job_of_sweep:
+            _refuse(arguments, _IN_A_SWEEP, "in a single run. Add --multirun")
+        if options.verb == "train":
+            _train(arguments)
+        else:
+            _run_tool(options.verb, arguments)
+    return 0
+
+
+def _train(arguments: Arguments) -> None:
+    cfg = _load(arguments)
+    from leanloop.job import train_as_hydra_job
+
+    train_as_hydra_job(cfg, arguments)
+
+
+def _run_tool(verb: str, arguments: Arguments) -> None:
+    if not find_spec("leanloop.tools"):
+        raise Failure(f"{verb} lives in tools/, which this copy does not have.")
+    _refuse(arguments, _IN_TRAINING, f"on {verb}. Leave it out")
+    if verb != "compare":  # which takes lists of values
+        _load(arguments)
+    tool = import_module(f"leanloop.tools.{verb}")
+    with StopRequests().listening():
+        tool.main(arguments.words)
+
+
+def _load(arguments: Arguments) -> Config:
+    """Before the slow imports, so that a typo fails at once and torch sees `hydra.job.env_set`."""
+    cfg = load_config(*arguments.words)
+    with explaining_settings(), resolving(composed := cfg.origin.composed):
+        os.environ.update(as_dict(composed.hydra.job.env_set))
+    return cfg
+
+
+def _refuse(arguments: Arguments, prefixes: tuple[str, ...], where: str) -> None:
+    for key in arguments.keys:
+        if key.replace("/", ".").startswith(_NEVER):
+            raise UserError(f"{key} has no effect in leanloop. Leave it out.")
+        if key.replace("/", ".").startswith(prefixes):
+            raise UserError(f"{key} has no effect {where}.")

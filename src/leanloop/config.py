@@ -4,11 +4,20 @@ A setting marked `Fixed` decides what a run learns and cannot change when it res
 others are free.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
 
 from leanloop.memory.sizes import MIB, parse_size
 
@@ -23,6 +32,8 @@ NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
+Target = dict[str, Any]  # a `_target_` with its arguments
+GIVEN = "given in Python"  # the `_target_` of a part that leanloop.train got as an object
 
 # These settings are paths, so they are quoted for Hydra and made absolute.
 PATH_KEYS = (
@@ -53,13 +64,37 @@ class Section(BaseModel):
     _frozen: bool = False
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if self._frozen and name != "_frozen":
+        if self._frozen and not name.startswith("_"):
             raise AttributeError(f"A run's settings are frozen. Change {name} with cfg.replace().")
         super().__setattr__(name, value)
 
 
+class Pluggable(Section):
+    """A section that may name a `_target_`. Keys that are no settings are then its arguments."""
+
+    model_config = ConfigDict(extra="allow", serialize_by_alias=True)
+    target: Fixed[str | None] = Field(None, alias="_target_")
+    options: Fixed[dict[str, Any]] = {}
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return (self.model_extra or {}) | self.options
+
+    @property
+    def spec(self) -> Target:
+        return {"_target_": self.target, **self.arguments}
+
+    @model_validator(mode="after")
+    def _refuse_typos(self) -> Self:
+        if self.model_extra and not self.target:
+            raise PydanticCustomError("typo", "{key}", {"key": next(iter(self.model_extra))})
+        return self
+
+
 class DataConfig(Section):
     source: Fixed[str]
+    datasets: Fixed[dict[Literal["train", "val", "test"], Target | None]] = {}
+    fields: Fixed[list[str | int] | None] = None
     root: str | None  # free, so that a moved folder resumes; its fingerprint must match
     labels: str | None
     image_size: Fixed[Count]
@@ -73,7 +108,7 @@ class DataConfig(Section):
     on_error: Literal["skip", "fail"]
     max_skipped: Share
     function: Fixed[str]
-    num_classes: Fixed[Annotated[int, Field(ge=2)]]
+    num_classes: Fixed[Annotated[int, Field(ge=2)] | None]
     train_samples: Fixed[Count]
     val_samples: Fixed[Count]
     options: Fixed[dict[str, Any]]
@@ -97,21 +132,29 @@ class MemoryConfig(Section):
     keep_freed: bool
 
 
-class ModelConfig(Section):
+class ModelConfig(Pluggable):
     builder: Fixed[str]
     name: Fixed[str]
-    pretrained: bool  # only a run's first start reads the initial weights
+    pretrained: bool | None  # only a run's first start reads the initial weights
     weights: str | None
     freeze: Fixed[bool]
     activations: Literal[Auto, Activations]
-    dropout: Fixed[Fraction]
-    options: Fixed[dict[str, Any]]
+    channels_last: Auto | bool = "auto"
+    dropout: Fixed[Fraction | None]
+
+    @property
+    def maker(self) -> str:
+        """What builds the model: the `_target_`, or else the builder."""
+        return self.target or self.builder
 
 
-class TaskConfig(Section):
+class TaskConfig(Pluggable):
     name: Fixed[str]
     label_smoothing: Fixed[Fraction]
-    options: Fixed[dict[str, Any]]
+
+    @property
+    def maker(self) -> str:
+        return self.target or self.name
 
 
 class AugmentConfig(Section):
@@ -124,20 +167,20 @@ class AugmentConfig(Section):
     eval_crop: Fixed[Annotated[float, Field(gt=0, le=1)]]
 
 
-class OptimizerConfig(Section):
+class OptimizerConfig(Pluggable):
     name: Fixed[str]
     lr: Fixed[Positive]
     head_lr_factor: Fixed[Positive]
     weight_decay: Fixed[NonNegative]
     momentum: Fixed[Fraction]
     clip_norm: Fixed[Positive | None]
-    options: Fixed[dict[str, Any]]
 
 
-class ScheduleConfig(Section):
+class ScheduleConfig(Pluggable):
     name: Fixed[Literal["cosine", "linear", "constant"]]
     warmup: Fixed[Fraction]
     final_factor: Fixed[Share]
+    interval: Fixed[Literal["auto", "step", "epoch"]] = "auto"
 
 
 class TrainerConfig(Section):
@@ -165,6 +208,7 @@ class EvaluateConfig(Section):
 
 class PredictConfig(Section):
     save: Literal["none", "logits", "embeddings"]
+    transform: str | Target | None = None
 
 
 class ExportConfig(Section):
@@ -176,7 +220,38 @@ class CompareConfig(Section):
     loader_only: bool
 
 
+class OwnGroup(dict[str, Any]):
+    """A top-level group that a user has added. As in Hydra, a key is also an attribute."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return _with_attributes(self[name])
+
+
+def _with_attributes(value: Any) -> Any:
+    return OwnGroup(value) if type(value) is dict else value
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How settings came about. It is shared by their copies, and does not make them unequal."""
+
+    composed: Any = field(default=None, compare=False)  # by Hydra, with its own `hydra` node
+    from_demo: tuple[str, ...] = field(default=(), compare=False)  # keys with the demo's values
+    given: dict[str, Any] = field(default_factory=dict, compare=False)  # by setting; see `GIVEN`
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()  # a spawned worker needs no copy of the model
+
+
 class Config(Section):
+    model_config = ConfigDict(extra="allow")  # for users' own keys and groups
+    _origin: Origin = Origin()
+
     data: DataConfig
     loader: LoaderConfig
     memory: MemoryConfig
@@ -186,6 +261,7 @@ class Config(Section):
     optimizer: OptimizerConfig
     schedule: ScheduleConfig
     trainer: TrainerConfig
+    logger: dict[str, Any] = {}
     evaluate: EvaluateConfig
     predict: PredictConfig
     export: ExportConfig
@@ -194,6 +270,18 @@ class Config(Section):
     run_dir: str | None
     resume: str | None
     checkpoint: str | None
+
+    @property
+    def origin(self) -> Origin:
+        return self._origin
+
+    def model_post_init(self, context: object) -> None:
+        if own := self.model_extra:
+            own.update({name: _with_attributes(value) for name, value in own.items()})
+
+    def as_dict(self) -> dict[str, Any]:
+        """Plain dicts and lists."""
+        return self.model_dump(warnings=False)
 
     def replace(self, changes: Mapping[str, Any]) -> Self:
         """A frozen copy with changes such as {"loader.batch_size": 8}."""
@@ -224,10 +312,28 @@ def as_overrides(changes: Mapping[str, Any]) -> list[str]:
 
 
 def settings(section: Section, prefix: str = "") -> Iterator[tuple[str, Any, bool]]:
-    """Each setting's dotted key, its value, and whether it is fixed on resume."""
-    for name, field in type(section).model_fields.items():
+    """Each of leanloop's settings: its dotted key, its value, and whether it is fixed on resume."""
+    for name, about in type(section).model_fields.items():
         value = getattr(section, name)
         if isinstance(value, Section):
             yield from settings(value, f"{prefix}{name}.")
         else:
-            yield prefix + name, value, FIXED in field.metadata
+            yield prefix + (about.alias or name), value, FIXED in about.metadata
+
+
+def leaves(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested dicts as dotted keys with their values."""
+    for name, value in values.items():
+        if isinstance(value, dict) and value:
+            yield from leaves(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def with_texts(value: Any, change: Callable[[str], str]) -> Any:
+    """A copy of nested dicts and lists, with `change` applied to every string in them."""
+    if isinstance(value, dict):
+        return type(value)({key: with_texts(item, change) for key, item in value.items()})
+    if isinstance(value, list):
+        return [with_texts(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value

@@ -11,6 +11,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from leanloop.transcript import transcript
+
 log = logging.getLogger("leanloop")
 
 
@@ -53,10 +55,27 @@ def without_repeats() -> Iterator[Callable[[], None]]:
 
 
 def log_to_terminal() -> None:
-    sys.stdout, sys.stderr = (_MayClose(stream) for stream in (sys.stdout, sys.stderr))
+    """For the command line, which owns the process: whatever any code prints is recorded."""
+    sys.stdout, sys.stderr = (_Terminal(stream) for stream in (sys.stdout, sys.stderr))
     tqdm.set_lock(threading.RLock())  # tqdm's default lock would be left behind by a killed run
-    log.handlers = [_AboveTheBar()]
-    log.propagate = False
+    _show_log()
+
+
+@contextmanager
+def showing_log() -> Iterator[None]:
+    """For a call from someone's program, whose streams and logging stay as they were."""
+    handlers, propagate, level, disabled = log.handlers, log.propagate, log.level, log.disabled
+    _show_log()
+    log.setLevel(level or log.level)
+    try:
+        yield
+    finally:
+        log.handlers, log.propagate, log.disabled = handlers, propagate, disabled
+        log.setLevel(level)
+
+
+def _show_log() -> None:
+    log.handlers, log.propagate, log.disabled = [_AboveTheBar()], False, False
     log.setLevel(logging.WARNING if _rank() else logging.INFO)
 
 
@@ -65,15 +84,17 @@ class _AboveTheBar(logging.Handler):
         rank = f"[rank {_rank()}] " if _rank() else ""
         level = "Warning: " if record.levelno == logging.WARNING else ""
         stream = sys.stderr if record.levelno >= logging.ERROR else sys.stdout
+        terminal = stream if isinstance(stream, _Terminal) else _Terminal(stream)
         text = "\n".join(map(plain, (rank + level + self.format(record)).split("\n")))
-        encoding = stream.encoding or "utf-8"
-        with suppress(OSError):  # a full disk under the log file must not end the run
-            tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), stream)
-            stream.flush()
+        encoding = terminal.encoding or "utf-8"
+        # A full disk under the log file must not end the run.
+        with suppress(OSError), tqdm.external_write_mode(stream):
+            terminal.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
+            terminal.flush()
 
 
-class _MayClose:
-    """A stream that drops its output once its reader, a pipe or a terminal, has gone."""
+class _Terminal:
+    """A stream that feeds train.log, and drops its output once its reader has gone."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream or open(os.devnull, "w")  # noqa: SIM115  (None if closed at the start)
@@ -82,6 +103,7 @@ class _MayClose:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
+        transcript.write(text)
         self._unless_closed(self._stream.write, text)
         return len(text)
 

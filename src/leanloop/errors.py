@@ -3,6 +3,8 @@
 import errno
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class Stop(BaseException):
@@ -67,6 +69,23 @@ class Interrupted(Stop):
 
     exit_code = 75
     status = "interrupted"
+
+
+@contextmanager
+def needing_extra(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise UserError(f"This needs the {name} extra ({error}): pip install {name}") from None
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+
+
+def wants_traceback() -> bool:
+    """Hydra's switch for seeing the whole of an error."""
+    return os.environ.get("HYDRA_FULL_ERROR") == "1"
 
 
 def explain_system_error(error: BaseException) -> Failure | None:

@@ -1,49 +1,63 @@
 """From Hydra overrides, as a person types them, to one validated `Config`."""
 
-import difflib
 import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra import compose, initialize_config_dir
-from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-from pydantic import ValidationError
 
-from leanloop.config import PATH_KEYS, Config
+from leanloop.composing import Arguments, as_dict, literal, quote_path, resolving
+from leanloop.config import PATH_KEYS, Config, Origin, leaves, with_texts
 from leanloop.console import log
 from leanloop.errors import UserError
+from leanloop.explaining import explaining_settings
 
-# A wheel carries configs/ inside the package; a clone keeps it at the top.
-_PACKAGE = Path(__file__).resolve().parent
-CONFIG_DIR = (
-    _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parents[1] / "configs"
-)
-
-OmegaConf.register_new_resolver("if_set", lambda value, yes, no: yes if value else no, replace=True)
+# Where nobody has changed Hydra's own default, leanloop chooses a new folder.
+_HYDRAS_RUN_DIR = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"
+_NEW_RUN_DIR = "outputs/train_${now:%Y-%m-%d_%H-%M-%S}"
 
 
 def load_config(*overrides: str) -> Config:
-    """The settings that `leanloop train OVERRIDES...` would use. Bad ones raise `ValueError`."""
-    typed = [quote_path(override) for override in overrides]
-    try:
-        composed = _compose(typed)
-        values = _container(composed)
-        if values["resume"]:
-            values = _on_top_of_run(Path(values["resume"]).expanduser(), composed, typed)
-        values.pop("demo", None)  # by now its values are in the settings that refer to them
-        cfg = Config.model_validate(values)
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        raise UserError(_explain_hydra(error)) from None
-    except ValidationError as error:
-        raise UserError(_explain_invalid(error)) from None
+    """The settings that `leanloop train OVERRIDES...` would use. Bad ones raise `ValueError`.
+
+    Hydra's `--config-name`, `--config-path` and `--config-dir` may be among them.
+    """
+    arguments = Arguments.parse(overrides)
+    with explaining_settings():
+        composed = arguments.compose()
+        composed.hydra.mode = RunMode.MULTIRUN if arguments.is_job_of_sweep else RunMode.RUN
+        with resolving(composed):
+            run_dir = _settle_run_dir(composed, arguments.keys)
+            values = as_dict(composed) | {"run_dir": run_dir}
+        if values.get("resume"):
+            values = _on_top_of_run(values, composed, arguments)
+    cfg = from_values(values)
+    uses_demo = OmegaConf.select(composed, "demo.enabled") and not cfg.resume
+    raw = leaves(as_dict(composed, resolve=False)) if uses_demo else ()
+    cfg._origin = Origin(composed, tuple(key for key, value in raw if "${demo." in str(value)))
+    return cfg
+
+
+@cache
+def default_settings() -> dict[str, Any]:
+    composed = Arguments([]).compose()
+    with resolving(composed):
+        return dict(as_dict(composed))
+
+
+def from_values(values: Mapping[str, Any]) -> Config:
+    # By now the demo's values are in the settings that refer to them.
+    own = {
+        key: _without_paths(value) for key, value in values.items() if key not in ("demo", "hydra")
+    }
+    with explaining_settings():
+        cfg = Config.model_validate(own)
     for key in PATH_KEYS:
         *section, name = key.split(".")
         owner = getattr(cfg, section[0]) if section else cfg
@@ -52,151 +66,119 @@ def load_config(*overrides: str) -> Config:
     return cfg
 
 
-def announce_demo_settings(cfg: Config, overrides: Sequence[str]) -> None:
+def in_run_dir(cfg: Config, folder: Path) -> Config:
+    """Hydra's `output_dir` was a forecast. Only a run that has claimed its folder knows it."""
+    changes: dict[str, Any] = {}
+    if cfg.origin.composed and (told := cfg.origin.composed.hydra.runtime.output_dir) != str(
+        folder
+    ):
+        for name, value in cfg.as_dict().items():
+            is_section = (
+                name in Config.model_fields and name != "logger" and isinstance(value, dict)
+            )
+            items = {f"{name}.{k}": v for k, v in value.items()} if is_section else {name: value}
+            for key, old in items.items():
+                if (new := with_texts(old, lambda text: text.replace(told, str(folder)))) != old:
+                    changes[key] = new
+    return cfg.replace(changes | {"run_dir": str(folder), "resume": None})
+
+
+def announce_demo_settings(cfg: Config) -> None:
     """Name the settings that took their values from the config's `demo` section."""
-    if cfg.data.root or cfg.resume:
-        return
-    composed = _compose([quote_path(override) for override in overrides])
-    keys = [key for key, value in _leaves(_container(composed, False)) if "${demo." in str(value)]
-    if keys and OmegaConf.select(composed, "demo.enabled"):
-        applied = " ".join(f"{key}={OmegaConf.select(composed, key)}".lower() for key in keys)
+    values = dict(leaves(cfg.as_dict()))
+    if cfg.origin.from_demo and not cfg.data.root:
+        applied = " ".join(f"{key}={values[key]}".lower() for key in cfg.origin.from_demo)
         is_demo = cfg.data.source in ("folder", "stream") and cfg.data.function == "demo"
-        (log.info if is_demo else log.warning)(
+        (log.info if is_demo and not cfg.data.datasets else log.warning)(
             f"Without data.root, the demo's settings apply: {applied}. Set your own, or use "
             "demo.enabled=false for the defaults that suit real data."
         )
 
 
-def quote_path(override: str, *, sweeping: bool = False) -> str:
-    """Hydra's grammar trips on `~ , = (` and accents, and reads 2024_01 as a number."""
-    key, equals, value = override.partition("=")
-    if not equals or key.lstrip("+") not in PATH_KEYS or value == "null":
-        return override
-    exists = os.path.exists(os.path.expanduser(value))
-    if not exists and re.fullmatch(r"'.*'|\".*\"", value):
-        return override
-    if exists:
-        value = value.replace("${", r"\${")
-    paths = value.split(",") if sweeping and not exists and key != "run_dir" else [value]
-    return f"{key}=" + ",".join(map(quoted, paths))
-
-
-def quoted(text: str) -> str:
-    return QuotedString(text, Quote.single).with_quotes()
-
-
 def sweep_choices(overrides: Sequence[str]) -> list[list[str]]:
     """For each override, the plain overrides that it expands to: `a=1,2` gives `a=1` and `a=2`."""
-    choices = []
-    for text in (quote_path(override, sweeping=True) for override in overrides):
-        try:
+    choices = [[flag] for flag in overrides if flag.startswith("--")]
+    for text in (quote_path(each, sweeping=True) for each in overrides if [each] not in choices):
+        with explaining_settings():
             parsed = OverridesParser.create().parse_overrides([text])[0]
-        except HydraException as error:
-            raise UserError(_explain_hydra(error)) from None
-        if parsed.is_discrete_sweep():
+        # An interval or a glob is for the sweeper to draw from.
+        if parsed.is_discrete_sweep() and "glob(" not in text:
             key = parsed.get_key_element()
             choices.append([f"{key}={value}" for value in parsed.sweep_string_iterator()])
-        elif not parsed.is_sweep_override():  # an interval is for a sweeper plugin to draw from
+        elif not parsed.is_sweep_override():
             choices.append([text])
     return choices
 
 
 def to_yaml(cfg: Config) -> str:
-    return yaml.safe_dump(cfg.model_dump(), sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(cfg.as_dict(), sort_keys=False, allow_unicode=True)
 
 
-def _compose(overrides: Sequence[str]) -> DictConfig:
-    # The caller may be a Hydra application itself, and Hydra has one global state.
-    state = GlobalHydra.instance()
-    outer = state.hydra
-    state.clear()
-    try:
-        with initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
-            return compose("config", list(overrides))
-    finally:
-        GlobalHydra.instance().hydra = outer
+def _settle_run_dir(composed: DictConfig, typed: list[str]) -> str | None:
+    """Make `resume`, `run_dir` and `hydra.run.dir` agree. None asks for a new folder."""
+    hydra = composed.hydra
+    is_unset = as_dict(hydra.run, resolve=False)["dir"] == _HYDRAS_RUN_DIR
+    if is_unset:
+        hydra.run.dir = _NEW_RUN_DIR
+    hydra.runtime.output_dir = "${hydra.run.dir}"  # which run_dir itself may refer to
+    named = {key: OmegaConf.select(composed, key) for key in ("resume", "run_dir", "hydra.run.dir")}
+    named = {key: str(path) for key, path in named.items() if path is not None}
+    first, chosen = next(iter(named.items()))
+    for key in named.keys() & typed:
+        if os.path.realpath(_absolute(named[key])) != os.path.realpath(_absolute(chosen)):
+            raise UserError(
+                f"A run resumes in its own directory. Leave out {key}, or copy the run."
+                if first == "resume"
+                else f"{first} and {key} name different folders. Leave one of them out."
+            )
+    hydra.run.dir = hydra.runtime.output_dir = literal(_absolute(chosen))
+    return None if is_unset and first == "hydra.run.dir" else chosen
 
 
-def _container(config: DictConfig, resolve: bool = True) -> Any:
-    return OmegaConf.to_container(config, resolve=resolve, throw_on_missing=resolve)
-
-
-def _leaves(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if isinstance(value, dict) and not prefix:
-            yield from _leaves(value, f"{name}.")
-        else:
-            yield prefix + name, value
-
-
-def _on_top_of_run(run: Path, composed: DictConfig, overrides: Sequence[str]) -> Any:
+def _on_top_of_run(values: Any, composed: DictConfig, arguments: Arguments) -> Any:
     """The run's own settings, except those that the overrides name or change."""
+    run = Path(values["resume"]).expanduser()
     try:
-        saved = dict(_leaves(yaml.safe_load((run / "config.yaml").read_text("utf-8"))))
-    except (OSError, AttributeError):
+        saved = dict(yaml.safe_load((run / "config.yaml").read_text("utf-8")))
+    except (OSError, TypeError, ValueError):
         raise UserError(f"resume={run} has no config.yaml. Name a run's directory.") from None
-    groups = {"model": "model.name", "data": "data.source"}
-    keys = (override.partition("=")[0].lstrip("+~") for override in overrides)
-    named = {groups.get(key, key) for key in keys}
-    defaults = dict(_leaves(_container(_compose([]), resolve=False)))
-    values = _container(composed)
-    for key, value in _leaves(_container(composed, resolve=False)):
-        if key in saved and key not in named and value == defaults.get(key):
-            section, _, name = key.rpartition(".")
-            (values[section] if section else values)[name] = saved[key]
-    if "run_dir" in named and Path(values["run_dir"]).expanduser().resolve() != run.resolve():
-        raise UserError("A run resumes in its own directory. Leave out run_dir, or copy the run.")
-    return values | {"run_dir": str(run)}
+    # Choosing from one of leanloop's groups names the key that tells its choices apart.
+    groups = {group: f"{group}.name" for group in ("model", "task", "optimizer", "schedule")}
+    named = {(groups | {"data": "data.source"}).get(key, key) for key in arguments.keys}
+
+    def merged(saved: Any, values: Any, raw: Any, default: Any, key: str) -> Any:
+        if key in named:
+            return values
+        if not all(isinstance(each, dict) for each in (saved, values, raw)):
+            return saved if raw == default else values
+        default, prefix = default if isinstance(default, dict) else {}, key and f"{key}."
+        both = {
+            k: merged(saved[k], values[k], raw.get(k), default.get(k), f"{prefix}{k}")
+            for k in saved.keys() & values.keys()
+        }
+        return saved | values | both
+
+    defaults = as_dict(replace(arguments, overrides=[]).compose(), resolve=False)
+    values = merged(saved, values, as_dict(composed, resolve=False), defaults, "")
+    return values | {"run_dir": str(run), "resume": str(run)}
+
+
+def _without_paths(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _without_paths(item) for key, item in value.items()}
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
 
 
 def _checked_path(key: str, typed: str, cfg: Config) -> str:
     if not typed:
         raise UserError(f"{key} is empty. Give a path, or null.")
-    path = Path(os.path.abspath(os.path.expanduser(typed)))
+    path = Path(_absolute(typed))
     if key == "data.labels" and not path.exists() and cfg.data.root:
         path = Path(cfg.data.root, typed)
     if key in ("data.root", "data.labels", "checkpoint") and not path.exists():
         raise UserError(f"{key}: {path} does not exist. Check the path.")
     return str(path)
-
-
-def _unknown(key: str) -> str:
-    if ".options." in key:
-        return f"{key} is not in the config yet. Add it with a plus: +{key}=VALUE"
-    known = [name for name, _ in _leaves(_container(_compose([]), resolve=False))]
-    close = difflib.get_close_matches(key, known, 1) or [k for k in known if k.endswith(f".{key}")]
-    hint = f"Did you mean {close[0]}?" if close else "--help lists the settings."
-    return f"There is no setting {key}. {hint}"
-
-
-def _explain_invalid(error: ValidationError) -> str:
-    def key_of(problem: Any) -> str:
-        depth = 1 if problem["loc"][0] in ("seed", *PATH_KEYS) else 2
-        return ".".join(map(str, problem["loc"][:depth]))
-
-    first = error.errors()[0]
-    key = key_of(first)
-    if first["type"] == "extra_forbidden":
-        return _unknown(key)
-    if first["type"] == "missing":
-        return f"{key} is missing. Give it a value."
-    reasons = [problem["msg"] for problem in error.errors() if key_of(problem) == key]
-    wanted = ", or ".join(re.sub(r"^(Input should be|Value error,) ", "", r) for r in reasons)
-    lead = "use " if reasons[0].startswith("Input should be") else ""
-    return f"{key}={first['input']} is not allowed: {lead}{wanted}."
-
-
-def _explain_hydra(error: Exception) -> str:
-    text = str(error).strip() or str(error.__cause__)
-    if match := re.match(r"Could not override '([^']+)'", text):
-        return _unknown(match[1])
-    if isinstance(error, MissingConfigException) and error.options:
-        return f"There is no {error.missing_cfg_file}. Use one of {', '.join(error.options)}."
-    if isinstance(error, OverrideParseException):
-        how = "with quotes around odd values"
-        if os.path.exists(error.override):
-            how = "as in data.root=PATH or checkpoint=PATH"
-        return f"Cannot read {error.override!r}. Write KEY=VALUE, {how}."
-    if match := re.match(r"Ambiguous value for argument '(.*)'", text):
-        return f"{match[1]} lists several values. Add --multirun, or use leanloop compare."
-    return text.splitlines()[0]

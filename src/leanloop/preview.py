@@ -12,9 +12,8 @@ from torch.utils._pytree import tree_map_only
 from leanloop.config import Config
 from leanloop.data.order import one_pass, plan_steps
 from leanloop.errors import UserError
-from leanloop.images.normalize import Normalize
 from leanloop.recipe.data import build_data, build_loader
-from leanloop.recipe.model import IMAGENET, build_model, input_statistics, without_weights
+from leanloop.recipe.model import build_model, normalizer, without_weights
 
 
 @contextmanager
@@ -32,11 +31,10 @@ def open_batches(cfg: Config, split: str = "train") -> Iterator[Iterator[Any]]:
         spans = plan.batches(range(plan.steps_in(1)) if plan.by_epoch else count())
     else:
         spans = one_pass(len(data.splits[split]), cfg.loader.batch_size)
-    statistics = IMAGENET
-    if cfg.model.builder != "densenet":
-        with torch.device("meta"):
-            statistics = input_statistics(build_model(without_weights(cfg), len(data.classes)))
-    normalize = Normalize(statistics["mean"], statistics["std"], "empty")
+    model = (
+        torch.nn.Identity() if cfg.model.maker == "densenet" else _on_meta(cfg, len(data.classes))
+    )
+    normalize = normalizer(cfg, model, "empty")
 
     def owned(tensor: Tensor) -> Tensor:
         # A tensor from a worker holds a file open for as long as someone keeps it.
@@ -46,3 +44,9 @@ def open_batches(cfg: Config, split: str = "train") -> Iterator[Iterator[Any]]:
     with closing(build_loader(cfg, data)) as loader:
         batches = loader.batches(split, spans)
         yield (tree_map_only(Tensor, owned, batch.data) for batch in batches if batch.size)
+
+
+def _on_meta(cfg: Config, num_classes: int) -> torch.nn.Module:
+    """A model may name its own input statistics. On this device its weights take no memory."""
+    with torch.device("meta"):
+        return build_model(without_weights(cfg), num_classes)

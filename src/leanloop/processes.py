@@ -12,20 +12,28 @@ from leanloop.errors import Interrupted
 from leanloop.signals import handle_stop_signals
 
 
-def run_module(module: str, arguments: Sequence[str], output: IO[Any] | None = None) -> int:
-    """`python -m module arguments...` on this same source tree. Stop signals are passed on."""
+def python_path() -> str:
+    """With which another process imports this same source tree."""
     paths = [str(Path(__file__).resolve().parents[1]), os.environ.get("PYTHONPATH")]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    return os.pathsep.join(filter(None, paths))
+
+
+def run_module(module: str, arguments: Sequence[str], output: IO[Any] | None = None) -> int:
+    """`python -m module arguments...`. A stop signal acts here only once the job has ended."""
+    environment = os.environ | {"PYTHONPATH": python_path()}
     command = [sys.executable, "-m", module, *arguments]
     received = []
     with subprocess.Popen(command, env=environment, stdout=output, stderr=output) as job:
 
         def pass_on(number: int, frame: object) -> None:
-            received.append(signal.Signals(number).name)
+            received.append(signal.Signals(number))
             job.terminate()  # not SIGINT: after the terminal's, it would be a second Ctrl-C
 
         with handle_stop_signals(pass_on):
             job.wait()
+    for number in received:
+        if callable(handler := signal.getsignal(number)):  # submitit's puts the job back in line
+            handler(number, None)
     if received:
-        raise Interrupted(f"Stopped by {received[0]}.")
+        raise Interrupted(f"Stopped by {received[0].name}.")
     return job.returncode

@@ -16,12 +16,17 @@ STOP_SIGNALS = [
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
     if hasattr(signal, name)
 ]
+owns_process = False  # true under the command line; false in someone else's program
+
+
+def is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 def handle_stop_signals(handler: Callable[[int, FrameType | None], None]) -> ExitStack:
     """Closing the result puts the earlier handlers back."""
     undo = ExitStack()
-    for number in STOP_SIGNALS:
+    for number in STOP_SIGNALS if is_main_thread() else ():  # no other thread can have handlers
         if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # as nohup asks
             undo.callback(signal.signal, number, signal.signal(number, handler))
     return undo
@@ -32,9 +37,7 @@ def postponing_stop_signals() -> Iterator[None]:
     """For code that must not be interrupted. A mask is not enough: another thread would get it."""
     arrived: list[int] = []
     try:
-        with ExitStack() as stack:
-            if threading.current_thread() is threading.main_thread():
-                stack.push(handle_stop_signals(lambda number, frame: arrived.append(number)))
+        with handle_stop_signals(lambda number, frame: arrived.append(number)):
             yield
     finally:
         for number in arrived:
@@ -47,6 +50,8 @@ def exit_on_signals() -> None:
     def leave(number: int, frame: FrameType | None) -> None:
         _exit_at_once(b"Stopped while starting. Run the same command again.\n")
 
+    global owns_process
+    owns_process = True
     handle_stop_signals(leave)
 
 
@@ -64,6 +69,7 @@ class StopRequests:
         self._first_at = 0.0
         self._emergency: Stop | None = None
         self._is_withdrawn = False
+        self._is_in_main_thread = is_main_thread()
 
     @contextmanager
     def listening(self) -> Iterator["StopRequests"]:
@@ -82,7 +88,8 @@ class StopRequests:
     def abort(self, reason: Stop) -> None:
         """From another thread: raise `reason` in the main one, even inside a step."""
         self._emergency, self._is_withdrawn = reason, False
-        _thread.interrupt_main()
+        if self._is_in_main_thread:  # any other thread can only be stopped between steps
+            _thread.interrupt_main()
 
     def withdraw_abort(self) -> None:
         """For a main thread that has failed by itself meanwhile."""
@@ -100,6 +107,8 @@ class StopRequests:
                 self.raised = self.interruption
                 raise self.raised
         elif number == signal.SIGINT and not self._is_echo():
+            if not owns_process:
+                raise KeyboardInterrupt
             _exit_at_once(b"\nStopped at once, without saving.\n")
 
     def _is_echo(self) -> bool:

@@ -74,7 +74,7 @@ def test_own_transforms_come_from_the_config():
     assert apply("v2.RandomInvert,p:1.0")[0, 0].tolist() == [245, 235, 225]
     with pytest.raises(ValueError, match="uint8"):
         apply("v2.Grayscale")
-    with pytest.raises(ValueError, match="cannot build"):
+    with pytest.raises(ValueError, match="cannot be imported"):
         apply("v2.Nothing")
 
 

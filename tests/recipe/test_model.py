@@ -37,7 +37,7 @@ def test_foreign_files_are_refused(tmp_path):
     (tmp_path / "text.pt").write_text("hello")
     for name, said in (
         ("other", "another model"),
-        ("code", "plain weights"),
+        ("code", "no state dict"),
         ("text", "damaged"),
         ("no", "Check the path"),
     ):

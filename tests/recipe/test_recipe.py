@@ -3,7 +3,7 @@ import torch
 from running import STEPS, command, settings, train
 
 from leanloop import build_model, load_config
-from leanloop.recipe.optimizer import rate_factor
+from leanloop.recipe.schedule import rate_factor
 
 FEATURES = [
     *("loader.balanced=true", "augment.policy=trivial augment.mixup=0.4", "trainer.ema=0.9"),

@@ -14,7 +14,7 @@ from torch.utils.data import Dataset, get_worker_info
 
 from leanloop.data.seeding import like_a_worker, seed_position
 from leanloop.data.source import Data, DataWarning, SupportsIsRandom, Unreadable
-from leanloop.errors import Failure, OutOfMemory, TooManyFiles, explain_system_error
+from leanloop.errors import Failure, OutOfMemory, TooManyFiles, UserError, explain_system_error
 from leanloop.memory.measure import open_file_limit, open_files
 
 # The threads that send a batch need a few, and could only print a traceback without them.
@@ -89,6 +89,11 @@ class BatchMaker(Dataset[Batch]):
                 if get_worker_info():
                     batch.data = tree_map_only(Tensor, _ready_to_send, batch.data)
             except RuntimeError as error:
+                if "equal size" in str(error) or "not resizable" in str(error):
+                    raise UserError(
+                        f"The {split} samples differ in shape, so they make no batch. "
+                        "Resize them in your Dataset or source, or return PIL images."
+                    ) from None
                 if not any(sign in str(error) for sign in ("shared memory", "No space left")):
                     raise explain_system_error(error) or error from None
                 raise OutOfMemory(

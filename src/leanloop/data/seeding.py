@@ -1,11 +1,15 @@
 """Making any code a pure function of (seed, position), whichever process runs it."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 import torch
+
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
 
 def seed_position(seed: int, position: int) -> np.random.Generator:
@@ -21,15 +25,53 @@ def seed_position(seed: int, position: int) -> np.random.Generator:
 @contextmanager
 def like_a_worker() -> Iterator[None]:
     """Use one thread, since the count changes rounding, and restore the global generators."""
+    with keeping_threads_and_generators():
+        if torch.get_num_threads() > 1:
+            torch.set_num_threads(1)
+        yield
+
+
+@contextmanager
+def keeping_threads_and_generators() -> Iterator[None]:
     threads = torch.get_num_threads()
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    if threads > 1:
-        torch.set_num_threads(1)
     try:
         yield
     finally:
-        if threads > 1:
+        if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
         random.setstate(states[0])
         np.random.set_state(states[1])
         torch.set_rng_state(states[2])
+
+
+def stored_generators(owner: object, depth: int = 7) -> list[Any]:
+    """Those in an object's attributes, at any depth of wrappers and transforms."""
+    seen: dict[int, object] = {}
+    level = [owner]
+    for _ in range(depth):
+        new = {id(each): each for each in level if id(each) not in seen}
+        seen |= new
+        level = [part for each in new.values() for part in _parts(each)]
+    return [each for each in seen.values() if isinstance(each, _GENERATORS)]
+
+
+def reseed(generators: list[Any], rng: np.random.Generator) -> None:
+    """Left alone, a stored generator would repeat itself in every worker and after a resume."""
+    for generator in generators:
+        seed = int(rng.integers(2**32))
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(seed).state
+        elif isinstance(generator, torch.Generator):
+            generator.manual_seed(seed)
+        else:
+            generator.seed(seed)
+
+
+def _parts(owner: Any) -> Iterable[Any]:
+    if isinstance(owner, list | tuple | dict):
+        # A long one holds samples, and reading them all would make workers copy their pages.
+        return () if len(owner) > 64 else owner.values() if isinstance(owner, dict) else owner
+    if isinstance(owner, type | ModuleType):
+        return ()
+    return getattr(owner, "__dict__", {}).values()

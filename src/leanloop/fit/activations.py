@@ -39,7 +39,7 @@ def training_step(cfg: Config, classes: list[str], recompute: bool = False) -> W
             recompute_blocks(model)
         task = build_task(cfg.replace({}), classes, lambda images: images.to(dtype), device)
         split_loss(task.loss(model, batch))[0].backward()
-        if cfg.task.name != "classification":  # whose evaluation takes less than its step
+        if cfg.task.maker != "classification":  # whose evaluation takes less than its step
             with torch.no_grad(), evaluating(model, task):
                 task.totals(model, batch)
 
@@ -80,11 +80,18 @@ def activation_bytes(measure: Callable[[], int], room: int | None = None) -> int
     return result
 
 
-def trace(work: Work, model: nn.Module, example: Batch, size: int, dtype: torch.dtype) -> int:
+def trace(
+    work: Work,
+    model: nn.Module,
+    example: Batch,
+    size: int,
+    dtype: torch.dtype,
+    channels_last: bool = True,
+) -> int:
     """The peak of `work` for each sample of a batch of `size`."""
 
     def peak(device: str, size: int) -> int:
-        normalize = Normalize(IMAGENET["mean"], IMAGENET["std"])
+        normalize = Normalize(IMAGENET["mean"], IMAGENET["std"], channels_last=channels_last)
         batch = tree_map_only(
             Tensor,
             lambda t: normalize(t.to(device).repeat(size, *[1] * (t.dim() - 1))),

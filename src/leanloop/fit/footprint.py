@@ -16,7 +16,13 @@ from leanloop.fit.decoding import Decoding, sample_decoding
 from leanloop.images.folder import ImageFiles, cache_size
 from leanloop.memory.budget import START, Room
 from leanloop.memory.sizes import GIB, MIB
-from leanloop.recipe.model import BUILT_IN, build_model, choose_activations, without_weights
+from leanloop.recipe.model import (
+    BUILT_IN,
+    build_model,
+    choose_activations,
+    is_channels_last,
+    without_weights,
+)
 from leanloop.run.hardware import DTYPES, Hardware
 
 KERNELS = {"cpu": 16 * MIB, "cuda": GIB}  # the libraries and caches that a first step loads
@@ -164,23 +170,24 @@ def loading_footprint(cfg: Config, data: Data, model: nn.Module, now: Snapshot) 
 def training_footprint(cfg: Config, data: Data, model: nn.Module, now: Snapshot) -> Footprint:
     footprint = loading_footprint(cfg, data, model, now)
     trained = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
-    moments = 1 if cfg.optimizer.name.lower() == "sgd" else 2
+    moments = 1 if (cfg.optimizer.target or cfg.optimizer.name).lower().endswith("sgd") else 2
     footprint.training_state = (1 + moments) * trained + bool(cfg.trainer.ema) * footprint.weights
 
     @cache
     def activations(way: Activations) -> int:
         traced, recompute = model, False
         if way != choose_activations(cfg):
-            if cfg.model.builder == "densenet":
+            if cfg.model.maker == "densenet":
                 other = without_weights(cfg).replace({"model.activations": way})
                 traced = build_model(other, len(data.classes))
             else:
                 recompute = True
         work, dtype = training_step(cfg, data.classes, recompute), DTYPES[now.hardware.precision]
         example, size = first_sample(data, cfg.seed), max(2, cfg.loader.batch_size)
-        is_ours = cfg.model.builder in BUILT_IN and cfg.task.name == "classification"
+        is_ours = cfg.model.maker in BUILT_IN and cfg.task.maker == "classification"
         room = None if is_ours else max(0, now.room.left(START)) // now.ranks
-        return activation_bytes(partial(trace, work, traced, example, size, dtype), room)
+        measure = partial(trace, work, traced, example, size, dtype, is_channels_last(cfg))
+        return activation_bytes(measure, room)
 
     footprint.activations = activations
     return footprint

@@ -32,7 +32,7 @@ def remedies(cfg: Config, workers: int, may_split: bool) -> list[Changes]:
     fewer = [{WORKERS: count} for count in range(workers - 1, -1, -1)]
     idle = max(0, workers - usable_cores())
     smaller = list(splits(cfg)) if may_split else []
-    lean = "lean" if cfg.model.builder == "densenet" else "checkpoint"
+    lean = "lean" if cfg.model.maker == "densenet" else "checkpoint"
 
     options: list[Changes] = []
     if cfg.data.storage != "mmap":

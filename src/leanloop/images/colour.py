@@ -12,13 +12,13 @@ _SETTING = "set data.value_range=[black,white]"
 
 
 def to_rgb(
-    image: ImageFile.ImageFile,
+    image: Image.Image,
     content: bytes,
     value_range: Sequence[float] | None,
     note: Callable[[str], None],
 ) -> Image.Image:
-    """Loads `image`, which was opened from `content`."""
-    layout = _raw_layout(image)
+    """Loads `image`, which was opened from `content` if that is known."""
+    layout = _raw_layout(image) if content and isinstance(image, ImageFile.ImageFile) else ""
     image.load()
     flat: Image.Image = image
     if image.mode.startswith(("I", "F")):

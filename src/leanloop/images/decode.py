@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import IO, TypeVar
+from typing import IO, Self, TypeVar
 
 import numpy as np
 import simplejpeg
@@ -68,6 +68,16 @@ class Picture:
                 self._image = self._decode_with_pillow()
                 self.size = self._image.height, self._image.width
 
+    @classmethod
+    def of(cls, image: Image.Image, name: str, value_range: Sequence[float] | None) -> Self:
+        """An image that someone else has opened. It is left as it is."""
+        picture = cls.__new__(cls)
+        picture._path, picture._value_range, picture.content = name, value_range, b""
+        with picture._as_unreadable():
+            picture._image = picture._upright_rgb(image.copy())
+        picture.size = picture._image.height, picture._image.width
+        return picture
+
     def decode(self, shrink: float) -> tuple[Pixels, float]:
         """The pixels, and the factor by which they are smaller than `size`: at most `shrink`."""
         factor = max(1, int(shrink))
@@ -118,12 +128,15 @@ class Picture:
                 self._note("only the first of several pages is used")
             if factor > 1:
                 image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
-            rgb = to_rgb(image, self.content, self._value_range, self._note)
-            with suppress(SyntaxError, TypeError, ValueError):  # damaged EXIF harms no pixel
-                # Read after loading: Pillow has turned a TIFF by then, and removed the tag.
-                orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-                rgb.getexif()[ExifTags.Base.Orientation] = orientation
-                ImageOps.exif_transpose(rgb, in_place=True)
+            return self._upright_rgb(image)
+
+    def _upright_rgb(self, image: Image.Image) -> Image.Image:
+        rgb = to_rgb(image, self.content, self._value_range, self._note)
+        with suppress(SyntaxError, TypeError, ValueError):  # damaged EXIF harms no pixel
+            # Read after loading: Pillow has turned a TIFF by then, and removed the tag.
+            orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+            rgb.getexif()[ExifTags.Base.Orientation] = orientation
+            ImageOps.exif_transpose(rgb, in_place=True)
         return rgb
 
     def _note(self, note: str) -> None:

@@ -38,6 +38,7 @@ class ImageFiles:
     distinct: int = 0  # fewer than the index holds under data.repeat_to
     augment: TrainTransform | None = None
     cache: PixelCache | None = None
+    is_center_cropped = True  # so `predict` can prepare other images in the same way
 
     def __len__(self) -> int:
         return len(self.index)

@@ -27,7 +27,9 @@ class Normalize:
         std: Sequence[float],
         preallocate: str = "none",
         limit: str | int = "auto",
+        channels_last: bool = True,
     ) -> None:
+        self._channels_last = channels_last  # the result's layout in memory
         self._scale = 1 / (255 * torch.tensor(std))
         self._shift = -torch.tensor(mean) / torch.tensor(std)
         self._preallocate, self._limit = preallocate, limit
@@ -36,16 +38,21 @@ class Normalize:
 
     def reserve(self, images: Tensor) -> int:
         """Make room for a batch like this one, and return its size in bytes."""
-        return self._new(images).nbytes if _is_images(images) and self._preallocate != "none" else 0
+        return self._new(images).nbytes if is_images(images) and self._preallocate != "none" else 0
 
     def __call__(self, images: Tensor) -> Tensor:
-        if not _is_images(images):
+        if not is_images(images):
             return images
         if images.shape[3] != 3:
             images = images.permute(0, 2, 3, 1)
         out = self._new(images)
         if self._scale.device != images.device:
             self._scale, self._shift = self._scale.to(images.device), self._shift.to(images.device)
+
+        if not self._channels_last:
+            planes = out.view(len(out), 3, *out.shape[1:3]).copy_(images.permute(0, 3, 1, 2))
+            shift, scale = self._shift[:, None, None], self._scale[:, None, None]
+            return torch.addcmul(shift, planes, scale, out=planes)
 
         # A whole row at a time vectorises; three channels at a time does not.
         scale, shift = (t.repeat(images.shape[2]) for t in (self._scale, self._shift))
@@ -71,7 +78,7 @@ class Normalize:
         return torch.from_numpy(lent)
 
 
-def _is_images(batch: object) -> bool:
+def is_images(batch: object) -> bool:
     return (
         isinstance(batch, Tensor)
         and batch.dtype == torch.uint8

@@ -6,8 +6,6 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from hydra.errors import HydraException
-from hydra.utils import instantiate
 from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
@@ -15,6 +13,7 @@ from torch.nn import functional as F
 from leanloop.config import AugmentConfig
 from leanloop.errors import UserError
 from leanloop.images.decode import Pixels
+from leanloop.plugins import build
 
 ASPECTS = (3 / 4, 4 / 3)
 # A JPEG decoded at reduced size is sharper than a true resize. Leaving this much for the resize
@@ -33,11 +32,11 @@ class TrainTransform:
     """A random crop, flips, and whatever else `augment` asks for."""
 
     def __init__(self, augment: AugmentConfig, side: int) -> None:
-        self._augment, self._side = augment, side
+        self._least_area, self._flip, self._side = augment.crop_scale, augment.flip, side
         self._extras = _extras(augment)
 
     def __call__(self, picture: Decodable, rng: np.random.Generator) -> Tensor:
-        top, left, height, width = _random_box(*picture.size, self._augment.crop_scale, rng)
+        top, left, height, width = _random_box(*picture.size, self._least_area, rng)
         pixels, factor = picture.decode(shrink=min(height, width) / self._side)
         top, left = int(top / factor), int(left / factor)
         height, width = math.ceil(height / factor), math.ceil(width / factor)
@@ -45,9 +44,9 @@ class TrainTransform:
         image = resize(pixels[top : top + height, left : left + width], self._side, self._side)
 
         mirror, upend = rng.random(2) < 0.5
-        if mirror and self._augment.flip != "none":
+        if mirror and self._flip != "none":
             image = image.flip(1)
-        if upend and self._augment.flip == "both":
+        if upend and self._flip == "both":
             image = image.flip(0)
         return self._apply_extras(image) if self._extras else image
 
@@ -112,12 +111,4 @@ def _extras(augment: AugmentConfig) -> list[Callable[[Tensor], Any]]:
     if augment.policy != "none":
         policy = v2.TrivialAugmentWide if augment.policy == "trivial" else v2.RandAugment
         extras.append(policy(interpolation=v2.InterpolationMode.BILINEAR))
-    for transform in augment.transforms:
-        if "_target_" not in transform:
-            raise UserError(f"augment.transforms: {transform} needs a _target_.")
-        try:
-            extras.append(instantiate(transform, _convert_="all"))
-        except HydraException as error:
-            reason = str(error.__cause__ or error).splitlines()[0]
-            raise UserError(f"augment.transforms: cannot build {transform}. {reason}") from None
-    return extras
+    return extras + [build("augment.transforms", spec) for spec in augment.transforms]

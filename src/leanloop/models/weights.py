@@ -2,44 +2,99 @@
 
 import re
 import threading
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from leanloop.console import first_few, log
-from leanloop.errors import UserError
+from leanloop.console import first_few, log, plain
+from leanloop.errors import UserError, first_line
 from leanloop.saved import read_saved
 
 HUB_PATIENCE_SECONDS = 8
+State = dict[str, Tensor]
+_USUAL_KEYS = ("model", "state_dict", "model_state_dict")  # these win over an average, say
+_WRAPPERS = ("module", "_orig_mod")  # what DDP, AveragedModel and torch.compile add to a name
+_COUNTERS = re.compile(r"(.*\.)?(num_batches_tracked|n_averaged)$")
 
 
-def load_weights(model: nn.Module, path: Path, head: str, classes: list[str] | None) -> None:
-    """Everything must fit but the head, which stays new if the classes differ."""
-    saved = read_saved(path)
-    state: dict[str, Tensor] = saved.get("model", saved.get("state_dict", saved))
-    if not isinstance(state, dict):
-        raise UserError(f"{path} holds no state dict. Change model.weights.")
-    # torchvision's own download still spells "norm1" as "norm.1".
-    state = {
-        re.sub(r"(denselayer\d+\.(?:norm|conv))\.(\d)", r"\1\2", k): v for k, v in state.items()
-    }
-    own = model.state_dict()
+def load_weights(
+    model: nn.Module,
+    path: Path,
+    head: str,
+    classes: list[str] | None,
+    spare: re.Pattern[str] = _COUNTERS,
+) -> None:
+    """Everything must fit but the head, which stays new if the classes differ.
 
-    def fits(key: str) -> bool:
-        return bool(getattr(state.get(key), "shape", None) == own[key].shape)
+    The weights may be under any key of the file, and their names may have any prefix. Names that
+    match `spare` may be left over.
+    """
+    saved, own = read_saved(path, skip_objects=True), model.state_dict()
+    names = {_bare(key): key for key in own}
+    in_head = f"{_bare(head)}." if head else "."
+    body = [name for name in names if not (name.startswith(in_head) or _COUNTERS.match(name))]
 
-    head_keys = {key for key in own if head and key.startswith(f"{head}.")}
-    body = [key for key in own if key not in head_keys and "num_batches_tracked" not in key]
-    wrong = [key for key in body if not fits(key)] + [key for key in state if key not in own]
-    if wrong:
+    def fits(state: State, name: str) -> bool:
+        mine = own[names[name]]
+        if name not in state or not isinstance(mine, Tensor) or is_lazy(mine):
+            return name in state
+        return bool(getattr(state[name], "shape", None) == mine.shape)
+
+    def misfits(state: State) -> list[str]:
+        extra = [n for n in state if n not in names and not n.startswith(in_head)]
+        extra = [n for n in extra if not (_COUNTERS.match(n) or spare.match(n))]
+        return [name for name in body if not fits(state, name)] + extra
+
+    found = dict(_state_dicts(saved, next(iter(body or names), "")))
+    if not found:
+        raise UserError(f"{path} holds no state dict. Save model.state_dict(), not the model.")
+    place = min(found, key=lambda place: len(misfits(found[place])))
+    state = found[place]
+    if wrong := misfits(state):
         raise UserError(
             f"{path} is for another model ({first_few(wrong, 2)}). Change model or model.weights."
         )
-    same_classes = classes is None or saved.get("classes", classes) == classes
-    new_head = not (same_classes and all(map(fits, head_keys)))
-    kept = {key: value for key, value in state.items() if not (new_head and key in head_keys)}
-    model.load_state_dict(kept, strict=False)
-    log.info(f"Weights from {path}{', with a new head' if new_head else ''}.")
+    head_names = [name for name in names if name.startswith(in_head)]
+    theirs = saved.get("classes")
+    same_classes = classes is None or not isinstance(theirs, list) or theirs == classes
+    new_head = not (same_classes and all(fits(state, name) for name in head_names))
+    kept = state.keys() & names.keys() - set(head_names if new_head else ())
+    model.load_state_dict({names[name]: state[name] for name in kept}, strict=False)
+    where = f" ({plain(place)})" if len(found) > 1 and place else ""
+    log.info(f"Weights from {path}{where}{', with a new head' if new_head else ''}.")
+
+
+def last_layer(model: nn.Module) -> str:
+    """The name of the last linear or convolutional layer, which is most likely the head."""
+    layers = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+    return ["", *(name for name, each in model.named_modules() if isinstance(each, layers))][-1]
+
+
+def _state_dicts(saved: dict[Any, Any], anchor: str, path: str = "") -> Iterator[tuple[str, State]]:
+    """Each dict of tensors with its place, and each part of one that has `anchor` in it."""
+    if path.count("/") < 3:
+        for key in sorted(saved, key=lambda key: key not in _USUAL_KEYS):
+            if isinstance(saved[key], dict) and "optim" not in str(key):
+                yield from _state_dicts(saved[key], anchor, f"{path}{key}/")
+    if any(isinstance(value, Tensor) for value in saved.values()):
+        state = {
+            _bare(str(key)): value
+            for key, value in saved.items()
+            if isinstance(value, Tensor) or str(key).endswith("_extra_state")
+        }
+        prefixes = [n.removesuffix(anchor) for n in state if f".{n}".endswith(f".{anchor}")]
+        for prefix in sorted(prefixes, key=lambda each: each != "model.") or [""]:
+            part = {n.removeprefix(prefix): v for n, v in state.items() if n.startswith(prefix)}
+            yield (path + prefix).rstrip("/."), part
+
+
+def _bare(name: str) -> str:
+    name = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+    # torchvision's own download still spells "norm1" as "norm.1".
+    return re.sub(r"(denselayer\d+\.(?:norm|conv))\.(\d)", r"\1\2", name)
 
 
 def fetch_pretrained(repository: str) -> Path:
@@ -55,7 +110,7 @@ def fetch_pretrained(repository: str) -> Path:
             hub.get_hf_file_metadata(hub.hf_hub_url(repository, name))
             outcome.clear()
         except Exception as error:
-            outcome[0] = _first_line(error)
+            outcome[0] = first_line(error)
 
     # Behind a firewall the client waits and retries for minutes, so ask first, with a deadline.
     question = threading.Thread(target=ask, daemon=True)
@@ -65,12 +120,8 @@ def fetch_pretrained(repository: str) -> Path:
         try:
             return Path(hub.hf_hub_download(repository, name))
         except Exception as error:
-            outcome.append(_first_line(error))
+            outcome.append(first_line(error))
     raise UserError(
         f"Cannot fetch the pretrained weights {repository} from Hugging Face ({outcome[0]}). "
         "Give a local file with model.weights=FILE, or use model.pretrained=false."
     )
-
-
-def _first_line(error: Exception) -> str:
-    return (str(error).splitlines() or [type(error).__name__])[0][:120]

@@ -10,26 +10,42 @@ from leanloop.config import Config, DataConfig
 from leanloop.console import log
 from leanloop.data.batch import Batch
 from leanloop.data.generated import Stream, taking_rng
-from leanloop.data.loader import CPU, Loader
+from leanloop.data.loader import CPU, Loader, first_sample
 from leanloop.data.renewal import Supervisor
 from leanloop.data.skipped import SkipLog
 from leanloop.data.source import Data, Machine
+from leanloop.data.unread import warn_of_no_effect, watching
 from leanloop.errors import UserError
 from leanloop.images import demo
+from leanloop.images.datasets import open_datasets
 from leanloop.images.folder import open_folder
 from leanloop.images.normalize import Normalize
 from leanloop.memory.buffers import describe_buffer
 from leanloop.plugins import locate
-from leanloop.recipe.model import input_statistics
+from leanloop.recipe.model import normalizer
+from leanloop.recipe.tasks import takes_pairs
 
 ALONE = Machine()
 
 
 def build_data(cfg: Config, machine: Machine = ALONE) -> Data:
+    with watching(cfg, "data", "augment") as unread:
+        data = _open(cfg, machine)
+        if unread():  # a source may read a setting only when it loads
+            first_sample(data, cfg.seed)
+        keys = machine.once(unread)
+    reader = "your Dataset" if cfg.data.datasets else f"data.source={cfg.data.source}"
+    warn_of_no_effect(keys, reader)
+    return data
+
+
+def _open(cfg: Config, machine: Machine) -> Data:
+    if cfg.data.datasets:
+        return open_datasets(cfg, machine, takes_pairs(cfg))
     if cfg.data.source == "folder":
         return open_folder(cfg.data, cfg.augment, cfg.memory, machine)
     if cfg.data.source == "stream":
-        return _open_stream(cfg.data, has_labels=cfg.task.name == "classification")
+        return _open_stream(cfg.data, has_labels=cfg.task.maker == "classification")
     open_source = locate("data.source", cfg.data.source, "folder, stream")
     with cfg.editable():
         data: Data = open_source(cfg, machine)
@@ -52,8 +68,7 @@ def build_normalize(
     cfg: Config, model: torch.nn.Module, example: Batch, device: torch.device
 ) -> Normalize:
     """The float batch is allocated now, so that a shortage shows before the first step."""
-    mean, std = input_statistics(model).values()
-    normalize = Normalize(mean, std, cfg.memory.preallocate, cfg.memory.limit)
+    normalize = normalizer(cfg, model, cfg.memory.preallocate)
     sample = tree_leaves(example.data)[0]
     if isinstance(sample, torch.Tensor) and sample.dim() == 4 and len(sample) == 1:
         batch = sample.to(device).expand(cfg.loader.batch_size, *sample.shape[1:])
@@ -63,6 +78,8 @@ def build_normalize(
 
 
 def _open_stream(cfg: DataConfig, has_labels: bool) -> Data:
+    if not cfg.num_classes:
+        raise UserError("data=stream needs data.num_classes.")
     classes = [str(number) for number in range(cfg.num_classes)]
     if cfg.function != "demo":
         make = taking_rng(locate("data.function", cfg.function, "demo"))

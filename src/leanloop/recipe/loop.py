@@ -18,8 +18,9 @@ from leanloop.recipe.model import (
     start_training,
     without_weights,
 )
-from leanloop.recipe.optimizer import build_optimizer, rate_factor, update_average
-from leanloop.recipe.tasks import Task, build_task, split_loss
+from leanloop.recipe.optimizer import build_optimizer, update_average
+from leanloop.recipe.schedule import build_schedule
+from leanloop.recipe.tasks import Task, build_task, describe_task, split_loss
 from leanloop.run.session import Session
 from leanloop.run.states import Stateful
 from leanloop.run.world import add_totals, no_sync
@@ -31,7 +32,9 @@ def train(run: Session) -> None:
     while not run.finished:
         for batches in run.steps(trainer.loader):  # up to the next validation
             trainer.train_step(batches)
-        run.validated(trainer.evaluate("val"))
+        scores = trainer.evaluate("val")
+        trainer.schedule.validated(scores, trainer.task)
+        run.validated(scores)
     if "test" in trainer.data.splits:
         run.restore_best()
         run.tested(trainer.evaluate("test"))
@@ -47,7 +50,7 @@ class Trainer:
 
         with run.stage("model"):
             classes, start_from = self.data.classes, without_weights(cfg) if run.step else cfg
-            self.model = build_model(start_from, len(classes), classes)
+            self.model = build_model(start_from, len(classes), classes, self.data)
             start_training(self.model)
         cfg = run.fit(self.data, self.model)  # with whatever memory.fit has changed
 
@@ -64,6 +67,7 @@ class Trainer:
             self.normalize = build_normalize(cfg, self.model, self.loader.example, run.device)
             self.task = build_task(cfg, classes, self.normalize, run.device)
             self.optimizer = build_optimizer(cfg.optimizer, self.model, self.task)
+            self.schedule = build_schedule(cfg, self.optimizer, run.total_steps, run.epoch_steps)
             self.eval_model = copy.deepcopy(self.model) if cfg.trainer.ema else self.model
 
             # Whatever is restored here is also saved in every checkpoint from now on.
@@ -72,6 +76,8 @@ class Trainer:
                 run.restore(unaveraged=self.model)
             if isinstance(self.task, Stateful):
                 run.restore(task=self.task)
+            if isinstance(self.schedule, Stateful):
+                run.restore(schedule=self.schedule)
 
             self.batch_norm = BatchNormGuard([self.model, self.task], cfg.loader.batch_size)
             model = torch.compile(self.model) if cfg.trainer.compile else self.model
@@ -79,7 +85,8 @@ class Trainer:
 
         run.best_metric, run.higher_is_better = self.task.best_metric, self.task.higher_is_better
         resolved = {"model.activations": choose_activations(cfg), **self.loader.resolved()}
-        run.describe(describe_model(cfg, self.model), resolved)
+        about = describe_model(cfg, self.model, self.data) | describe_task(cfg, self.task)
+        run.describe(about, resolved)
 
     def train_step(self, batches: Iterator[tuple[Batch, bool]]) -> None:
         """One optimizer step, over `trainer.accumulate_steps` batches."""
@@ -101,9 +108,7 @@ class Trainer:
             if cfg.optimizer.clip_norm:
                 scaler.unscale_(optimizer)
                 nn.utils.clip_grad_norm_(self.objective.parameters(), cfg.optimizer.clip_norm)
-            factor = rate_factor(cfg.schedule, run.step, run.total_steps)
-            for group in optimizer.param_groups:
-                group["lr"] = group["peak_lr"] * factor
+            self.schedule.set_rate(run.step)
             scaler.step(optimizer)  # calls optimizer.step() if the gradients are finite
             scaler.update()
             optimizer.zero_grad()

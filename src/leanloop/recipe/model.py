@@ -1,60 +1,108 @@
 """How the model is built, and what a checkpoint says about it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
+from torch.utils._pytree import tree_leaves
 
-from leanloop.config import Activations, Config, ModelConfig
+from leanloop.config import GIVEN, Activations, Config
 from leanloop.console import log
+from leanloop.data.loader import first_sample
+from leanloop.data.source import Data
 from leanloop.errors import UserError
-from leanloop.models.densenet import ARCHITECTURES, densenet
+from leanloop.images.normalize import Normalize
+from leanloop.models import zoo
+from leanloop.models.densenet import ARCHITECTURES
 from leanloop.models.recompute import recompute_blocks
-from leanloop.models.weights import fetch_pretrained, load_weights
-from leanloop.plugins import locate
+from leanloop.models.weights import last_layer, load_weights
+from leanloop.plugins import build, locate, locate_target, parameters
 from leanloop.saved import checkpoint_in
 
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
-BUILT_IN = ("densenet", "timm")
+BUILT_IN = ("densenet", "timm", "torchvision")
+CLASS_COUNT = ("num_classes", "n_classes", "num_labels", "nb_classes")  # as constructors name it
 
 
-def build_model(cfg: Config, num_classes: int, classes: list[str] | None = None) -> nn.Module:
+def build_model(
+    cfg: Config, num_classes: int, classes: list[str] | None = None, data: Data | None = None
+) -> nn.Module:
     """The model that training starts from, on the CPU. `cfg.seed` decides its random weights.
 
     Given `classes`, a checkpoint in `model.weights` keeps its head only if its names match.
+    Given `data`, layers such as `LazyLinear` get their size from a sample.
     """
-    builder, size, activations = cfg.model.builder, cfg.data.image_size, choose_activations(cfg)
+    activations = choose_activations(cfg)
     if cfg.model.activations not in ("auto", activations):
         asked = f"model.activations={cfg.model.activations}"
         log.warning(f"{asked} does nothing under trainer.compile, and lean needs a DenseNet.")
-    # Imported before the seed is set, since importing a module may draw random numbers.
-    own = None if builder in BUILT_IN else locate("model.builder", builder, ", ".join(BUILT_IN))
+    make = _maker(cfg, num_classes)  # before the seed, since an import may draw random numbers
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(cfg.seed)
-        if own:
-            with cfg.editable():
-                model: nn.Module = own(cfg, num_classes)
-        elif builder == "timm":
-            model = _timm(cfg.model, num_classes, size)
-        else:
-            model = _densenet(cfg.model, num_classes, size, activations)
-    if activations == "checkpoint" and builder != "densenet" and not recompute_blocks(model):
+        with cfg.editable():
+            model = make()
+        if not isinstance(model, nn.Module):
+            raise UserError(f"{cfg.model.maker} gave a {type(model).__name__}, not an nn.Module.")
+        if data and any(map(is_lazy, model.state_dict().values())):
+            with torch.no_grad(), evaluating(model):
+                model(normalizer(cfg, model)(first_sample(data, cfg.seed).data[0]))
+    is_recomputed = activations == "checkpoint" and cfg.model.maker != "densenet"
+    if is_recomputed and not recompute_blocks(model):
         log.warning("model.activations=checkpoint does nothing: this model has no repeated blocks.")
     head = head_name(model)
     if cfg.model.weights:
-        load_weights(model, checkpoint_in(cfg.model.weights), head, classes)
+        load_weights(model, checkpoint_in(cfg.model.weights), head or last_layer(model), classes)
     if cfg.model.freeze:
         if not head:
             raise UserError("model.freeze needs a model with a `classifier`, `head` or `fc`.")
         model.requires_grad_(False).get_submodule(head).requires_grad_(True)
-    return model.to(memory_format=torch.channels_last)
+    return model.to(memory_format=torch.channels_last) if is_channels_last(cfg) else model
+
+
+def _maker(cfg: Config, num_classes: int) -> Callable[[], Any]:
+    section, size = cfg.model, cfg.data.image_size
+    if section.target == GIVEN and (given := cfg.origin.given.get("model")):
+        return given  # type: ignore[no-any-return]
+    if section.target:
+        takes = parameters(locate_target("model", section.spec))
+        offered = {"pretrained": section.pretrained, "dropout": section.dropout}
+        offered = {key: value for key, value in offered.items() if value is not None}
+        named = {} if section.name in ARCHITECTURES else {"name": section.name}
+        is_counted = any(name in takes or name in section.spec for name in CLASS_COUNT)
+        return partial(
+            build,
+            "model",
+            section.spec,
+            offered=dict.fromkeys(CLASS_COUNT, num_classes) | offered | named,
+            perhaps={} if is_counted else {"num_classes": num_classes},
+        )
+    if section.builder == "densenet":
+        return partial(zoo.build_densenet, section, num_classes, size, choose_activations(cfg))
+    if section.builder in BUILT_IN:
+        return partial(getattr(zoo, f"build_{section.builder}"), section, num_classes, size)
+    return partial(locate("model.builder", section.builder, ", ".join(BUILT_IN)), cfg, num_classes)
+
+
+def is_channels_last(cfg: Config) -> bool:
+    """It is faster, but an ordinary module's `x.view(x.size(0), -1)` fails on it."""
+    wanted = cfg.model.channels_last
+    return cfg.model.maker in BUILT_IN if wanted == "auto" else wanted
+
+
+def normalizer(cfg: Config, model: nn.Module, preallocate: str = "none") -> Normalize:
+    """From uint8 images to what this model takes."""
+    mean, std = input_statistics(model).values()
+    return Normalize(mean, std, preallocate, cfg.memory.limit, is_channels_last(cfg))
 
 
 def without_weights(cfg: Config) -> Config:
     """For a model whose initial weights are about to be replaced, or do not matter."""
-    return cfg.replace({"model.pretrained": False, "model.weights": None})
+    pretrained = None if cfg.model.pretrained is None else False  # None is left to a `_target_`
+    return cfg.replace({"model.pretrained": pretrained, "model.weights": None})
 
 
 def start_training(model: nn.Module) -> None:
@@ -78,15 +126,27 @@ def evaluating(*parts: object) -> Iterator[None]:
             module.train(was_training)
 
 
-def describe_model(cfg: Config, model: nn.Module) -> dict[str, Any]:
+def describe_model(cfg: Config, model: nn.Module, data: Data) -> dict[str, Any]:
     """What `evaluate`, `predict` and `export` need to find in a checkpoint."""
+    architecture = {k: getattr(cfg.model, k) for k in ("builder", "name", "dropout", "options")}
+    if cfg.model.target:
+        architecture |= {"builder": cfg.model.target, "options": cfg.model.arguments}
+    scored = data.splits.get("val") or data.splits["train"]
+    sample = tree_leaves(first_sample(data, cfg.seed).data)[0]
+    is_tensor = isinstance(sample, torch.Tensor)
     return {
-        "architecture": cfg.model.model_dump(include={"builder", "name", "dropout", "options"}),
+        "architecture": architecture,
         "preprocessing": {
             "image_size": cfg.data.image_size,
             "eval_crop": cfg.augment.eval_crop,
             "value_range": cfg.data.value_range,
             **input_statistics(model),
+        },
+        "input": {
+            "center_crop": getattr(scored, "is_center_cropped", False),
+            "channels_last": is_channels_last(cfg),
+            "shape": list(sample.shape[1:]) if is_tensor else None,
+            "dtype": str(sample.dtype).removeprefix("torch.") if is_tensor else None,
         },
         "data": {"root": cfg.data.root, "labels": cfg.data.labels},
     }
@@ -94,6 +154,8 @@ def describe_model(cfg: Config, model: nn.Module) -> dict[str, Any]:
 
 def head_name(model: Any) -> str:
     """The submodule that depends on the classes, or "" if it cannot be told."""
+    if isinstance(name := getattr(model, "head_name", None), str):
+        return name
     if hasattr(model, "get_classifier"):  # timm
         head = model.get_classifier()
         return next((name for name, module in model.named_modules() if module is head), "")
@@ -109,56 +171,10 @@ def input_statistics(model: nn.Module) -> dict[str, list[float]]:
 def choose_activations(cfg: Config) -> Activations:
     if cfg.trainer.compile:
         return "standard"
-    if cfg.model.builder != "densenet":
+    if cfg.model.maker != "densenet":
         return "checkpoint" if cfg.model.activations == "checkpoint" else "standard"
     if cfg.model.activations != "auto":
         return cfg.model.activations
     device = cfg.trainer.device
     on_cpu = device == "cpu" or (device == "auto" and not torch.accelerator.is_available())
     return "lean" if on_cpu else "standard"  # lean has not been measured on a GPU
-
-
-def _densenet(cfg: ModelConfig, num_classes: int, image_size: int, activations: str) -> nn.Module:
-    name = cfg.name
-    if name not in ARCHITECTURES:
-        raise UserError(
-            f"model.name={name} is not one of {', '.join(ARCHITECTURES)}. Add model=timm."
-        )
-    smallest = 2 ** (len(ARCHITECTURES[name][1]) + 1) - 3
-    if image_size < smallest:
-        raise UserError(f"{name} needs data.image_size={smallest} or more.")
-    model = densenet(num_classes, name, activations, cfg.dropout)
-    if cfg.pretrained and not cfg.weights:
-        if name == "densenet_small":
-            raise UserError("densenet_small has no pretrained weights. Use model.pretrained=false.")
-        load_weights(model, fetch_pretrained(f"timm/{name}.tv_in1k"), "classifier", None)
-    return model
-
-
-def _timm(cfg: ModelConfig, num_classes: int, image_size: int) -> nn.Module:
-    try:
-        import timm
-    except ImportError:
-        raise UserError("model=timm needs the timm extra: pip install timm") from None
-    name, options = cfg.name, dict(cfg.options)
-    try:
-        # Only registered names: a prefix such as "hf-hub:" would fetch a stranger's settings.
-        if ":" in name or not timm.is_model(name):
-            raise RuntimeError("no such model")
-        source = timm.get_pretrained_cfg(name)
-    except RuntimeError as error:
-        raise UserError(f"model.name={name}: {error}. timm.list_models() lists them.") from None
-    pretrained = cfg.pretrained and not cfg.weights
-    if pretrained:
-        if not (source and source.hf_hub_id):
-            raise UserError(f"{name} has no pretrained weights. Use model.pretrained=false.")
-        options["pretrained_cfg_overlay"] = {"file": str(fetch_pretrained(source.hf_hub_id))}
-    if source and source.fixed_input_size:
-        options.setdefault("img_size", image_size)
-    if cfg.dropout:
-        options["drop_rate"] = cfg.dropout
-    try:
-        model: nn.Module = timm.create_model(name, pretrained, num_classes=num_classes, **options)
-    except TypeError as error:
-        raise UserError(f"{name} cannot be built ({error}). Check model.options.") from None
-    return model

@@ -1,20 +1,27 @@
-"""The optimizer, the learning rate as a function of the step, and the average of the weights."""
+"""The optimizer, and the average of the weights."""
 
 import inspect
-import math
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from leanloop.config import OptimizerConfig, ScheduleConfig
+from leanloop.config import OptimizerConfig, as_overrides
+from leanloop.console import log
 from leanloop.errors import UserError
+from leanloop.plugins import build
 from leanloop.recipe.model import head_name
 from leanloop.recipe.tasks import Task
 
 
 def build_optimizer(cfg: OptimizerConfig, model: nn.Module, task: Task) -> torch.optim.Optimizer:
+    groups = _parameter_groups(cfg, model, f"{head_name(model)}.")
+    if isinstance(task, nn.Module):  # all of a task's parameters are as new as a head
+        groups += _parameter_groups(cfg, task, "")
+    if cfg.target:
+        return _own_optimizer(cfg, groups)
+
     kinds: dict[str, Any] = {
         name.lower(): kind
         for name, kind in vars(torch.optim).items()
@@ -22,10 +29,6 @@ def build_optimizer(cfg: OptimizerConfig, model: nn.Module, task: Task) -> torch
     }
     if not (kind := kinds.get(cfg.name.lower())):
         raise UserError(f"optimizer.name={cfg.name} is not one of {', '.join(sorted(kinds))}.")
-
-    groups = _parameter_groups(cfg, model, f"{head_name(model)}.")
-    if isinstance(task, nn.Module):  # all of a task's parameters are as new as a head
-        groups += _parameter_groups(cfg, task, "")
     wanted: dict[str, Any] = {"lr": cfg.lr, "momentum": cfg.momentum, "fused": True}
     if cfg.options.get("foreach"):
         del wanted["fused"]
@@ -37,28 +40,28 @@ def build_optimizer(cfg: OptimizerConfig, model: nn.Module, task: Task) -> torch
     return optimizer
 
 
+def _own_optimizer(cfg: OptimizerConfig, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+    offered = {"lr": cfg.lr, "momentum": cfg.momentum, "weight_decay": cfg.weight_decay}
+    optimizer = build("optimizer", cfg.spec, groups, offered=offered)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise UserError(f"optimizer._target_={cfg.target} does not give a torch optimizer.")
+    values = {key: optimizer.defaults[key] for key in offered if key in optimizer.defaults}
+    log.info(f"Optimizer: {type(optimizer).__name__} with {' '.join(as_overrides(values))}")
+    return optimizer
+
+
 def _parameter_groups(cfg: OptimizerConfig, module: nn.Module, head: str) -> list[dict[str, Any]]:
     """Names that start with `head` get a higher rate. Norms and biases get no weight decay."""
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
     for name, parameter in module.named_parameters():
         if parameter.requires_grad:
-            factor = cfg.head_lr_factor if name.startswith(head) else 1.0
+            rate = cfg.lr * (cfg.head_lr_factor if name.startswith(head) else 1.0)
             decay = cfg.weight_decay if parameter.dim() > 1 else 0.0
-            groups.setdefault((factor, decay), []).append(parameter)
+            groups.setdefault((rate, decay), []).append(parameter)
     return [
-        {"params": parameters, "weight_decay": decay, "peak_lr": cfg.lr * factor}
-        for (factor, decay), parameters in groups.items()
+        {"params": parameters, "weight_decay": decay, "lr": rate, "peak_lr": rate}
+        for (rate, decay), parameters in groups.items()
     ]
-
-
-def rate_factor(cfg: ScheduleConfig, step: int, total: int) -> float:
-    """The share of the peak rate at `step`, counted from 0. There is no state to save."""
-    warmup = round(cfg.warmup * total)
-    if step < warmup:
-        return (step + 1) / warmup
-    done = (step - warmup) / max(1, total - warmup)
-    left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}
-    return cfg.final_factor + (1 - cfg.final_factor) * left[cfg.name]
 
 
 @torch.no_grad()

@@ -10,13 +10,14 @@ from torchvision.transforms.v2 import MixUp
 
 from leanloop.config import Config
 from leanloop.errors import UserError
-from leanloop.plugins import locate
+from leanloop.plugins import build, locate
 
 
 class Task(Protocol):
     """Built as `Task(cfg, classes, normalize)`. A batch is on the device, as the source made it.
 
     A task that is an `nn.Module` has its parameters trained and saved along with the model's.
+    One that has `logits(model, batch)`, a score for each class, can `evaluate` and `predict`.
     """
 
     best_metric: str  # which of `metrics` picks best.pt
@@ -38,7 +39,7 @@ class Classification:
     def __init__(
         self, cfg: Config, classes: list[str], normalize: Callable[[Tensor], Tensor]
     ) -> None:
-        self._normalize = normalize
+        self._normalize, self._classes = normalize, len(classes)
         self._smoothing = cfg.task.label_smoothing
         alpha = cfg.augment.mixup
         self._mixup = MixUp(alpha=alpha, num_classes=len(classes)) if alpha else None
@@ -47,11 +48,11 @@ class Classification:
         images, labels = self._normalize(batch[0]), batch[1]
         if self._mixup:
             images, labels = self._mixup(images, labels)
-        logits = model(images).float()
+        logits = self._scores(model(images))
         return F.cross_entropy(logits, labels, label_smoothing=self._smoothing)
 
     def totals(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        logits, labels = model(self._normalize(batch[0])).float(), batch[1]
+        logits, labels = self.logits(model, batch), batch[1]
         return {
             "loss": F.cross_entropy(logits, labels, reduction="sum"),
             "accuracy": (logits.argmax(1) == labels).sum(),
@@ -60,20 +61,54 @@ class Classification:
     def metrics(self, totals: dict[str, Tensor], samples: int) -> dict[str, float]:
         return {name: total.item() / samples for name, total in totals.items()}
 
+    def logits(self, model: nn.Module, batch: Any) -> Tensor:
+        return self._scores(model(self._normalize(batch[0])))
+
+    def _scores(self, output: Any) -> Tensor:
+        logits: Tensor = getattr(output, "logits", output)  # as Hugging Face's models name them
+        if not isinstance(logits, Tensor) or logits.dim() < 2 or logits.shape[1] < self._classes:
+            found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+            raise UserError(
+                f"The model must give a score for each of {self._classes} classes, but it gave "
+                f"{found}. Change the model, or write a task for it."
+            )
+        return logits.float()
+
 
 def build_task(
     cfg: Config, classes: list[str], normalize: Callable[[Tensor], Tensor], device: torch.device
 ) -> Task:
-    if cfg.task.name == "classification":
-        make = Classification
-    else:
-        make = locate("task.name", cfg.task.name, "classification")
+    make = _task_class(cfg)
     with torch.random.fork_rng(devices=[]), cfg.editable():
         torch.default_generator.manual_seed(cfg.seed + 1)  # not the draws that made the model
-        task: Task = make(cfg, classes, normalize)
+        if cfg.task.target:
+            offered = {"cfg": cfg, "classes": classes, "normalize": normalize}
+            also = {"num_classes": len(classes), "label_smoothing": cfg.task.label_smoothing}
+            task: Task = build("task", cfg.task.spec, offered=offered | also)
+        else:
+            task = make(cfg, classes, normalize)
     if isinstance(task, nn.Module):
         task.to(device)
     return task
+
+
+def takes_pairs(cfg: Config) -> bool:
+    """Whether the task reads a batch as (inputs, class numbers), and runs the model plainly."""
+    return getattr(_task_class(cfg), "logits", None) is Classification.logits
+
+
+def describe_task(cfg: Config, task: Task) -> dict[str, Any]:
+    """For a checkpoint. With "plain" logits, the other verbs need not import the task."""
+    logits = "plain" if takes_pairs(cfg) else "own" if hasattr(task, "logits") else None
+    return {"task": {"logits": logits}}
+
+
+def _task_class(cfg: Config) -> Any:
+    if cfg.task.maker == "classification":
+        return Classification
+    return locate(
+        "task._target_" if cfg.task.target else "task.name", cfg.task.maker, "classification"
+    )
 
 
 def split_loss(result: Tensor | dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:

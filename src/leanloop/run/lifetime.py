@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -19,53 +20,71 @@ from leanloop.errors import (
     explain_system_error,
 )
 from leanloop.memory.allocator import release_freed_memory
+from leanloop.overrides import in_run_dir
 from leanloop.run.progress import Phase
 from leanloop.run.records import refuse_foreign_files
 from leanloop.run.resume import resume_command
 from leanloop.run.run_dir import claimed
 from leanloop.run.session import Session
-from leanloop.run.world import joined
+from leanloop.run.world import World, joined
 from leanloop.signals import StopRequests
 
 
+class Claim(NamedTuple):
+    """A run directory that all the ranks agree on, and that no other run is using."""
+
+    folder: Path
+    world: World
+    stop: StopRequests
+
+
 @contextmanager
-def open_session(
-    cfg: Config,
-    afterwards: Callable[[Path], None] = lambda run_dir: None,
-) -> Iterator[Session]:
-    """`afterwards` follows the summary."""
+def open_session(cfg: Config) -> Iterator[Session]:
+    with claim_run(cfg) as claim, session_in(claim, cfg) as run:
+        yield run
+
+
+@contextmanager
+def claim_run(cfg: Config) -> Iterator[Claim]:
     with (
         StopRequests().listening() as stop,
         joined(cfg.trainer.device) as world,
         claimed(cfg.run_dir, world) as folder,
     ):
         world.from_main(lambda: refuse_foreign_files(folder))
-        log.info(f"Run directory: {folder}")
-        cfg = cfg.replace({"run_dir": str(folder), "resume": None})
-        run = Session(cfg, folder, world, stop)
-        try:
-            with run.monitor, run.resources:
-                try:
-                    run.open()
-                    yield run
-                    _finish(run)
-                except AlreadyFinished:
-                    run.guard.stop_watching()
-                    log.info(f"This run has finished. {_how_to_extend(run)}")
-                except (Stop, Exception) as error:
-                    run.guard.stop_watching()
-                    reason = (
-                        stop.raised or run.guard.explain(error) or _explain(run, error) or error
-                    )
-                    _stop_early(run, reason)
-                    if reason is error:
-                        raise
-                    raise reason from None
-        finally:
-            if run.phase is not Phase.CHECKING and world.is_main:
-                log.info(f"\n{run.monitor.table()}\n")
-                release_freed_memory()
-                afterwards(folder)
+        yield Claim(folder, world, stop)
+
+
+@contextmanager
+def session_in(
+    claim: Claim, cfg: Config, afterwards: Callable[[Path], None] = lambda run_dir: None
+) -> Iterator[Session]:
+    """`afterwards` follows the summary."""
+    folder, world, stop = claim
+    log.info(f"Run directory: {folder}")
+    run = Session(in_run_dir(cfg, folder), folder, world, stop)
+    try:
+        with run.monitor, run.resources:
+            try:
+                run.open()
+                yield run
+                _finish(run)
+            except AlreadyFinished:
+                run.guard.stop_watching()
+                log.info(f"This run has finished. {_how_to_extend(run)}")
+            except (Stop, Exception) as error:
+                run.guard.stop_watching()
+                reason = stop.raised or run.guard.explain(error) or _explain(run, error) or error
+                _stop_early(run, reason)
+                if reason is error:
+                    raise
+                raise reason from None
+    finally:
+        run.records.close()
+        if run.phase is not Phase.CHECKING and world.is_main:
+            log.info(f"\n{run.monitor.table()}\n")
+            release_freed_memory()
+            afterwards(folder)
 
 
 def _finish(run: Session) -> None:
@@ -77,7 +96,8 @@ def _finish(run: Session) -> None:
     run.monitor.mark("end", may_estimate=True)
     findings = [found for each in run.world.gather(run.monitor.findings) for found in each]
     best = (progress.best or {}).get(run.best_metric)
-    _write_summary(run, "finished", best_metric=best, findings=findings)
+    metric = {"metric": run.best_metric, "higher_is_better": run.higher_is_better}
+    _write_summary(run, "finished", best_metric=best, **metric, findings=findings)
 
 
 def _write_summary(run: Session, status: str, **results: object) -> None:

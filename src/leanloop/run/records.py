@@ -11,17 +11,20 @@ from typing import Any
 from leanloop import __version__
 from leanloop.config import Config, as_overrides
 from leanloop.console import log
-from leanloop.errors import UserError
 from leanloop.files import read_json, read_rows, replacing, to_json, write_json, write_text
+from leanloop.memory.measure import current_gpu, read_device
 from leanloop.memory.monitor import MemoryMonitor
-from leanloop.memory.rows import Row, append_row
+from leanloop.memory.rows import Row, added_parts, append_row, breakdown
 from leanloop.outputs import not_ours, refuse_foreign
 from leanloop.overrides import to_yaml
 from leanloop.run.checkpoints import FORMAT_VERSION, Checkpoints
 from leanloop.run.hardware import Hardware
+from leanloop.run.loggers import Loggers, chosen_loggers
 from leanloop.run.pictures import save_picture
 from leanloop.run.progress import Progress
+from leanloop.run.provenance import command_line, git_state, write_hydra_record
 from leanloop.run.world import World
+from leanloop.transcript import transcript
 
 
 class Records:
@@ -30,7 +33,8 @@ class Records:
     def __init__(self, folder: Path, monitor: MemoryMonitor, world: World) -> None:
         self.folder, self.monitor, self._world = folder, monitor, world
         self.facts: dict[str, Any] = {}  # for the summary
-        self._board: Any = None
+        self._loggers: Loggers | None = None
+        self._git = git_state() if world.is_main else None
         self._started = time.monotonic()
 
     def status(self) -> str | None:
@@ -39,6 +43,7 @@ class Records:
 
     def start(self, cfg: Config, progress: Progress) -> None:
         self._world.from_main(lambda: self._reset_files(cfg, progress))
+        transcript.start()
         self.monitor.step = progress.step
         self.monitor.write_to(self.folder / "memory.jsonl")
 
@@ -54,10 +59,9 @@ class Records:
         if self._world.is_main:
             row = {"step": step, "split": split, **values}
             append_row(self.folder / "metrics.jsonl", json.loads(to_json(row)))
-            if self._board:
-                for name, value in values.items():
-                    self._board.add_scalar(f"{split}/{name}", value, step)
-                self._board.add_scalar("memory/held_bytes", self.monitor.held_bytes, step)
+            if self._loggers:
+                metrics = {f"{split}/{name}": float(value) for name, value in values.items()}
+                self._loggers.send("log_metrics", metrics | self._memory_by_part(), step)
 
     def log_scores(
         self, split: str, step: int, scores: dict[str, float], size: int, when: str
@@ -76,12 +80,10 @@ class Records:
     def log_image(self, name: str, step: int, images: Any) -> None:
         if self._world.is_main and len(images):
             grid = save_picture(images, self.folder / "logged_images", f"{name}_{step:06}")
-            if self._board:
-                self._board.add_image(name, grid, step)
+            if self._loggers:
+                self._loggers.send("log_image", name, grid, step)
 
     def write_summary(self, status: str, progress: Progress, **results: Any) -> None:
-        if self._board:
-            self._board.close()
         if not self._world.is_main:
             return
         peaks: dict[int, int] = {self._world.rank: self.monitor.peak_bytes}
@@ -100,10 +102,24 @@ class Records:
             "seconds": time.monotonic() - self._started,
             "sampling_seconds": self.monitor.sampling_seconds,
             **self.facts,
+            "command": command_line(),
+            "git": self._git,
             "versions": {"leanloop": __version__, "python": platform.python_version()}
             | {name: version(name) for name in ("torch", "torchvision", "numpy", "pillow")},
         }
         write_json(self.folder / "summary.json", summary)
+
+    def close(self) -> None:
+        """Tell the trackers how the run ended."""
+        if self._loggers:
+            self._loggers.close(self.status() or "failed")
+
+    def _memory_by_part(self) -> dict[str, float]:
+        row = breakdown(self.monitor.sampler.latest)
+        sizes = added_parts(row) | {"held": row["held_bytes"], "peak": self.monitor.peak_bytes}
+        if device := read_device(current_gpu()):
+            sizes["device"] = device["allocated_bytes"]
+        return {f"memory/{part}_bytes": size for part, size in sizes.items()}
 
     def _reset_files(self, cfg: Config, progress: Progress) -> None:
         """Drop what was logged after the checkpoint: those steps are about to happen again."""
@@ -113,14 +129,16 @@ class Records:
             last = progress.validated_step if is_score else progress.step
             return progress.step > 0 and row.get("split") != "test" and row["step"] <= last
 
-        if cfg.trainer.tensorboard and not self._board:
-            self._board = _tensorboard(self.folder, progress.step)
+        trackers = chosen_loggers(cfg)
         (self.folder / "summary.json").unlink(missing_ok=True)  # it describes an ended run
         if not progress.step:  # starting over, perhaps on repaired data
             (self.folder / "skipped.csv").unlink(missing_ok=True)
         for name in ("memory.jsonl", "metrics.jsonl"):
             _keep_rows(self.folder / name, is_kept)
         write_text(self.folder / "config.yaml", to_yaml(cfg))
+        write_hydra_record(cfg, self.folder, is_first_start=not progress.step)
+        if trackers and not self._loggers:  # a run that starts over keeps its trackers
+            self._loggers = Loggers(trackers, cfg, self.folder, progress.step)
 
 
 def refuse_foreign_files(folder: Path) -> None:
@@ -138,11 +156,3 @@ def refuse_foreign_files(folder: Path) -> None:
 def _keep_rows(path: Path, keep: Callable[[Row], bool]) -> None:
     with replacing(path) as file:
         file.writelines(json.dumps(row).encode() + b"\n" for row in read_rows(path) if keep(row))
-
-
-def _tensorboard(folder: Path, step: int) -> Any:
-    try:
-        from torch.utils.tensorboard import SummaryWriter
-    except ImportError:
-        raise UserError("trainer.tensorboard needs its extra: pip install tensorboard") from None
-    return SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import psutil
 
-from leanloop.config import Config, settings
+from leanloop import signals
+from leanloop.config import Config, Pluggable, Section, settings
 from leanloop.console import first_few, log
 from leanloop.data.source import Data
 from leanloop.errors import UserError
@@ -18,7 +19,20 @@ from leanloop.run.checkpoints import Checkpoint
 
 
 def fixed_settings(cfg: Config) -> dict[str, Any]:
-    return {key: value for key, value, fixed in settings(cfg) if fixed}
+    fixed = {key: value for key, value, is_fixed in settings(cfg) if is_fixed}
+    parts = ((name, part) for name, part in cfg if isinstance(part, Pluggable))
+    return fixed | {f"{name} arguments": part.model_extra or {} for name, part in parts}
+
+
+def _values_before_they_existed(cfg: Config) -> dict[str, Any]:
+    """A setting that is newer than a checkpoint had the default that config.py gives it."""
+    values: dict[str, Any] = {}
+    for name, part in cfg:
+        if isinstance(part, Section):
+            defaults = type(part).model_construct().model_dump(warnings=False)
+            values |= {f"{name}.{key}": value for key, value in defaults.items()}
+            values[f"{name} arguments"] = {}
+    return values
 
 
 def plain_classes(data: Data) -> list[Any]:
@@ -31,11 +45,11 @@ def fingerprints(data: Data) -> dict[str, str]:
 
 
 def check_settings(saved: Checkpoint, cfg: Config, ranks: int) -> None:
-    before = saved["training"]["settings"]
+    before = _values_before_they_existed(cfg) | saved["training"]["settings"]
     changed = [
         f"{key} was {before[key]} and is now {value}"
         for key, value in fixed_settings(cfg).items()
-        if before.get(key, value) != value  # a setting newer than the checkpoint is not a change
+        if before.get(key, value) != value
     ]
     was = saved["training"]["global_batch"]
     now = cfg.loader.batch_size * cfg.trainer.accumulate_steps * ranks
@@ -53,7 +67,7 @@ def check_data(saved: Checkpoint, data: Data) -> None:
     before, now = saved["training"]["fingerprints"], fingerprints(data)
     if changed := [name for name in before | now if before.get(name) != now.get(name)]:
         raise _refusal(
-            f"the {first_few(changed)} data changed. Files under data.root were added, removed, "
+            f"the {first_few(changed)} data changed. Files or samples were added, removed, "
             "renamed or rewritten"
         )
 
@@ -74,6 +88,8 @@ def announce(saved: Checkpoint, total_steps: int) -> None:
 
 def resume_command(run_dir: Path) -> str:
     """This command as it was started, with `resume=` in place of its settings."""
+    if not signals.owns_process:
+        return f"call leanloop.train again with the same objects, and run_dir={run_dir}"
     words, arguments = sys.orig_argv, sys.argv[1:]
     if "TORCHELASTIC_RUN_ID" in os.environ:
         with suppress(psutil.Error):

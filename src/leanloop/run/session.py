@@ -164,7 +164,7 @@ class Session:
             reuse_freed_memory(self.cfg.memory.keep_freed)
             self.phase, self._resumed = Phase.BETWEEN_STEPS, None
         trainer, per_step = self.cfg.trainer, self._plan.accumulate_steps
-        every = trainer.eval_every or self._plan.steps_in(1)
+        every = trainer.eval_every or self.epoch_steps
         validation = min((self.progress.validated_step // every + 1) * every, self.total_steps)
         pause = trainer.stop_after or 0
         steps = range(self.step, min(pause, validation) if pause > self.first_step else validation)
@@ -250,7 +250,7 @@ class Session:
         self.meter.add(means, samples)
 
     def log_image(self, name: str, images: Any) -> None:
-        """One image or a batch, as a PNG in the run directory and in TensorBoard."""
+        """One image or a batch, as a PNG in the run directory and to the loggers."""
         self.records.log_image(name, self.step, images)
 
     def count_skipped(self) -> int:
@@ -308,7 +308,7 @@ class Session:
         self._plan = plan_steps(
             self.cfg.loader, self._data, trainer.accumulate_steps, world.rank, world.size
         )
-        self.global_batch = self._plan.global_batch
+        self.global_batch, self.epoch_steps = self._plan.global_batch, self._plan.steps_in(1)
         self.total_steps = trainer.max_steps or self._plan.steps_in(trainer.epochs)
 
     def _start_writing(self) -> None:

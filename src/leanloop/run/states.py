@@ -42,11 +42,22 @@ def load_state(name: str, kept: Stateful, state: Any) -> None:
                 )
         else:
             kept.load_state_dict(state)
+        if isinstance(kept, Optimizer):
+            _match_layouts(kept)
     except (RuntimeError, ValueError, KeyError) as error:
         raise UserError(
             f"The checkpoint's {name} does not fit the one built now ({str(error)[:200]}). Undo "
             "the change to the code, or start a new run_dir."
         ) from None
+
+
+def _match_layouts(optimizer: Optimizer) -> None:
+    """`model.channels_last` may have changed, and a fused kernel ignores a tensor's strides."""
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items():
+            is_like = isinstance(value, Tensor) and value.shape == parameter.shape
+            if is_like and value.stride() != parameter.stride():
+                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
 def has_finite_weights(kept: Stateful) -> bool:

@@ -75,12 +75,16 @@ def _tally(
     confusion: Counts = Counter()
     worst: list[Mistake] = []
     for batch, logits in trained.logits(source, "val" if split == "val" else "test", skipped_list):
-        images, labels = batch.data
+        if not isinstance(batch.data, list | tuple):
+            raise UserError("evaluate needs samples of (input, label). Set data.fields=[A,B].")
+        images, labels = batch.data[:2]
         confidences, guesses = logits.softmax(1).max(1)
         confusion.update(zip(labels.tolist(), guesses.tolist(), strict=True))
         for n in (guesses != labels).nonzero().flatten().tolist():
             facts = float(confidences[n]), batch.indices[n], int(labels[n]), int(guesses[n])
-            worst.append(Mistake(*facts, images[n].clone()))  # a view would keep its whole batch
+            # A view would keep its whole batch.
+            image = images[n].clone() if isinstance(images, torch.Tensor) else torch.empty(0)
+            worst.append(Mistake(*facts, image))
         worst = heapq.nlargest(MISTAKES_SHOWN, worst, key=lambda mistake: mistake.confidence)
     return confusion, worst
 
@@ -143,7 +147,7 @@ def _sheet(mistakes: list[Mistake], classes: list[str]) -> bytes:
     tiles = [
         (image, f"{short(classes[label])}\nas {short(classes[guess], 13)}, {confidence:.0%}")
         for confidence, _, label, guess, image in mistakes
-        if image.dtype == torch.uint8 and image.shape[-1] == 3
+        if image.dtype == torch.uint8 and image.shape[2:] == (3,)
     ]
     return sheet(tiles)
 

@@ -8,15 +8,21 @@ from typing import Any
 
 import torch
 from safetensors.torch import save
+from torch import Tensor
 
 from leanloop.console import log
 from leanloop.errors import UserError
 from leanloop.files import read_json, replacing, write_json
+from leanloop.images.normalize import is_images
 from leanloop.models.densenet import ARCHITECTURES
 from leanloop.outputs import not_ours, refuse_foreign
 from leanloop.overrides import load_config
+from leanloop.recipe.model import BUILT_IN, normalizer
 from leanloop.run.run_dir import choose_run_dir
+from leanloop.tools.preparing import is_center_cropped
 from leanloop.tools.trained import Trained, load_trained
+
+_SCALE = "Scale uint8 to 0..1 and normalise by `mean` and `std`"
 
 
 def main(overrides: list[str]) -> None:
@@ -34,7 +40,9 @@ def main(overrides: list[str]) -> None:
     if is_kept and wanted and can and not may_be_ours:
         raise not_ours(out, [onnx_file.name])
 
-    weights = {name: tensor.contiguous() for name, tensor in trained.model.state_dict().items()}
+    # A copy of each, since safetensors refuses weights that share their memory.
+    state, layout = trained.model.state_dict(), torch.contiguous_format
+    weights = {name: tensor.clone(memory_format=layout) for name, tensor in state.items()}
     with replacing(out / "model.safetensors") as file:  # save_file() would make it private
         file.write(save(weights, metadata={"format": "pt"}))
     if not is_kept:
@@ -64,31 +72,58 @@ def _description(trained: Trained) -> dict[str, Any]:
         keys = ("growth_rate", "block_config", "num_init_features")  # as torchvision names them
         values = ARCHITECTURES[architecture["name"]]
         architecture["arguments"] = dict(zip(keys, values, strict=True))
-    elif architecture["builder"] != "timm":
+    elif architecture["builder"] not in BUILT_IN:
         del architecture["name"]  # a fork's builder need not have read it
-    if (source := trained.saved["training"]["settings"]["data.source"]) == "folder":
+    sample = _sample(trained)
+    if is_center_cropped(trained.saved):
         steps["resize"] = round(steps["image_size"] / steps["eval_crop"])
         prepare = (
             "Upright RGB. Resize the shorter side to `resize` (bilinear, antialiased), and crop "
-            "the centre to `image_size`."
+            f"the centre to `image_size`. {_SCALE}; float32 NCHW."
         )
     else:
-        del steps["eval_crop"], steps["value_range"]
-        prepare = f"As data.source={source} makes it."
+        is_dataset = trained.settings.get("data.datasets")
+        source = (
+            "the run's Dataset" if is_dataset else f"data.source={trained.settings['data.source']}"
+        )
+        prepare = f"As {source} makes it, by steps that leanloop does not know."
+        if sample is None:  # the checkpoint does not tell
+            prepare += f" If that is uint8 RGB: {_SCALE}; float32 NCHW."
+        elif is_images(sample):
+            prepare += f" {_SCALE}; float32 NCHW."
+        else:
+            prepare += " The model takes a batch of those as they are."
+        is_scaled = sample is None or is_images(sample)
+        steps = {key: steps[key] for key in ("mean", "std") if is_scaled}
+        steps |= {
+            key: trained.saved["input"][key] for key in ("shape", "dtype") if sample is not None
+        }
     return {
         "architecture": architecture,
         "classes": trained.classes,
         "preprocessing": steps,
-        "input": f"{prepare} Scale uint8 to 0..1 and normalise by `mean` and `std`; float32 NCHW.",
+        "input": prepare,
     }
 
 
+def _sample(trained: Trained) -> Tensor | None:
+    """Zeros like a batch of two training samples. A batch of 1 would be taken for a constant."""
+    like = trained.saved.get("input", {})
+    return (
+        torch.zeros(2, *like["shape"], dtype=getattr(torch, like["dtype"]))
+        if like.get("dtype")
+        else None
+    )
+
+
 def _to_onnx(trained: Trained) -> bytes:
-    side = trained.cfg.data.image_size
+    side, sample = trained.cfg.data.image_size, _sample(trained)
+    normalize = normalizer(trained.cfg, trained.model)
+    example = torch.zeros(2, 3, side, side) if sample is None else normalize(sample).contiguous()
     with contextlib.redirect_stdout(io.StringIO()):  # the exporter prints every step
         program: Any = torch.onnx.export(
             trained.model.to(memory_format=torch.contiguous_format),
-            (torch.zeros(2, 3, side, side),),  # a batch of 1 would be taken for a constant
+            (example,),
             input_names=["images"],
             output_names=["logits"],
             dynamic_shapes=({0: torch.export.Dim("batch")},),

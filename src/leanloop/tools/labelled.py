@@ -5,7 +5,7 @@ from pathlib import Path
 
 from leanloop.config import Config
 from leanloop.data.packed import PackedList
-from leanloop.data.source import Source
+from leanloop.data.source import Data, Source
 from leanloop.errors import UserError
 from leanloop.images.index import Listing, count_files, list_files
 from leanloop.images.layout import check_known
@@ -15,8 +15,13 @@ from leanloop.tools.trained import Trained
 
 def labelled_samples(trained: Trained) -> tuple[str, Source]:
     """The split's name and its source: from `data.root`, or else from the run's own data."""
-    trained_on = trained.saved["training"]["settings"]["data.source"]
-    return _folder(trained) if trained.cfg.data.root or trained_on == "folder" else _own(trained)
+    data, settings = trained.cfg.data, trained.settings
+    if data.datasets or (settings.get("data.datasets") and not data.root):
+        return _choose_split(trained, _datasets(trained))
+    is_named = data.source == settings["data.source"] and data.source not in ("folder", "stream")
+    if is_named or not (data.root or settings["data.source"] == "folder"):
+        return _choose_split(trained, _own(trained))
+    return _folder(trained)
 
 
 def _folder(trained: Trained) -> tuple[str, Source]:
@@ -52,8 +57,25 @@ def _unseen_split(trained: Trained, listing: Listing) -> str:
     return "all"
 
 
-def _own(trained: Trained) -> tuple[str, Source]:
-    cfg, settings = trained.cfg, trained.saved["training"]["settings"]
+def _datasets(trained: Trained) -> Data:
+    data = trained.cfg.data
+    if not data.datasets:
+        raise UserError(
+            "This run's samples come from your Datasets, which a checkpoint is not trusted to "
+            "name. Add the run's experiment, or --config-path RUN/.hydra if you trust the run."
+        )
+    fields = data.fields or trained.settings.get("data.fields")
+    count = data.num_classes or trained.settings["data.num_classes"]
+    changes = {"data.fields": fields, "data.num_classes": count}
+    trained.cfg = _as_in_the_run(trained, "seed", "data.split_seed").replace(changes)
+    built = build_data(trained.cfg)
+    if built.classes != trained.classes:
+        raise UserError("The Dataset's classes are not the checkpoint's. Change data.datasets.")
+    return built
+
+
+def _own(trained: Trained) -> Data:
+    cfg, settings = trained.cfg, trained.settings
     if settings["data.source"] == "stream":
         cfg = cfg.replace({"data.source": "stream"})
     # Code is named on the command line, never taken from the file.
@@ -62,7 +84,11 @@ def _own(trained: Trained) -> tuple[str, Source]:
             raise UserError(f"This run's samples come from your code. Add {key}={settings[key]}.")
     sizes = (f"data.{key}" for key in ("num_classes", "train_samples", "val_samples"))
     trained.cfg = _as_in_the_run(trained, "seed", "data.source", "data.options", *sizes)
-    splits = build_data(trained.cfg).splits
+    return build_data(trained.cfg)
+
+
+def _choose_split(trained: Trained, data: Data) -> tuple[str, Source]:
+    cfg, splits = trained.cfg, data.splits
     unseen = "test" if "test" in splits else "val"
     split = unseen if cfg.evaluate.split == "auto" else cfg.evaluate.split
     if split not in splits:
@@ -71,4 +97,4 @@ def _own(trained: Trained) -> tuple[str, Source]:
 
 
 def _as_in_the_run(trained: Trained, *keys: str) -> Config:
-    return trained.cfg.replace({key: trained.saved["training"]["settings"][key] for key in keys})
+    return trained.cfg.replace({key: trained.settings[key] for key in keys})

@@ -30,7 +30,7 @@ PROBE_INDEX = 20_000
 
 def main(overrides: list[str]) -> None:
     cfg = load_config(*overrides)
-    announce_demo_settings(cfg, overrides)
+    announce_demo_settings(cfg)
     plan = make_plan(cfg)
     path = choose_run_dir(cfg.run_dir, "plan") / "plan.json"
     refuse_foreign(path, r'{\s*"peak_bytes".*"largest_batch"')
@@ -61,7 +61,7 @@ def _measure(cfg: Config) -> Footprint:
     small = without_weights(cfg).replace({"data.repeat_to": entries, "data.cache": "none"})
     hardware, at_start = set_up_hardware(cfg.trainer), read_tree().main.anonymous
     data = build_data(small)
-    model = build_model(small, len(data.classes))
+    model = build_model(small, len(data.classes), data=data)
     release_freed_memory()
     held = read_tree().held
     now = Snapshot(Room.now(cfg.memory.limit, held), held, at_start, hardware)

@@ -16,6 +16,7 @@ from leanloop.images.folder import Index
 from leanloop.images.walk import images_under
 from leanloop.memory.budget import START
 from leanloop.memory.buffers import OverBudget, allocate, require_room
+from leanloop.models.weights import last_layer
 from leanloop.outputs import refuse_foreign
 from leanloop.overrides import load_config
 from leanloop.recipe.model import head_name
@@ -33,7 +34,7 @@ def main(overrides: list[str]) -> None:
     refuse_foreign(out / "predictions.csv", "path,label,confidence\r", f"{cfg.predict.save}.npy")
     vectors = _Vectors(cfg, len(index), out / f"{cfg.predict.save}.npy")
     if cfg.predict.save == "embeddings":  # what goes into the head
-        head = trained.model.get_submodule(head_name(trained.model))
+        head = trained.model.get_submodule(head_name(trained.model) or last_layer(trained.model))
         head.register_forward_pre_hook(lambda _, inputs: vectors.add(inputs[0].flatten(1)))
     labelled = 0
 

@@ -19,12 +19,13 @@ def rehearsal(cfg: Config, steps: int) -> Iterator[Trainer]:
     with ExitStack() as stack:
         stack.callback(log.setLevel, log.level)
         log.setLevel(logging.WARNING)
-        changes = {
+        changes: dict[str, object] = {
             "run_dir": stack.enter_context(tempfile.TemporaryDirectory()),
             **{f"trainer.{key}": steps for key in ("max_steps", "eval_every", "log_every")},
             **{f"trainer.{key}": None for key in ("stop_after", "checkpoint_every")},
             "trainer.checkpoint_minutes": float("inf"),
             "trainer.tensorboard": False,
+            "logger": {},
             "memory.fit": "off",
         }
         yield Trainer(stack.enter_context(open_session(cfg.replace(changes))))

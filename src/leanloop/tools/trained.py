@@ -1,6 +1,7 @@
 """A checkpoint as a model that is ready to use. Nothing that the file names is ever imported."""
 
-from collections.abc import Iterator
+import shlex
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,8 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
-from leanloop.config import Config
+from leanloop.composing import as_override_value
+from leanloop.config import GIVEN, Config, Pluggable
 from leanloop.console import progress_bar
 from leanloop.data.batch import Batch
 from leanloop.data.loader import Loader, first_sample
@@ -27,13 +30,16 @@ from leanloop.memory.allocator import reuse_freed_memory
 from leanloop.memory.budget import Room
 from leanloop.memory.tree import read_tree
 from leanloop.outputs import refuse_foreign
-from leanloop.recipe.model import BUILT_IN, build_model, without_weights
+from leanloop.recipe.model import BUILT_IN, build_model, is_channels_last, without_weights
+from leanloop.recipe.tasks import build_task
 from leanloop.run.checkpoints import Checkpoint, read_checkpoint
 from leanloop.run.hardware import DTYPES, Hardware, set_up_hardware
+from leanloop.run.states import Stateful, load_state
 from leanloop.saved import checkpoint_in
+from leanloop.tools.preparing import PreparedFiles, preparation
 
-# timm options that would make it read a file or a URL.
-_LOADING_OPTIONS = ("pretrained", "checkpoint_path", "cache_dir")
+# Options that would make timm or torchvision read a file or a URL.
+_LOADING_OPTIONS = ("pretrained", "checkpoint_path", "cache_dir", "weights")
 
 
 @dataclass
@@ -47,17 +53,39 @@ class Trained:
     def classes(self) -> list[str]:
         return list(self.saved["classes"])
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The run's own, as far as they were fixed."""
+        return dict(self.saved["training"]["settings"])
+
     def files(self, base: Path, index: Index) -> ImageFiles:
-        data = self.cfg.data
-        return ImageFiles(
-            str(base), index, data.image_size, self.cfg.augment.eval_crop, data.value_range
+        data, prepare = self.cfg.data, preparation(self.cfg, self.saved)
+        sizes = data.image_size, self.cfg.augment.eval_crop, data.value_range
+        return PreparedFiles(str(base), index, *sizes, prepare=prepare)
+
+    def classifier(self, device: torch.device) -> Callable[[Any], Tensor]:
+        """From a batch to a score for each class, as the run's task works them out."""
+        cfg, steps = self.cfg, self.saved["preprocessing"]
+        memory = cfg.memory.preallocate, cfg.memory.limit
+        normalize = Normalize(steps["mean"], steps["std"], *memory, is_channels_last(cfg))
+        task: Any = build_task(
+            _with_task(cfg, self.saved, self.path), self.classes, normalize, device
         )
+        if not hasattr(task, "logits"):
+            raise _no_classifier(self.path)
+        if isinstance(task, Stateful) and "task" in self.saved["training"]:
+            load_state("task", task, self.saved["training"]["task"])
+        if isinstance(task, nn.Module):
+            task.eval()
+        # A borrowed model may have more outputs than there are classes.
+        return lambda batch: task.logits(self.model, batch)[:, : len(self.classes)].float()
 
     def logits(
         self, source: Source, split: str, skipped_list: Path
     ) -> Iterator[tuple[Batch, Tensor]]:
         """Each batch with the model's answers, on the CPU."""
-        preprocessing, hardware = self.saved["preprocessing"], set_up_hardware(self.cfg.trainer)
+        hardware = set_up_hardware(self.cfg.trainer)
+        classify = self.classifier(hardware.device)
         refuse_foreign(skipped_list, "path,split,reason")
         skipped_list.unlink(missing_ok=True)
         data, skips = Data({split: source}, self.classes), SkipLog(self.cfg.data, skipped_list)
@@ -68,13 +96,12 @@ class Trained:
             progress_bar("Reading", total=len(source), unit=" images") as bar,
         ):
             reuse_freed_memory(cfg.memory.keep_freed)
-            model, statistics = self.model.to(device), (preprocessing["mean"], preprocessing["std"])
-            normalize = Normalize(*statistics, cfg.memory.preallocate, cfg.memory.limit)
+            self.model.to(device)
             for batch in loader.batches(split, one_pass(len(source), cfg.loader.batch_size)):
                 if batch.size:
                     with guard.bounding(device), torch.no_grad(), hardware.autocast():
-                        logits = model(normalize(batch.to(device)[0]))
-                    yield batch, logits.float().cpu()
+                        logits = classify(batch.to(device))
+                    yield batch, logits.cpu()
                 bar.update(batch.size + len(batch.skipped))
 
     def _footprint(self, data: Data, hardware: Hardware) -> Footprint:
@@ -82,8 +109,9 @@ class Trained:
         now = Snapshot(Room.now(cfg.memory.limit, held), held, held, hardware)
         footprint = loading_footprint(cfg, data, self.model, now)
         example, dtype = first_sample(data, cfg.seed), DTYPES[hardware.precision]
-        measure = partial(trace, inference, self.model, example, cfg.loader.batch_size, dtype)
-        room = None if cfg.model.builder in BUILT_IN else max(0, now.room.available)
+        size, layout = cfg.loader.batch_size, is_channels_last(cfg)
+        measure = partial(trace, inference, self.model, example, size, dtype, layout)
+        room = None if cfg.model.maker in BUILT_IN else max(0, now.room.available)
         each = activation_bytes(measure, room) if example.size else 0
         return replace(footprint, cache=0, activations=lambda way: each)
 
@@ -93,30 +121,85 @@ def load_trained(cfg: Config, any_task: bool = False) -> Trained:
         raise UserError("Name the weights with checkpoint=RUN or checkpoint=FILE.")
     path = checkpoint_in(cfg.checkpoint)
     saved = read_checkpoint(path)
-    if not any_task and (task := saved["training"]["settings"]["task.name"]) != "classification":
-        raise UserError(
-            f"This verb is for classifiers, and {path} was trained with task.name={task}. "
-            "Its scores are in the run's summary.json, and leanloop export gives its weights."
-        )
-    architecture: dict[str, Any] = saved["architecture"]
-    if (builder := architecture["builder"]) not in (*BUILT_IN, cfg.model.builder):
-        raise UserError(
-            f"{path} was built by your own code. To run it, add model.builder={builder}."
-        )
-    options = {
-        k: v for k, v in architecture["options"].items() if not k.startswith(_LOADING_OPTIONS)
-    }
-
-    preprocessing = saved["preprocessing"]
+    if not any_task:
+        _with_task(cfg, saved, path)
+    preprocessing, layout = saved["preprocessing"], cfg.model.channels_last
+    if layout == "auto":
+        layout = saved.get("input", {}).get("channels_last", "auto")
     changes = {
-        **{f"model.{key}": architecture[key] for key in ("builder", "name", "dropout")},
-        "model.options": options,
+        **_architecture(cfg, saved, path),
         "model.activations": "standard",
+        "model.channels_last": layout,
         "data.image_size": preprocessing["image_size"],
         "data.value_range": cfg.data.value_range or preprocessing["value_range"],
         "augment.eval_crop": preprocessing["eval_crop"],
     }
-    cfg = without_weights(cfg).replace(changes)
+    cfg = without_weights(cfg.replace(changes))
     model = build_model(cfg, len(saved["classes"]))
-    model.load_state_dict(saved["model"])
+    load_state("model", model, saved["model"])
     return Trained(cfg, path, saved, model.eval())
+
+
+def _architecture(cfg: Config, saved: Checkpoint, path: Path) -> dict[str, Any]:
+    about, target = saved["architecture"], saved["training"]["settings"].get("model._target_")
+    changes = {f"model.{key}": about[key] for key in ("name", "dropout")}
+    if cfg.model.target == GIVEN:
+        return changes
+    if target:
+        if target == GIVEN and not cfg.model.target:
+            raise UserError(
+                f"{path} is of a model that was given in Python. Name its class with "
+                "model._target_=, or use leanloop.load_model(path, model=...)."
+            )
+        return changes | {
+            "model.options": _arguments("model", cfg.model, target, about["options"], path)
+        }
+    if (builder := about["builder"]) not in (*BUILT_IN, cfg.model.builder):
+        raise UserError(
+            f"{path} was built by your own code. To run it, add model.builder={builder}."
+        )
+    options = {k: v for k, v in about["options"].items() if not k.startswith(_LOADING_OPTIONS)}
+    return changes | {"model.target": None, "model.builder": builder, "model.options": options}
+
+
+def _with_task(cfg: Config, saved: Checkpoint, path: Path) -> Config:
+    """The settings of a task that gives the run's logits. Its own code is needed only at times."""
+    settings = saved["training"]["settings"]
+    name, target = settings["task.name"], settings.get("task._target_")
+    # A checkpoint that does not say what its task can do leaves it to the task itself.
+    logits = saved.get("task", {}).get("logits", "plain" if name == "classification" else "own")
+    if not logits:
+        raise _no_classifier(path)
+    if logits == "plain":
+        return cfg.replace({"task.target": None, "task.name": "classification"})
+    options = settings["task.options"]
+    if target:
+        options = _arguments("task", cfg.task, target, settings["task arguments"] | options, path)
+    elif cfg.task.name != name:
+        raise UserError(f"{path} was trained with your own task. To run it, add task.name={name}.")
+    return cfg.replace({"task.options": options})
+
+
+def _arguments(
+    section: str, named: Pluggable, target: str, saved: dict[str, Any], path: Path
+) -> dict[str, Any]:
+    """Numbers come from the checkpoint. Text might name code, so it must be given again."""
+    numbers = {
+        k: v for k, v in saved.items() if not any(isinstance(x, str) for x in tree_leaves(v))
+    }
+    missing = [key for key in saved if key not in numbers | named.arguments]
+    wanted = [] if named.target else [f"{section}._target_={target}"]
+    wanted += [f"+{section}.options.{key}={as_override_value(saved[key])}" for key in missing]
+    if wanted:
+        raise UserError(
+            f"{path} was made by your own code, which a checkpoint is not trusted to name. To run "
+            f"it, add the run's experiment, or {shlex.join(wanted)}"
+        )
+    return numbers | named.arguments
+
+
+def _no_classifier(path: Path) -> UserError:
+    return UserError(
+        f"This is for classifiers, and the task of {path} has no logits(model, batch). Its scores "
+        "are in the run's summary.json, and leanloop export gives its weights."
+    )

@@ -55,7 +55,7 @@ def open_walkable(cfg: Config, machine: Machine) -> Data:
 
 def run_trial(cfg: Config) -> dict[str, Any]:
     steps = cfg.trainer.max_steps or cfg.compare.steps
-    if cfg.data.repeat_to and cfg.data.source == "folder":
+    if cfg.data.repeat_to and cfg.data.source == "folder" and not cfg.data.datasets:
         cfg = cfg.replace({"data.source": "leanloop.tools.trial.open_walkable"})
     return _loader_alone(cfg, steps) if cfg.compare.loader_only else _with_model(cfg, steps)
 

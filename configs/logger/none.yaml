@@ -1,0 +1,1 @@
+# Only the run directory's own logs.

@@ -1,0 +1,3 @@
+# Needs the tensorboard extra.
+tensorboard:
+  _target_: leanloop.trackers.tensorboard.TensorBoard

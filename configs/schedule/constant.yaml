@@ -1,0 +1,2 @@
+# A warm-up, and then the peak rate to the end.
+name: constant

@@ -1,0 +1,2 @@
+# A warm-up, and then a decay along half a cosine wave.
+name: cosine

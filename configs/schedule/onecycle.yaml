@@ -1,0 +1,2 @@
+# torch's one-cycle policy, over the whole run.
+_target_: torch.optim.lr_scheduler.OneCycleLR

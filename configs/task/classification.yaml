@@ -1,0 +1,2 @@
+# One class for each sample.
+name: classification

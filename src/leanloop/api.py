@@ -1,0 +1,160 @@
+"""Training and loading from Python: in a script, a thread or a notebook."""
+
+import copy
+import os
+import signal
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from omegaconf import DictConfig
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from leanloop.composing import as_dict
+from leanloop.config import GIVEN, Config, Origin
+from leanloop.console import log, showing_log
+from leanloop.data.seeding import keeping_threads_and_generators
+from leanloop.errors import Interrupted, UserError
+from leanloop.files import read_json
+from leanloop.job import claiming, train_in
+from leanloop.overrides import from_values, load_config
+from leanloop.patching import patched
+from leanloop.signals import is_main_thread
+from leanloop.transcript import transcript
+
+if TYPE_CHECKING:
+    from leanloop.tools.loaded import LoadedModel
+
+Settings = Config | DictConfig | Mapping[str, Any]
+# The seeds, the thread count and the memory figures belong to the whole process.
+_ONE_AT_A_TIME = threading.Lock()
+# By run directory. `load_model` may trust these, unlike a checkpoint, to name code.
+_settings_used: dict[Path, Config] = {}
+_models_given: weakref.WeakValueDictionary[Path, nn.Module] = weakref.WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class Result:
+    run_dir: Path
+    summary: dict[str, Any] = field(repr=False)  # the content of summary.json
+    model: nn.Module | None = field(default=None, repr=False)  # the one that was given, if any
+
+
+def train(
+    cfg: Settings | None = None,
+    model: nn.Module | None = None,
+    datasets: Mapping[str, Any] | None = None,
+) -> Result:
+    """What `leanloop train` does. `model` is trained in place; `datasets` are by split.
+
+    A run that `trainer.stop_after` pauses returns too. A signal saves the run, and then has the
+    effect that it would have had. Bad settings or data raise `ValueError`.
+    """
+    with _ONE_AT_A_TIME, _as_a_guest() as resources:
+        cfg = _with_parts(_checked(cfg), model, datasets, resources)
+        with claiming(cfg) as claim:
+            try:
+                train_in(claim, cfg)
+            except Interrupted as pause:
+                log.info(pause)
+    folder = claim.folder.resolve()
+    _settings_used[folder] = cfg.replace({})
+    _settings_used[folder]._origin = Origin()  # or the given objects would never be freed
+    if model is not None:
+        _models_given[folder] = model
+    if claim.stop.received and is_main_thread():
+        signal.raise_signal(signal.Signals[claim.stop.received])
+    return Result(claim.folder, read_json(claim.folder / "summary.json"), model)
+
+
+def load_model(
+    path: str | os.PathLike[str],
+    cfg: Settings | None = None,
+    model: nn.Module | None = None,
+    transform: Callable[[Any], Any] | None = None,
+) -> "LoadedModel":
+    """A run's best weights, or a checkpoint's, ready to predict.
+
+    Code that a checkpoint names is never imported. So unless this process has trained the run,
+    a model of your own needs the `cfg` that names it, or a `model` to load into. `transform`
+    takes a PIL image to the model's input, for a run whose own code did that.
+    """
+    path = Path(path).expanduser().resolve()
+    run = path if path.is_dir() else path.parent.parent
+    if model is None and (trained := _models_given.get(run)) is not None:
+        model = copy.deepcopy(trained).cpu()
+    cfg = (_settings_used.get(run) or load_config()) if cfg is None else _checked(cfg)
+    cfg = cfg.replace({"checkpoint": str(path)})
+    if model is not None:
+        cfg = cfg.replace({"model.target": GIVEN})
+        cfg._origin = Origin(given={"model": lambda: model})
+    # Imported here, since a fork may delete tools/.
+    loaded = import_module("leanloop.tools.trained").load_trained(cfg, any_task=True)
+    return import_module("leanloop.tools.loaded").LoadedModel(loaded, transform)  # type: ignore[no-any-return]
+
+
+@contextmanager
+def _as_a_guest() -> Iterator[ExitStack]:
+    """What a run changes in the process is put back afterwards."""
+    cudnn = torch.backends.cudnn
+    with (
+        showing_log(),
+        keeping_threads_and_generators(),
+        patched(cudnn, "benchmark", cudnn.benchmark),
+        torch.enable_grad(),
+        ExitStack() as resources,
+    ):
+        resources.callback(transcript.stop)
+        yield resources
+
+
+def _checked(cfg: Settings | None) -> Config:
+    """A copy, checked again, since a script may have assigned anything to it."""
+    if cfg is None:
+        return load_config()
+    if not isinstance(cfg, Config):
+        return from_values(as_dict(cfg) if isinstance(cfg, DictConfig) else cfg)
+    checked = from_values(cfg.as_dict())
+    checked._origin = cfg.origin
+    return checked
+
+
+def _with_parts(
+    cfg: Config, model: nn.Module | None, datasets: Mapping[str, Any] | None, resources: ExitStack
+) -> Config:
+    given: dict[str, Any] = {}
+    changes: dict[str, Any] = {"run_dir": cfg.resume or cfg.run_dir}
+    if model is not None:
+        if not isinstance(model, nn.Module):
+            raise UserError("model= takes an nn.Module. Build it first, as in model=Net().")
+        given["model"], changes["model.target"] = _as_at_first(model, resources), GIVEN
+    if datasets is not None:
+        if not isinstance(datasets, Mapping) or set(datasets) - {"train", "val", "test"}:
+            raise UserError('datasets= takes a dict with "train", and perhaps "val" and "test".')
+        given["datasets"] = {split: each for split, each in datasets.items() if each is not None}
+        changes["data.datasets"] = {split: {"_target_": GIVEN} for split in given["datasets"]}
+    cfg = cfg.replace(changes)
+    cfg._origin = replace(cfg.origin, given=given)
+    return cfg
+
+
+def _as_at_first(model: nn.Module, resources: ExitStack) -> Callable[[], nn.Module]:
+    """A run that starts over to fit needs the first weights. A file keeps them out of memory."""
+    file = resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    torch.save({k: v for k, v in model.state_dict().items() if not is_lazy(v)}, file)
+
+    def reset() -> nn.Module:
+        file.seek(0)
+        model.load_state_dict(torch.load(file, weights_only=False), strict=False)
+        model.zero_grad()
+        return model
+
+    return reset

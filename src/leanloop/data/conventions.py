@@ -1,0 +1,79 @@
+"""What torch Datasets usually say about themselves: which field is which, classes and labels."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, Subset
+
+from leanloop.console import first_few
+from leanloop.errors import UserError
+
+INPUT_KEYS = ("pixel_values", "image", "img", "input", "inputs", "x", "features", "data")
+LABEL_KEYS = ("label", "labels", "target", "y", "class")
+Fields = Sequence[str | int]
+
+
+def input_and_label(sample: Mapping[Any, Any]) -> Fields:
+    """The keys of a dict's two parts, for a task that takes pairs."""
+    label = next((key for key in LABEL_KEYS if key in sample), None)
+    others = [key for key in sample if key != label]
+    inputs = others if len(others) == 1 else [key for key in INPUT_KEYS if key in sample]
+    if label is None or not inputs:
+        raise UserError(
+            f"The Dataset's samples have the keys {first_few([str(key) for key in sample], 12)}. "
+            "Name the input and the label with data.fields=[INPUT,LABEL]."
+        )
+    return [inputs[0], label]
+
+
+def class_names(dataset: Any, label_key: object) -> list[str] | None:
+    """Its `classes`, or the names of a Hugging Face table's `ClassLabel` column."""
+    names = getattr(dataset, "classes", None)
+    if names is None and isinstance(features := getattr(dataset, "features", None), Mapping):
+        names = getattr(features.get(label_key), "names", None)
+    if names is None and isinstance(dataset, Subset | ConcatDataset):
+        inner = dataset.dataset if isinstance(dataset, Subset) else dataset.datasets[0]
+        return class_names(inner, label_key)
+    if isinstance(names, int):
+        names = range(names)
+    if isinstance(names, Mapping):  # from names to numbers, or the other way round
+        by_name = all(isinstance(number, int) for number in names.values())
+        names = sorted(names, key=names.__getitem__) if by_name else map(names.get, sorted(names))
+    listed = names.tolist() if isinstance(names, np.ndarray | torch.Tensor) else names
+    return None if listed is None else [str(name) for name in listed]
+
+
+def listed_labels(dataset: Any, label_key: object) -> np.ndarray | None:
+    """Each sample's label, if the Dataset tells without loading the sample."""
+    if isinstance(dataset, Subset):
+        inner = listed_labels(dataset.dataset, label_key)
+        return None if inner is None else inner[np.asarray(dataset.indices)]
+    if label_key in getattr(dataset, "column_names", ()):  # Hugging Face
+        labels = dataset.with_format("arrow", [label_key])[:][label_key]
+    else:
+        labels = getattr(dataset, "targets", None)
+    try:
+        array = np.asarray(labels)
+    except (TypeError, ValueError):  # they are of different lengths
+        return None
+    return array if array.shape == (len(dataset),) else None
+
+
+def as_tensors(value: Any) -> Any:
+    """Tensors stay as they are. Other floats become float32, which is what models hold."""
+    if isinstance(value, Mapping):
+        return {key: as_tensors(item) for key, item in value.items()}
+    is_numbers = isinstance(value, list) and value and _is_number_list(value)
+    if is_numbers or isinstance(value, float | np.ndarray | np.floating):
+        array = np.array(value)  # a copy, since torch refuses negative strides
+        if array.dtype.kind in "biuf":
+            return torch.from_numpy(array.astype(np.float32) if array.dtype == float else array)
+    return [as_tensors(item) for item in value] if type(value) in (list, tuple) else value
+
+
+def _is_number_list(value: Any) -> bool:
+    if isinstance(value, list) and value:
+        return _is_number_list(value[0])
+    return isinstance(value, int | float)

@@ -1,0 +1,213 @@
+"""Any map-style torch Dataset as a source. A PIL image in a sample gets leanloop's augmentation."""
+
+import hashlib
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import IterableDataset, Subset
+
+from leanloop.config import GIVEN, AugmentConfig, Config, DataConfig, Target
+from leanloop.console import log, progress_bar
+from leanloop.data import conventions
+from leanloop.data.seeding import like_a_worker, reseed, seed_position, stored_generators
+from leanloop.data.source import Data, Machine, Unreadable
+from leanloop.errors import UserError, first_line
+from leanloop.images.decode import Picture
+from leanloop.images.transforms import TrainTransform, center_crop
+from leanloop.plugins import build, locate_target
+
+PROBES = 50  # samples to try before giving up on finding a readable one
+
+
+@dataclass
+class DatasetSource:
+    dataset: Any
+    split: str
+    data: DataConfig
+    augment: AugmentConfig
+    generators: list[Any]
+    fields: conventions.Fields | None = None
+    numbers: dict[str, int] = field(default_factory=dict)  # of the classes, if labels are checked
+    fingerprint: str = ""
+    is_center_cropped: bool = False  # and nothing else, so `predict` can do the same
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    @property
+    def label_key(self) -> object:
+        return self.fields[1] if self.fields and len(self.fields) > 1 else None
+
+    def labels(self) -> Iterable[int]:
+        labels = conventions.listed_labels(self.dataset, self.label_key)
+        if labels is None:
+            log.info("The Dataset has no `targets`, so loader.balanced loads each sample once.")
+            with like_a_worker():
+                labels = np.array([*map(self._label_at, progress_bar("Labels", range(len(self))))])
+        return map(int, np.unique(labels, return_inverse=True)[1])
+
+    def load(self, index: int, rng: np.random.Generator) -> Any:
+        sample = self._select(self.raw(index, rng))
+        parts = dict(_items(sample))
+        pictures = [key for key, part in parts.items() if isinstance(part, Image.Image)]
+        if len(pictures) > 1:
+            raise UserError(
+                "A sample holds several PIL images, which leanloop would crop differently. Return "
+                "tensors, or choose one with data.fields."
+            )
+        for key in pictures:
+            parts[key] = self._crop(
+                Picture.of(parts[key], self._name(index), self.data.value_range), rng
+            )
+        if self.numbers:
+            parts[1] = self._class_of(parts[1], index)
+        parts = conventions.as_tensors(parts)
+        return parts if isinstance(sample, Mapping) else parts.get(None, tuple(parts.values()))
+
+    def raw(self, index: int, rng: np.random.Generator) -> Any:
+        reseed(self.generators, rng)
+        try:
+            return self.dataset[index]
+        except (OSError, Image.DecompressionBombError) as error:
+            # Pillow's errors have no number. One that has may be a passing fault of the disk.
+            if getattr(error, "errno", None) and not isinstance(error, FileNotFoundError):
+                raise
+            raise Unreadable(self._name(index), first_line(error)) from None
+
+    def _select(self, sample: Any) -> Any:
+        try:
+            return tuple(sample[key] for key in self.fields) if self.fields else sample
+        except (LookupError, TypeError):
+            keys = [key for key, _ in _items(sample)]
+            raise UserError(f"data.fields names {self.fields}, but a sample has {keys}.") from None
+
+    def _crop(self, picture: Picture, rng: np.random.Generator) -> torch.Tensor:
+        if self.split == "train":
+            return self._train_transform(picture, rng)
+        return center_crop(picture, self.data.image_size, self.augment.eval_crop)
+
+    @cached_property
+    def _train_transform(self) -> TrainTransform:
+        return TrainTransform(self.augment, self.data.image_size)
+
+    def _class_of(self, label: Any, index: int) -> int:
+        value = label.item() if getattr(label, "shape", None) in ((), (1,)) else label
+        if isinstance(value, str) and value in self.numbers:
+            return self.numbers[value]
+        if isinstance(value, int | float) and value in range(len(self.numbers)):
+            return int(value)
+        raise UserError(
+            f"{self._name(index)} has the label {str(value)[:40]}. Return a number from 0 to "
+            f"{len(self.numbers) - 1} or a name in `classes`, or change data.num_classes."
+        )
+
+    def _label_at(self, index: int) -> Any:
+        try:
+            return np.asarray(self._select(self.raw(index, seed_position(0, index)))[1]).item()
+        except Unreadable:
+            return -1
+
+    def _name(self, index: int) -> str:
+        return f"{self.split} sample {index}"
+
+
+def open_datasets(cfg: Config, machine: Machine, takes_pairs: bool) -> Data:
+    """`takes_pairs` says that the task wants (input, class number)."""
+    specs: dict[str, Target] = {split: spec for split, spec in cfg.data.datasets.items() if spec}
+    if "train" not in specs:
+        raise UserError("data.datasets needs a train entry. val and test are optional.")
+    given, datasets = cfg.origin.given.get("datasets", {}), {}
+
+    def build_all() -> None:
+        for split, spec in specs.items():
+            if spec.get("_target_") == GIVEN and split in given:
+                datasets[split] = given[split]
+            if split not in datasets:
+                locate_target(f"data.datasets.{split}", spec)  # an import may draw random numbers
+                with like_a_worker():  # the same draws for each, so that a random split holds
+                    seed_position(cfg.data.split_seed, 0)
+                    datasets[split] = build(f"data.datasets.{split}", spec)
+
+    machine.once(build_all)  # one rank goes first, in case there is something to download
+    build_all()
+    splits = {split: _open(cfg, split, datasets[split], takes_pairs) for split in specs}
+    classes = _classes(cfg.data, splits, takes_pairs)
+    for source in splits.values():
+        source.numbers = {name: n for n, name in enumerate(classes)} if takes_pairs else {}
+    if "val" not in splits:
+        log.warning("data.datasets has no val entry, so nothing is validated.")
+    return Data({split: splits[split] for split in ("train", *splits)}, classes)
+
+
+def _open(cfg: Config, split: str, dataset: Any, takes_pairs: bool) -> DatasetSource:
+    what = f"data.datasets.{split} is a {type(dataset).__name__}"
+    if isinstance(dataset, Mapping):
+        raise UserError(f"{what} of {list(dataset)}. Choose one of them, as with split: train.")
+    is_map = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if not is_map or isinstance(dataset, IterableDataset):
+        raise UserError(f"{what}. It needs __len__ and __getitem__, so that a run can resume.")
+    if not len(dataset):
+        raise UserError(f"{what} with no samples. Check its arguments.")
+    beside_it = [*getattr(sys.modules.get(type(dataset).__module__), "__dict__", {}).values()]
+    generators = stored_generators(dataset) + [
+        g for v in beside_it for g in stored_generators(v, 1)
+    ]
+    source = DatasetSource(dataset, split, cfg.data, cfg.augment, generators, cfg.data.fields)
+
+    sample = _first_readable(source)
+    if takes_pairs and isinstance(sample, Mapping) and not source.fields:
+        source.fields = conventions.input_and_label(sample)
+    parts = [part for _, part in _items(source._select(sample))]
+    if takes_pairs and (len(parts) < 2 or isinstance(parts[0], str | bytes)):
+        raise UserError(
+            f"{what} that gives {', '.join(type(part).__name__ for part in parts)}. The task needs "
+            "a tensor, an array or a PIL image, and then a label. See data.fields."
+        )
+    source.is_center_cropped = isinstance(parts[0], Image.Image) and not _has_transform(dataset)
+    if (labels := conventions.listed_labels(dataset, source.label_key)) is not None:
+        source.fingerprint = hashlib.sha256(labels.astype(str).tobytes()).hexdigest()[:16]
+    return source
+
+
+def _first_readable(source: DatasetSource) -> Any:
+    for index in range(0, len(source), max(1, len(source) // PROBES)):
+        try:
+            with like_a_worker():
+                return source.raw(index, seed_position(0, index))
+        except Unreadable as problem:
+            last = problem
+    raise UserError(f"No sample can be read ({last}). Check data.datasets.{source.split}.")
+
+
+def _classes(data: DataConfig, splits: dict[str, DatasetSource], are_needed: bool) -> list[str]:
+    names = {name: conventions.class_names(s.dataset, s.label_key) for name, s in splits.items()}
+    classes = names["train"] or [str(number) for number in range(data.num_classes or 0)]
+    if are_needed and not classes:
+        raise UserError("The Dataset has no `classes`. Say how many there are: data.num_classes=N")
+    for split, own in names.items():
+        if own and names["train"] and own != classes[: len(own)]:
+            raise UserError(
+                f"The {split} Dataset's classes differ from the train Dataset's, so their numbers "
+                "mean different things. Give both the same list."
+            )
+    return classes
+
+
+def _items(sample: Any) -> Iterable[tuple[Any, Any]]:
+    """A sample's parts by their keys. One that has no parts is itself, under None."""
+    if isinstance(sample, Mapping):
+        return sample.items()
+    return enumerate(sample) if isinstance(sample, tuple | list) else [(None, sample)]
+
+
+def _has_transform(dataset: Any) -> bool:
+    if isinstance(dataset, Subset):
+        return _has_transform(dataset.dataset)
+    is_custom_table = getattr(dataset, "_format_type", None) == "custom"  # Hugging Face's
+    return is_custom_table or any(getattr(dataset, n, None) for n in ("transform", "transforms"))

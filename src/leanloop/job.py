@@ -1,0 +1,96 @@
+"""One training run from start to end: its folder, Hydra's part in it, the recipe, the report."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+from hydra._internal.callbacks import Callbacks
+from hydra.core.utils import configure_log, run_job
+from hydra.types import HydraContext
+from omegaconf import DictConfig, open_dict, read_write
+
+from leanloop.composing import Arguments, literal
+from leanloop.config import Config
+from leanloop.console import log
+from leanloop.errors import UserError
+from leanloop.explaining import explaining_settings
+from leanloop.memory.budget import Room
+from leanloop.memory.sizes import MIB
+from leanloop.memory.tree import read_tree
+from leanloop.overrides import announce_demo_settings
+from leanloop.plugins import search_working_folder
+from leanloop.recipe import loop
+from leanloop.run.lifetime import Claim, claim_run, session_in
+from leanloop.run.provenance import command_line, git_state
+from leanloop.run.session import Session
+from leanloop.transcript import transcript
+
+REPORT_BYTES = 64 * MIB  # matplotlib and its pictures
+
+
+@contextmanager
+def claiming(cfg: Config) -> Iterator[Claim]:
+    search_working_folder()
+    with claim_run(cfg) as claim:
+        git = git_state()
+        about = f"# git {git['commit']}{', with changes' if git['dirty'] else ''}\n" if git else ""
+        header = f"$ {command_line()}\n{about}" if claim.world.is_main else ""
+        if not transcript.keep_for(claim.folder / "train.log", header) and claim.world.is_main:
+            log.warning("Something else writes the run's train.log, so leanloop leaves it alone.")
+        announce_demo_settings(cfg)
+        yield claim
+
+
+def train_in(claim: Claim, cfg: Config) -> Session:
+    with session_in(claim, cfg, afterwards=partial(_write_report, cfg)) as run:
+        if find_spec("leanloop.fit"):
+            import_module("leanloop.fit.training").train_fitted(run, loop.train)
+        else:
+            loop.train(run)
+    return run
+
+
+def train_as_hydra_job(cfg: Config, arguments: Arguments) -> None:
+    """Hydra's logging, callbacks and `chdir` start once the ranks have agreed on one folder."""
+    with claiming(cfg) as claim:
+        composed = cfg.origin.composed.copy()
+        with read_write(composed.hydra), open_dict(composed.hydra):
+            composed.hydra.run.dir = literal(str(claim.folder))
+            composed.hydra.output_subdir = None  # the session writes it, unless it is refused
+        failures: list[Exception] = []
+
+        def task(_: DictConfig) -> float | None:
+            log.disabled = False  # as hydra/job_logging=disabled would have left it
+            try:
+                run = train_in(claim, cfg)
+            except Exception as error:
+                failures.append(error)
+                raise
+            return (run.progress.best or {}).get(run.best_metric)
+
+        with explaining_settings():
+            # In a sweep, the launcher has called them already.
+            is_calling = claim.world.is_main and not arguments.is_job_of_sweep
+            callbacks = Callbacks(composed if is_calling else None)
+            configure_log(composed.hydra.hydra_logging, composed.hydra.verbose)
+        callbacks.on_run_start(composed, config_name=arguments.name)
+        context = HydraContext(arguments.hydra().config_loader, callbacks)
+        result = run_job(task, composed, "hydra.run.dir", None, context)
+        callbacks.on_run_end(composed, config_name=arguments.name, job_return=result)
+        if failures:
+            raise failures[0]
+
+
+def _write_report(cfg: Config, run_dir: Path) -> None:
+    if not (cfg.trainer.report and find_spec("leanloop.tools")):
+        return
+    try:
+        # A process that is past its limit already is evidently not killed for that.
+        if 0 <= Room.now(cfg.memory.limit, read_tree().held).left(0) < REPORT_BYTES:
+            raise UserError("too little memory is left. leanloop report writes it.")
+        import_module("leanloop.tools.report").write_report(run_dir)
+    except (OSError, UserError) as problem:  # this must not change the run's exit status
+        log.warning(f"No report was written: {problem}")

@@ -1,0 +1,103 @@
+"""The architectures that `model.builder` can name: leanloop's DenseNets, timm's, torchvision's."""
+
+import re
+from pathlib import Path
+from urllib.request import Request, urlopen
+
+import torch
+import torchvision
+from torch import nn
+
+from leanloop.config import ModelConfig
+from leanloop.errors import UserError, first_line
+from leanloop.models.densenet import ARCHITECTURES, densenet
+from leanloop.models.weights import HUB_PATIENCE_SECONDS, fetch_pretrained, last_layer, load_weights
+
+
+def build_densenet(
+    cfg: ModelConfig, num_classes: int, image_size: int, activations: str
+) -> nn.Module:
+    name = cfg.name
+    if name not in ARCHITECTURES:
+        raise UserError(
+            f"model.name={name} is not one of {', '.join(ARCHITECTURES)}. Add model=timm or "
+            "model=torchvision."
+        )
+    smallest = 2 ** (len(ARCHITECTURES[name][1]) + 1) - 3
+    if image_size < smallest:
+        raise UserError(f"{name} needs data.image_size={smallest} or more.")
+    model = densenet(num_classes, name, activations, cfg.dropout or 0.0)
+    if cfg.pretrained and not cfg.weights:
+        if name == "densenet_small":
+            raise UserError("densenet_small has no pretrained weights. Use model.pretrained=false.")
+        load_weights(model, fetch_pretrained(f"timm/{name}.tv_in1k"), "classifier", None)
+    return model
+
+
+def build_timm(cfg: ModelConfig, num_classes: int, image_size: int) -> nn.Module:
+    try:
+        import timm
+    except ImportError:
+        raise UserError("model=timm needs the timm extra: pip install timm") from None
+    name, options = cfg.name, dict(cfg.options)
+    try:
+        # Only registered names: a prefix such as "hf-hub:" would fetch a stranger's settings.
+        if ":" in name or not timm.is_model(name):
+            raise RuntimeError("no such model")
+        source = timm.get_pretrained_cfg(name)
+    except RuntimeError as error:
+        raise UserError(f"model.name={name}: {error}. timm.list_models() lists them.") from None
+    pretrained = bool(cfg.pretrained and not cfg.weights)
+    if pretrained:
+        if not (source and source.hf_hub_id):
+            raise UserError(f"{name} has no pretrained weights. Use model.pretrained=false.")
+        options["pretrained_cfg_overlay"] = {"file": str(fetch_pretrained(source.hf_hub_id))}
+    if source and source.fixed_input_size:
+        options.setdefault("img_size", image_size)
+    if cfg.dropout:
+        options["drop_rate"] = cfg.dropout
+    try:
+        model: nn.Module = timm.create_model(name, pretrained, num_classes=num_classes, **options)
+    except TypeError as error:
+        raise UserError(f"{name} cannot be built ({error}). Check model.options.") from None
+    return model
+
+
+def build_torchvision(cfg: ModelConfig, num_classes: int, image_size: int) -> nn.Module:
+    name, options = cfg.name, dict(cfg.options)
+    if name not in torchvision.models.list_models(torchvision.models):
+        raise UserError(
+            f"model.name={name}: no such classifier. "
+            "torchvision.models.list_models(torchvision.models) lists them."
+        )
+    if name in ("googlenet", "inception_v3"):  # as their weights expect, without the extra heads
+        options = {"aux_logits": False, "init_weights": True, "transform_input": True} | options
+    if name.startswith("vit_"):
+        options.setdefault("image_size", image_size)
+    if cfg.dropout:
+        options["drop_rate" if name.startswith("densenet") else "dropout"] = cfg.dropout
+    try:
+        model: nn.Module = torchvision.models.get_model(name, num_classes=num_classes, **options)
+    except (TypeError, ValueError, AssertionError) as error:
+        raise UserError(f"{name} cannot be built ({error}). Check model.options.") from None
+    head = model.head_name = last_layer(model)  # type: ignore[assignment]
+    if cfg.pretrained and not cfg.weights:
+        file = _download(torchvision.models.get_model_weights(name).DEFAULT.url)
+        load_weights(model, file, head, None, spare=re.compile(r"aux\d|AuxLogits"))
+    return model
+
+
+def _download(url: str) -> Path:
+    """To where torchvision keeps it, so that an earlier download serves."""
+    file = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
+    if not file.exists():
+        try:
+            urlopen(Request(url, method="HEAD"), timeout=HUB_PATIENCE_SECONDS).close()
+            file.parent.mkdir(parents=True, exist_ok=True)
+            torch.hub.download_url_to_file(url, str(file), progress=False)
+        except OSError as error:
+            raise UserError(
+                f"Cannot fetch the pretrained weights {url} ({first_line(error)}). Give a local "
+                "file with model.weights=FILE, or use model.pretrained=false."
+            ) from None
+    return file

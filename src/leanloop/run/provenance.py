@@ -1,0 +1,57 @@
+"""Where a run came from: its command line, its git commit, and Hydra's record."""
+
+import re
+import shlex
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+
+from leanloop.composing import literal
+from leanloop.config import Config, with_texts
+from leanloop.files import write_text
+
+
+def command_line() -> str:
+    return shlex.join(sys.orig_argv)
+
+
+def git_state() -> dict[str, Any] | None:
+    """Of the working folder's repository, or else of this code's. Untracked files do not count."""
+    status = ["git", "--no-optional-locks", "status", "--porcelain=2", "--branch", "-uno"]
+    for folder in (Path.cwd(), Path(__file__).parent):
+        with suppress(OSError, subprocess.SubprocessError):
+            done = subprocess.run(status, cwd=folder, capture_output=True, timeout=10)
+            if commit := re.match(rb"# branch\.oid ([0-9a-f]+)", done.stdout):
+                is_dirty = any(not line.startswith(b"#") for line in done.stdout.splitlines())
+                return {"commit": commit[1].decode(), "dirty": is_dirty}
+    return None
+
+
+def write_hydra_record(cfg: Config, run_dir: Path, is_first_start: bool) -> None:
+    """The three files that Hydra writes. `--config-path RUN/.hydra` repeats the run from them."""
+    composed = cfg.origin.composed
+    if not (composed and composed.hydra.output_subdir):
+        return
+    folder = run_dir / composed.hydra.output_subdir
+    with suppress(FileNotFoundError):
+        # A leanloop.train() inside another Hydra application may share its folder.
+        is_ours = re.match(rb"data:.*\nresume: null", (folder / "config.yaml").read_bytes(), re.S)
+        if not (is_first_start and is_ours):
+            return
+    if folder.resolve() == run_dir.resolve():
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    hydra: Any = OmegaConf.to_container(composed.hydra, enum_to_str=True)
+    hydra["run"]["dir"] = hydra["runtime"]["output_dir"] = literal(str(run_dir))
+    files = {
+        "hydra.yaml": {"hydra": hydra},
+        "overrides.yaml": hydra["overrides"]["task"],
+        "config.yaml": with_texts(cfg.replace({"run_dir": None}).as_dict(), literal),
+    }
+    for name, content in files.items():
+        write_text(folder / name, yaml.safe_dump(content, sort_keys=False, allow_unicode=True))

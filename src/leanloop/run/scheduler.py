@@ -1,0 +1,86 @@
+"""Any torch scheduler, stepped as a plain loop would step it, and resumed exactly."""
+
+import copy
+import math
+import warnings
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from leanloop.config import ScheduleConfig, Target
+from leanloop.console import log
+from leanloop.errors import UserError
+from leanloop.plugins import blaming, build, locate_target, parameters
+
+LENGTH = ("total_steps", "T_max", "total_iters", "num_training_steps")  # as constructors name it
+
+
+class TorchScheduler:
+    """Build it before the optimizer is restored, and restore it after."""
+
+    def __init__(
+        self, cfg: ScheduleConfig, optimizer: Optimizer, total_steps: int, steps_per_epoch: int
+    ) -> None:
+        self._name, self._optimizer = cfg.target, optimizer
+        self._every = steps_per_epoch if cfg.interval == "epoch" else 1
+        self._length, self._advanced = math.ceil(total_steps / self._every), 0
+        self._offered = {
+            "optimizer": optimizer,
+            "max_lr": [group["lr"] for group in optimizer.param_groups],
+            "steps_per_epoch": steps_per_epoch // self._every,
+        }
+        self._scheduler = self._build(cfg.spec)
+        self._first_groups = copy.deepcopy(
+            [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
+        )
+        self._is_by_score = isinstance(self._scheduler, ReduceLROnPlateau)
+        if cfg.interval == "auto" and not self._is_by_score:
+            log.info(
+                f"{type(self._scheduler).__name__} advances at each of the {total_steps:,} steps. "
+                "If its arguments count epochs, use schedule.interval=epoch."
+            )
+
+    def set_rate(self, step: int) -> None:
+        """It advances before the next step, not after the last, which OneCycleLR would refuse."""
+        with blaming("schedule", f"{self._name} cannot advance"), warnings.catch_warnings():
+            warnings.filterwarnings(
+                "ignore", "Detected call of"
+            )  # after a skipped step or a resume
+            while not self._is_by_score and self._advanced < step // self._every:
+                self._scheduler.step()
+                self._advanced += 1
+
+    def validated(self, scores: dict[str, float], task: Any) -> None:
+        """`mode: min` follows the loss, and `mode: max` the metric that picks best.pt."""
+        if not self._is_by_score:
+            return
+        is_max = self._scheduler.mode == "max"
+        name = task.best_metric if is_max or "loss" not in scores else "loss"
+        if name not in scores or (name == task.best_metric and task.higher_is_better != is_max):
+            raise UserError(
+                f"{self._name} has no validation score to {'raise' if is_max else 'lower'}. Give "
+                "the data a val split, or change schedule.mode."
+            )
+        self._scheduler.step(scores[name])
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self._scheduler.state_dict()
+        return {"scheduler": state, "advanced": self._advanced, "length": self._length}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._is_by_score or state["length"] == self._length:
+            self._scheduler.load_state_dict(state["scheduler"])
+            self._advanced = state["advanced"]
+        elif not self._advanced:  # the run has a new length, so `set_rate` replays the schedule
+            for group, first in zip(self._optimizer.param_groups, self._first_groups, strict=False):
+                group.update(first)
+
+    def _build(self, spec: Target) -> Any:
+        # With `epochs`, OneCycleLR works out the length by itself.
+        offered = self._offered | dict.fromkeys(() if "epochs" in spec else LENGTH, self._length)
+        if "schedulers" in spec:  # SequentialLR and ChainedScheduler
+            offered["schedulers"] = [self._build(each) for each in spec["schedulers"]]
+            spec = {key: value for key, value in spec.items() if key != "schedulers"}
+        is_named = "optimizer" in parameters(locate_target("schedule", spec))
+        return build("schedule", spec, *[] if is_named else [self._optimizer], offered=offered)

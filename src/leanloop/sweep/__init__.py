@@ -1,0 +1,1 @@
+"""--multirun: Hydra's sweeper chooses the jobs, and each trains in a fresh process."""

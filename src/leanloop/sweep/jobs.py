@@ -1,0 +1,69 @@
+"""What Hydra's launcher calls for each job, in this process, another one or another machine."""
+
+import hashlib
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
+
+from leanloop.composing import Arguments, literal, quoted
+from leanloop.processes import run_module
+from leanloop.sweep.ledger import Entry, Ledger
+
+
+@dataclass
+class JobRunner:
+    ledger: Ledger
+    words: list[str]  # the flags and the hydra.* settings, which every job gets
+    common_keys: list[str]  # those that have the same value in every job
+
+    def __call__(self, cfg: DictConfig) -> float | None:
+        """The best validation metric. None makes a sweeper count the trial as failed."""
+        if self.ledger.stop_marker.exists():
+            return None
+        hydra, ledger = HydraConfig.get(), self.ledger
+        overrides, offered = list(hydra.overrides.task), Path(hydra.runtime.output_dir)
+        keyed = zip(Arguments(overrides).keys, overrides, strict=True)
+        own = " ".join(override for key, override in keyed if key not in self.common_keys)
+        digest = hashlib.sha256(OmegaConf.to_yaml(cfg).encode(errors="replace")).hexdigest()
+        entry = Entry(
+            ledger.start, hydra.job.num, own, digest, os.path.relpath(offered, ledger.folder)
+        )
+        is_done = ledger.place(entry)
+        _remove_if_empty(offered)
+        print(f"\nJob {entry.job}: {own}{' has finished already.' * is_done}", flush=True)
+        ledger.write(entry)
+        job = [
+            f"++hydra.job.num={entry.job}",
+            f"++hydra.job.id={quoted(str(hydra.job.id))}",
+            f"run_dir={quoted(literal(str(ledger.folder / entry.run_dir)))}",
+        ]
+        command = ["train", *self.words, *overrides, *job]
+        entry.exit_status = 0 if is_done else run_module("leanloop", command)
+        ledger.write(entry)
+        if entry.exit_status:
+            return None
+        summary = ledger.summary(entry)
+        _check_direction(OmegaConf.select(hydra, "sweeper.direction"), summary)  # type: ignore[arg-type]
+        return summary.get("best_metric")
+
+
+def _remove_if_empty(folder: Path) -> None:
+    """The launcher has made this folder, and perhaps a log that the run would take for a user's."""
+    with suppress(OSError):
+        if not (folder / "train.log").stat().st_size:
+            (folder / "train.log").unlink()
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _check_direction(direction: object, summary: dict[str, object]) -> None:
+    right = "maximize" if summary.get("higher_is_better") else "minimize"
+    if "metric" in summary and getattr(direction, "name", right) != right:
+        print(
+            f"Warning: the search is for the worst {summary['metric']}. Set "
+            f"hydra.sweeper.direction={right}."
+        )

@@ -1,0 +1,92 @@
+"""Starting a sweep, stopping it, and its exit status."""
+
+import logging
+import os
+import shlex
+import signal
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from leanloop.composing import Arguments, literal, quoted, resolving
+from leanloop.console import log
+from leanloop.errors import Failure, Interrupted, UserError, first_line, wants_traceback
+from leanloop.explaining import explaining_settings
+from leanloop.files import make_folder
+from leanloop.outputs import refuse_foreign
+from leanloop.overrides import load_config, sweep_choices
+from leanloop.plugins import search_working_folder
+from leanloop.processes import python_path
+from leanloop.signals import handle_stop_signals
+from leanloop.sweep.jobs import JobRunner
+from leanloop.sweep.ledger import COLUMNS, Ledger
+
+
+def sweep(arguments: Arguments) -> int:
+    """Returns the highest exit status of any job. One that fails does not stop the rest."""
+    choices = sweep_choices(arguments.overrides)
+    folder = _folder(arguments, [values[0] for values in choices])
+    refuse_foreign(folder / "sweep.csv", ",".join(COLUMNS))
+    ledger = Ledger(folder, f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}")
+
+    keyed = zip(arguments.keys, arguments.quoted(sweeping=True), strict=True)
+    typed = [(key, override) for key, override in keyed if key != "run_dir"]
+    in_folder = f"hydra.sweep.dir={quoted(literal(str(folder)))}"
+    for_hydra = [override for key, override in typed if key.startswith("hydra")]
+    common = Arguments([values[0] for values in choices if len(values) == 1]).keys
+    runner = JobRunner(ledger, [*arguments.flags, *for_hydra, in_folder], common)
+    # Each job's own process writes .hydra/ and changes its folder.
+    ours = [in_folder, "hydra.mode=MULTIRUN", "hydra.output_subdir=null", "hydra.job.chdir=false"]
+
+    search_working_folder()
+    os.environ["PYTHONPATH"] = python_path()  # for the processes that unpickle `runner`
+    # It would say of each failed trial that None is not a number.
+    logging.getLogger("hydra_plugins.hydra_optuna_sweeper").setLevel(logging.CRITICAL)
+    statuses = [0]
+    try:
+        with handle_stop_signals(partial(_stop, ledger)), explaining_settings():
+            overrides = [override for _, override in typed] + ours
+            arguments.hydra().multirun(arguments.name, runner, overrides)
+    except Exception as error:
+        if isinstance(error, Failure) or wants_traceback():
+            raise
+        log.error(f"The sweep ended early: {first_line(error)}")
+        statuses.append(1)
+    finally:
+        log.disabled = False  # as hydra/job_logging=disabled would have left it
+        ledger.report()
+        if any(entry.exit_status != 0 for entry in ledger.current()):
+            again = shlex.quote(f"run_dir={folder}")
+            log.info(f"To go on with the jobs that did not finish, repeat the command with {again}")
+    statuses += [entry.exit_status or int(entry.exit_status is None) for entry in ledger.current()]
+    return max(status if status >= 0 else 1 for status in statuses)
+
+
+def _folder(arguments: Arguments, first_job: list[str]) -> Path:
+    """Loading the first job's settings also finds a typo before anything starts."""
+    cfg = load_config(*arguments.flags, *first_job)
+    if cfg.resume:
+        raise UserError("resume names one run. Repeat the sweep with the same run_dir instead.")
+    with explaining_settings(), resolving(composed := cfg.origin.composed):
+        folder = Path(str(composed.run_dir or composed.hydra.sweep.dir))
+    return make_folder(Path(os.path.abspath(folder.expanduser())), "run_dir")
+
+
+def _stop(ledger: Ledger, number: int, frame: object) -> None:
+    """Let the jobs on this machine save first, since a launcher that is interrupted kills them."""
+    jobs = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if _is_job(process) and not _is_job(process.parent()):  # its workers look the same
+                ledger.stop_marker.touch()
+                process.terminate()
+                jobs.append(process)
+    psutil.wait_procs(jobs)
+    raise Interrupted(f"Stopped by {signal.Signals(number).name}.")
+
+
+def _is_job(process: psutil.Process | None) -> bool:
+    return bool(process and any(word.startswith("++hydra.job.num=") for word in process.cmdline()))

@@ -1,0 +1,108 @@
+"""What became of each job of a sweep. It is kept on disk, since jobs may run on other machines."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+from leanloop.console import log, plain
+from leanloop.files import read_json, write_csv, write_json
+from leanloop.memory.sizes import MIB
+
+COLUMNS = ("job", "overrides", "status", "exit_status", "metric", "peak_bytes", "run_dir")
+
+
+@dataclass
+class Entry:
+    start: str  # of the sweep, which may be started several times
+    job: int
+    overrides: str  # those that tell it from the other jobs
+    digest: str  # of all its settings
+    run_dir: str  # from the sweep's folder
+    exit_status: int | None = None
+
+
+@dataclass(frozen=True)
+class Ledger:
+    folder: Path
+    start: str
+
+    @property
+    def stop_marker(self) -> Path:
+        """While this file exists, no further job starts."""
+        return self.folder / ".jobs" / f"{self.start}.stop"
+
+    def write(self, entry: Entry) -> None:
+        self.stop_marker.parent.mkdir(exist_ok=True)
+        write_json(self.folder / ".jobs" / f"{entry.start}_{entry.job}.json", asdict(entry))
+
+    def entries(self) -> Iterator[Entry]:
+        """Of every start, the latest first."""
+        for path in sorted(self.folder.glob(".jobs/*.json"), reverse=True):
+            with suppress(TypeError):
+                yield Entry(**read_json(path))
+
+    def current(self) -> list[Entry]:
+        return sorted((e for e in self.entries() if e.start == self.start), key=lambda e: e.job)
+
+    def place(self, entry: Entry) -> bool:
+        """Give a job the folder that it had before, or else a free one. True if it has finished."""
+        latest: dict[str, Entry] = {}
+        for each in self.entries():
+            latest.setdefault(each.run_dir, each)
+        # A twin in the same start that has not finished may still be using its folder.
+        earlier = [
+            e
+            for e in latest.values()
+            if e.start != self.start or e.job == entry.job or e.exit_status == 0
+        ]
+        same = [e for e in earlier if e.digest == entry.digest]
+        if known := same or [e for e in earlier if e.overrides == entry.overrides]:
+            entry.run_dir = known[0].run_dir
+        else:
+            names = (entry.run_dir + (f"_{n}" if n > 1 else "") for n in count(1))
+            entry.run_dir = next(name for name in names if name not in latest)
+        is_done = bool(same) and same[0].exit_status == 0
+        return is_done and self.summary(entry).get("status") == "finished"
+
+    def summary(self, entry: Entry) -> dict[str, Any]:
+        return read_json(self.folder / entry.run_dir / "summary.json")
+
+    def report(self) -> None:
+        """The table, on the terminal and as sweep.csv."""
+        if not (rows := [self._row(entry) for entry in self.current()]):
+            return
+        write_csv(self.folder / "sweep.csv", COLUMNS, ([r[key] for key in COLUMNS] for r in rows))
+        scored = [row for row in rows if row["metric"] is not None]
+        summary = scored[0]["summary"] if scored else {}
+        lines = [
+            (r["job"], plain(r["overrides"]), r["status"], r["metric"], _mib(r["peak_bytes"]))
+            for r in rows
+        ]
+        header = ("job", "overrides", "status", summary.get("metric", "metric"), "peak MiB")
+        log.info("\n" + tabulate(lines, header, floatfmt=".4f", intfmt=",", missingval="-"))
+        if scored and "higher_is_better" in summary:
+            best = (max if summary["higher_is_better"] else min)(scored, key=lambda r: r["metric"])
+            log.info(f"\nThe best is job {best['job']}, in {best['run_dir']}")
+        log.info(f"The table is in {self.folder / 'sweep.csv'}")
+
+    def _row(self, entry: Entry) -> dict[str, Any]:
+        summary, code = self.summary(entry), entry.exit_status
+        if code != 0 and summary.get("status") == "finished":  # of an earlier start
+            summary = {}
+        unsaid = {None: "unfinished", 2: "refused", 75: "interrupted"}.get(code, "failed")
+        return asdict(entry) | {
+            "status": summary.get("status", "killed" if code and code < 0 else unsaid),
+            "metric": summary.get("best_metric"),
+            "peak_bytes": summary.get("peak_bytes"),
+            "run_dir": str(self.folder / entry.run_dir),
+            "summary": summary,
+        }
+
+
+def _mib(size: int | None) -> int | None:
+    return size and round(size / MIB)

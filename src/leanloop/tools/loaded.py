@@ -1,0 +1,49 @@
+"""What `leanloop.load_model` returns."""
+
+import os
+from collections.abc import Callable, Iterable
+from itertools import islice
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from leanloop.images.decode import Picture
+from leanloop.tools.preparing import preparation
+from leanloop.tools.trained import Trained
+
+Input = str | os.PathLike[str] | Image.Image
+
+
+class LoadedModel:
+    """`model` is in eval mode, on the CPU. Move it, and `predict` follows."""
+
+    def __init__(self, trained: Trained, transform: Callable[[Image.Image], Any] | None) -> None:
+        self.model, self.classes = trained.model, trained.classes
+        self._trained, self._transform = trained, transform
+
+    def predict(self, images: Input | Iterable[Input]) -> list[str]:
+        """The class of each path or PIL image. One that cannot be read raises `ValueError`."""
+        return [self.classes[n] for n in self.predict_proba(images).argmax(1).tolist()]
+
+    @torch.no_grad()
+    def predict_proba(self, images: Input | Iterable[Input]) -> Tensor:
+        """A row for each image, with a probability for each class."""
+        cfg, device = self._trained.cfg, next(self.model.parameters()).device
+        classify = self._trained.classifier(device)
+        prepare = preparation(cfg, self._trained.saved, self._transform)
+        if isinstance(images, str | os.PathLike | Image.Image):
+            images = [images]
+        inputs = map(prepare, map(self._open, images))
+        rows = [torch.empty(0, len(self.classes))]
+        while batch := list(islice(inputs, cfg.loader.batch_size)):
+            no_labels = torch.zeros(len(batch), dtype=torch.int64, device=device)
+            rows.append(classify([torch.stack(batch).to(device), no_labels]).softmax(1).cpu())
+        return torch.cat(rows)
+
+    def _open(self, image: Input) -> Picture:
+        value_range = self._trained.cfg.data.value_range
+        if isinstance(image, Image.Image):
+            return Picture.of(image, "the image", value_range)
+        return Picture(os.fspath(image), value_range)
