@@ -29,7 +29,6 @@ def rename(new: str) -> None:
             text = file.read_text("utf-8")
             if (renamed := re.sub(rf"\b{old}\b", new, text)) != text:
                 file.write_text(renamed, "utf-8")
-    (ROOT / "configs" / f"{old}.yaml").rename(ROOT / "configs" / f"{new}.yaml")
     (ROOT / "src" / old).rename(ROOT / "src" / new)
     print(f"Renamed {old} to {new}. Next: make format smoke-test, which installs the new command.")
     print(f"pip uninstall {old} removes the old one.")

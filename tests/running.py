@@ -4,6 +4,7 @@ import json
 import socket
 import subprocess
 import sys
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -74,11 +75,15 @@ class Result:
         return weights_digest(self.folder)
 
 
-def command(verb, folder, *overrides, status=0):
-    job = Job(verb, *overrides, f"run_dir={folder}")
+def leanloop(*words, status=0):
+    job = Job(*words)
     assert job.wait() == status, job.output
     assert "Traceback" not in job.output or status == 1, job.output
-    return Result(Path(folder), job.output)
+    return job.output
+
+
+def command(verb, folder, *overrides, status=0):
+    return Result(Path(folder), leanloop(verb, *overrides, f"run_dir={folder}", status=status))
 
 
 def train(root, folder, *overrides, **options):
@@ -144,6 +149,11 @@ def on_small_disk(folder, size):
     except (OSError, subprocess.CalledProcessError):
         pytest.skip("needs a mount namespace")
     return prefix
+
+
+def put_text(path, text):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(textwrap.dedent(text).lstrip())
 
 
 def snapshot(folder):

@@ -1,9 +1,6 @@
-import json
-
-import pytest
 import toy
 import yaml
-from running import ROOT, command, python, settings
+from running import ROOT, command, python
 
 
 def test_help_and_cfg_need_no_torch():
@@ -33,12 +30,3 @@ def test_a_fork_is_told_which_of_the_demos_settings_it_gets():
     real = command("train", "real", *toy.SETTINGS, "demo.enabled=false")
     assert "demo's settings" not in real.output
     assert yaml.safe_load((real.folder / "config.yaml").read_text())["data"]["image_size"] == 224
-
-
-@pytest.mark.slow
-def test_multirun_gives_each_job_a_fresh_process_and_survives_a_failure(photos, tmp_path):
-    sweep = settings(photos, "data.image_size=64,4,16", "trainer.max_steps=2", "run_dir=sweep")
-    python(ROOT / "train.py", "--multirun", *sweep, status=2)
-    first, last = (json.loads((tmp_path / f"sweep/{n}/summary.json").read_text()) for n in (0, 2))
-    assert last["peak_bytes"] < first["peak_bytes"]
-    assert last["best_metric"] == last["val_accuracy"]

@@ -15,6 +15,7 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.types import RunMode
@@ -100,6 +101,9 @@ class Arguments:
     def hydra(self) -> Hydra:
         """An instance of our own, since the caller may be a Hydra application too."""
         version.setbase("1.3")
+        if self.config_name or self.config_path:
+            # For `defaults: [leanloop]` in a primary config, which may be named config.yaml too.
+            ConfigStore.instance().store("leanloop", OmegaConf.load(CONFIG_DIR / "config.yaml"))
         search_path = create_config_search_path(self.config_path or str(CONFIG_DIR))
         further = {"command-line": self.config_dir, "leanloop": self.config_path and CONFIG_DIR}
         for provider, folder in further.items():
@@ -125,7 +129,7 @@ def lenient_argparse() -> Iterator[None]:
 
 @contextmanager
 def resolving(composed: DictConfig) -> Iterator[None]:
-    """In this block, `${hydra:...}` refers to this config's own `hydra` node."""
+    """In this block, `${hydra:...}` refers to this config's `hydra` node as it is now."""
     with patched(HydraConfig.instance(), "cfg", None):
         HydraConfig.instance().set_config(composed)
         OmegaConf.set_readonly(composed.hydra, False)

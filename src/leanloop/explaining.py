@@ -17,6 +17,10 @@ from leanloop.config import PATH_KEYS, Config, leaves
 from leanloop.errors import UserError, wants_traceback
 
 _OPEN_ENDED = re.compile(r"\.options\.|^logger\.|^data\.datasets\.|^predict\.transform\.")
+_OWN_PRIMARY = (
+    "A primary config of your own gets leanloop's settings if it starts with "
+    "`defaults: [leanloop, _self_]`."
+)
 
 
 @contextmanager
@@ -34,6 +38,8 @@ def _unknown(key: str, how_to_add: str = "") -> str:
     if _OPEN_ENDED.search(key):
         return f"{key} is not in the config yet. Add it with a plus: +{key}=VALUE"
     known = [name for name, _ in leaves(as_dict(Arguments([]).compose(), resolve=False))]
+    if key in known:
+        return f"The config has no {key}. {_OWN_PRIMARY}"
     close = difflib.get_close_matches(key, known, 1) or [k for k in known if k.endswith(f".{key}")]
     hint = f"Did you mean {close[0]}?" if close else "--help lists the settings."
     return f"There is no setting {key}. {hint}{how_to_add}"
@@ -49,10 +55,7 @@ def _invalid(error: Any) -> str:
     if first["type"] in ("extra_forbidden", "typo"):
         return _unknown(f"{key}.{first['msg']}" if first["type"] == "typo" else key)
     if first["type"] == "missing":
-        return (
-            f"{key} is missing. Give it a value. A primary config of your own gets leanloop's "
-            "settings if it starts with `defaults: [leanloop, _self_]`."
-        )
+        return f"{key} is missing. Give it a value. {_OWN_PRIMARY}"
     reasons = [problem["msg"] for problem in error.errors() if key_of(problem) == key]
     wanted = ", or ".join(re.sub(r"^(Input should be|Value error,) ", "", r) for r in reasons)
     lead = "use " if reasons[0].startswith("Input should be") else ""

@@ -32,8 +32,8 @@ def load_config(*overrides: str) -> Config:
     with explaining_settings():
         composed = arguments.compose()
         composed.hydra.mode = RunMode.MULTIRUN if arguments.is_job_of_sweep else RunMode.RUN
+        run_dir = _settle_run_dir(composed, arguments.keys)
         with resolving(composed):
-            run_dir = _settle_run_dir(composed, arguments.keys)
             values = as_dict(composed) | {"run_dir": run_dir}
         if values.get("resume"):
             values = _on_top_of_run(values, composed, arguments)
@@ -121,7 +121,8 @@ def _settle_run_dir(composed: DictConfig, typed: list[str]) -> str | None:
     if is_unset:
         hydra.run.dir = _NEW_RUN_DIR
     hydra.runtime.output_dir = "${hydra.run.dir}"  # which run_dir itself may refer to
-    named = {key: OmegaConf.select(composed, key) for key in ("resume", "run_dir", "hydra.run.dir")}
+    with resolving(composed):
+        named = {k: OmegaConf.select(composed, k) for k in ("resume", "run_dir", "hydra.run.dir")}
     named = {key: str(path) for key, path in named.items() if path is not None}
     first, chosen = next(iter(named.items()))
     for key in named.keys() & typed:

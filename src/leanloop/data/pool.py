@@ -20,7 +20,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from leanloop.data.workers import WorkerSettings
-from leanloop.errors import Failure, OutOfMemory
+from leanloop.errors import Failure, OutOfMemory, UserError, first_line
 from leanloop.signals import STOP_SIGNALS, postponing_stop_signals
 
 POLL_SECONDS = 0.2
@@ -82,8 +82,13 @@ class WorkerPool:
             ):
                 iter(self._loader)
                 self._receiver.start()
-        except BaseException:  # a signal, say
+        except BaseException as error:  # a signal, say
             self.close()
+            if isinstance(error, Exception) and "pickle" in str(error):
+                raise UserError(
+                    f"The data cannot be sent to a worker ({first_line(error)}). Use "
+                    "loader.start_method=fork or loader.num_workers=0."
+                ) from None
             raise
         return self
 

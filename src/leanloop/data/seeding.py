@@ -1,8 +1,10 @@
 """Making any code a pure function of (seed, position), whichever process runs it."""
 
+import pickle
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from multiprocessing.reduction import ForkingPickler
 from types import ModuleType
 from typing import Any
 
@@ -10,6 +12,8 @@ import numpy as np
 import torch
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+# torch would share a temporary tensor with a spawned worker, and close it too early.
+ForkingPickler.register(torch.Generator, lambda each: (pickle.loads, (pickle.dumps(each),)))
 
 
 def seed_position(seed: int, position: int) -> np.random.Generator:

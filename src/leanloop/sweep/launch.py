@@ -36,7 +36,8 @@ def sweep(arguments: Arguments) -> int:
     typed = [(key, override) for key, override in keyed if key != "run_dir"]
     in_folder = f"hydra.sweep.dir={quoted(literal(str(folder)))}"
     for_hydra = [override for key, override in typed if key.startswith("hydra")]
-    common = Arguments([values[0] for values in choices if len(values) == 1]).keys
+    last = dict(zip(Arguments([values[0] for values in choices]).keys, choices, strict=True))
+    common = [key for key, values in last.items() if len(values) == 1]
     runner = JobRunner(ledger, [*arguments.flags, *for_hydra, in_folder], common)
     # Each job's own process writes .hydra/ and changes its folder.
     ours = [in_folder, "hydra.mode=MULTIRUN", "hydra.output_subdir=null", "hydra.job.chdir=false"]

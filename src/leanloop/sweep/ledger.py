@@ -54,13 +54,10 @@ class Ledger:
         latest: dict[str, Entry] = {}
         for each in self.entries():
             latest.setdefault(each.run_dir, each)
-        # A twin in the same start that has not finished may still be using its folder.
-        earlier = [
-            e
-            for e in latest.values()
-            if e.start != self.start or e.job == entry.job or e.exit_status == 0
-        ]
-        same = [e for e in earlier if e.digest == entry.digest]
+        # Another job of this start may still be using its folder.
+        earlier = [e for e in latest.values() if e.start != self.start or e.job == entry.job]
+        done = [e for e in latest.values() if e.exit_status == 0]
+        same = [e for e in done + earlier if e.digest == entry.digest]
         if known := same or [e for e in earlier if e.overrides == entry.overrides]:
             entry.run_dir = known[0].run_dir
         else:

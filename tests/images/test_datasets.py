@@ -1,0 +1,153 @@
+"""Any torch Dataset as the data."""
+
+import struct
+from pathlib import Path
+
+import numpy as np
+import own
+import pytest
+import torch
+from PIL import Image
+from running import ROOT, command, put_text, settings, train
+
+from leanloop import load_config, open_batches
+from leanloop.recipe.data import build_data
+
+EXAMPLES = ["--config-dir", str(ROOT / "examples"), *own.QUICK, "data.image_size=16"]
+
+
+def first_batch(*overrides, split="train", **arguments):
+    with open_batches(load_config(*own.settings(*overrides, **arguments)), split) as batches:
+        return next(batches)
+
+
+@pytest.mark.parametrize("form", ["tensor", "array", "list", "pil", "dict", "odd"])
+def test_every_form_of_sample_gives_floats_and_class_numbers(form):
+    fields = ["data.fields=[photo,kind]"] if form == "odd" else []
+    images, labels = first_batch(*fields, form=form)
+    assert (images.shape, images.dtype, labels.dtype) == ((8, 3, 8, 8), torch.float32, torch.int64)
+    assert torch.equal(images.mean((2, 3)).argmax(1), labels)
+    assert (images.min() >= 0) == (form not in ("pil", "dict"))  # only those are normalised
+
+
+def test_pil_images_are_prepared_as_a_folders_are(photos):
+    folders = own.datasets("torchvision.datasets.ImageFolder", root=photos / "val")
+    with (
+        open_batches(load_config(*settings(None, folders)), "val") as theirs,
+        open_batches(load_config(*settings(photos)), "val") as ours,
+    ):
+        torch.testing.assert_close(list(next(theirs)), list(next(ours)))
+
+
+def test_the_draws_follow_the_position_alone():
+    alone = first_batch()[0]
+    assert torch.equal(alone, first_batch("loader.num_workers=2")[0])
+    assert torch.equal(alone[:4], first_batch("loader.batch_size=4")[0])
+    assert len(alone[:, 0, 0, 0].unique()) == 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["tensor", "dict"])
+def test_loading_never_changes_the_weights(form):
+    words = own.settings("loader.balanced=true", form=form)
+    whole = command("train", "whole", *words)
+    spawned = ["loader.num_workers=2", "loader.start_method=spawn", "trainer.stop_after=2"]
+    command("train", "cut", *words, *spawned, status=75)
+    resumed = command("train", "cut", "resume=cut", "loader.start_method=fork")
+    assert resumed.weights == whole.weights
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ({"form": "odd"}, r"id, photo, kind.*data.fields"),
+        ({"form": "two"}, "several PIL images"),
+        ({"form": "ragged"}, "differ in shape"),
+        ({"form": "from_one"}, "from 0 to 2"),
+        ({"named": "false"}, "data.num_classes"),
+        ({"length": 0}, "no samples"),
+        ({"lenght": 3}, "lenght"),
+        ({"target": "own.Endless"}, "__getitem__"),
+    ],
+)
+def test_a_dataset_that_cannot_be_used_says_why(arguments, said):
+    with pytest.raises(ValueError, match=said):
+        first_batch(**arguments)
+
+
+@pytest.mark.slow
+def test_a_dataset_that_cannot_be_pickled_says_so():
+    put_text("local.py", "import own\ndef make():\n d = own.Colours(); d.f = lambda: 0; return d")
+    spawned = ["loader.num_workers=1", "loader.start_method=spawn"]
+    output = command("train", "run", *own.settings(*spawned, target="local.make"), status=2).output
+    assert "loader.start_method=fork" in output
+
+
+def test_subsets_of_one_random_split_do_not_overlap():
+    put_text("halves.py", """
+        import own, torch
+        def half(number):
+            return torch.utils.data.random_split(own.Colours(), [0.5, 0.5])[number]
+    """)  # fmt: skip
+    halves = [own.datasets("halves.half", number=0), "data.datasets.val.number=1"]
+    data = build_data(load_config(*halves))
+    assert data.classes == own.NAMES
+    assert sorted(n for part in data.splits.values() for n in part.dataset.indices) == [*range(24)]
+
+
+@pytest.mark.slow
+def test_a_broken_image_is_skipped_and_idle_settings_are_named(photos):
+    idle = ["data.cache=ram", "augment.policy=rand", "augment.flip=none"]
+    output = command("train", "tensors", *own.settings(*idle, form="broken")).output
+    assert "Skipping train sample 4" in output
+    assert "data.cache, augment.flip, augment.policy have no effect" in output
+    output = command("train", "images", *own.settings(*idle, form="pil")).output
+    assert "Warning: data.cache has no effect" in output
+
+    source = ["data.source=toy.open_points", "model.builder=toy.Net", "task.name=toy.Plain"]
+    output = command("train", "source", *own.QUICK, *source, *idle[:2]).output
+    assert "data.cache, augment.policy have no effect, since data.source=toy" in output
+    assert "no effect" not in train(photos, "folder", *idle).output
+
+
+@pytest.mark.slow
+def test_the_torchvision_example():
+    (raw := Path("data/FashionMNIST/raw")).mkdir(parents=True)
+    labels = np.arange(40, dtype=np.uint8) % 2
+    images = (200 * labels).repeat(28 * 28)
+    for part in ("train", "t10k"):
+        header = struct.pack(">4I", 0x803, 40, 28, 28)
+        (raw / f"{part}-images-idx3-ubyte").write_bytes(header + images.tobytes())
+        header = struct.pack(">2I", 0x801, 40)
+        (raw / f"{part}-labels-idx1-ubyte").write_bytes(header + labels.tobytes())
+    words = [*EXAMPLES, "experiment=fashion_mnist", "trainer.epochs=8", "optimizer.lr=0.003"]
+    assert command("train", "run", *words).summary["val_accuracy"] == 1
+    Image.new("L", (28, 28), 200).save("bright.png")
+    command("predict", "out", "checkpoint=run", "data.root=bright.png")
+    assert "bright.png,Trouser" in Path("out/predictions.csv").read_text()
+
+
+@pytest.mark.slow
+def test_the_parquet_example(photos, tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    features = {"image": datasets.Image(), "label": datasets.ClassLabel(names=own.NAMES)}
+    for split in ("train", "val"):
+        files = sorted(photos.glob(f"{split}/*/*"))
+        columns = {
+            "image": [{"bytes": file.read_bytes(), "path": None} for file in files],
+            "label": [file.parent.name for file in files],
+        }
+        table = datasets.Dataset.from_dict(columns, datasets.Features(features))
+        table.to_parquet(f"{split}.parquet")
+    words = [*EXAMPLES, "experiment=parquet", "folder=.", "model=densenet_small"]
+    words += ["trainer.epochs=5", "optimizer.lr=0.003", "loader.balanced=true"]
+    whole = command("train", "whole", *words)
+    assert whole.summary["val_accuracy"] > 0.9
+    assert "Skipping train sample" in whole.output and "loads each sample" not in whole.output
+    command("train", "cut", *words, "loader.num_workers=2", "trainer.stop_after=4", status=75)
+    assert command("train", "cut", "resume=cut").weights == whole.weights
+    scores = command("evaluate", "out", *words, "checkpoint=whole").json("evaluation.json")
+    assert [row["class"] for row in scores["classes"]] == own.NAMES
+    assert scores["accuracy"] == whole.summary["val_accuracy"]

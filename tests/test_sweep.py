@@ -1,0 +1,112 @@
+"""Sweeps, with Hydra's real launchers and sweepers."""
+
+import csv
+import json
+import os
+import signal
+from pathlib import Path
+
+import own
+import pytest
+import yaml
+from jobs import Job
+from running import ROOT, leanloop, put_text, python, settings
+
+pytestmark = pytest.mark.slow
+LAUNCHERS = {
+    "basic": [],
+    "joblib": ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"],
+    "submitit": ["hydra/launcher=submitit_local"],
+}
+
+
+def table(folder="sweep"):
+    with open(f"{folder}/sweep.csv", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def sweep(*overrides, status=0):
+    return python(ROOT / "train.py", *own.settings(), "run_dir=sweep", *overrides, status=status)
+
+
+def test_each_job_gets_a_fresh_process(photos):
+    words = settings(photos, "data.image_size=64,16", "trainer.max_steps=2", "hydra.mode=MULTIRUN")
+    leanloop("train", *words, "hydra.sweep.dir=sweep", "hydra.sweep.subdir=px${data.image_size}")
+    first, last = table()
+    assert int(last["peak_bytes"]) < int(first["peak_bytes"])
+    assert Path("sweep/px16/.hydra/config.yaml").exists()
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_a_failed_job_fails_the_sweep_and_a_repeat_skips_the_rest(launcher):
+    words = ["-m", *LAUNCHERS[launcher], "+model.activation=relu,nothing"]
+    output = sweep(*words, status=2)
+    good, bad = table()
+    summary = json.loads(Path("sweep/0/summary.json").read_text())
+    assert (good["overrides"], good["status"]) == ("'+model.activation=relu", "finished")
+    assert float(good["metric"]) == summary["val_accuracy"]
+    assert int(good["peak_bytes"]) == summary["peak_bytes"]
+    assert (bad["status"], bad["exit_status"], bad["metric"]) == ("failed", "2", "")
+    assert "The best is job 0" in output
+
+    before = Path("sweep/0/train.log").read_text()
+    sweep(*words[:-1], "+model.activation=tanh,relu")
+    assert [Path(row["run_dir"]).name for row in table()] == ["0_2", "0"]
+    assert Path("sweep/0/train.log").read_text() == before
+
+
+@pytest.mark.parametrize("launcher", ["basic", "joblib"])
+def test_a_signal_saves_the_running_jobs_and_a_repeat_resumes_them(launcher):
+    words = [*own.settings(), "-m", *LAUNCHERS[launcher], "seed=1,2,3", "run_dir=sweep"]
+    job = Job("train", *words, "trainer.max_steps=100000", "trainer.eval_every=100000")
+    assert job.wait_for(lambda: Path("sweep/0/metrics.jsonl").exists())
+    assert job.wait_for(lambda: Path("sweep/0/metrics.jsonl").stat().st_size)
+    job.signal(signal.SIGTERM)
+    assert job.wait() == 75, job.output
+    assert table()[0]["status"] == "interrupted"
+    assert not Path("sweep/2/train.log").exists()
+    assert Path("sweep/0/checkpoints/last.pt").exists()
+
+    steps = json.loads(Path("sweep/0/summary.json").read_text())["steps"]
+    output = python(ROOT / "train.py", *words, "seed=1,1", f"trainer.max_steps={steps + 1}")
+    assert f"Resuming at step {steps:,}" in output
+
+
+def test_optuna_goes_on_after_a_failed_trial():
+    search = ["hydra.sweeper.n_trials=4", "+model.activation=choice(relu,nothing)"]
+    sweep("hparams_search=optuna", *search, status=2)
+    rows = table()
+    assert len(rows) == 4 and {row["status"] for row in rows} == {"finished", "failed"}
+    assert all("optimizer.lr=" in row["overrides"] for row in rows)
+    best = yaml.safe_load(Path("sweep/optimization_results.yaml").read_text())
+    assert best["best_value"] == max(float(row["metric"] or 0) for row in rows)
+    finished = sum(row["status"] == "finished" for row in rows)
+    assert sweep("hparams_search=optuna", *search, status=2).count("finished already") == finished
+
+
+def test_optuna_without_the_preset():
+    words = ["-m", "hydra/sweeper=optuna", "hydra.sweeper.n_trials=1", "hydra.sweeper.n_jobs=1"]
+    words.append("optimizer.lr=interval(0.01,0.1)")
+    assert "hydra.sweeper.direction=maximize" in sweep(*words)
+    assert "Traceback" not in sweep(*words, "+model.activation=nothing", status=2)
+
+
+def test_the_slurm_preset_submits_and_reports(tmp_path, monkeypatch):
+    """The scheduler is absent, so these two run the job on this machine."""
+    put_text("bin/srun", """
+        #!/bin/bash
+        while [[ $1 == --* ]]; do [[ $1 == --unbuffered ]] || shift; shift; done
+        exec "$@"
+    """)  # fmt: skip
+    put_text("bin/sbatch", """
+        #!/bin/bash
+        cp "$1" submitted
+        SLURM_JOB_ID=7 SLURM_NTASKS=1 SLURM_PROCID=0 SLURM_LOCALID=0 bash submitted > job.log 2>&1 &
+        echo Submitted batch job 7
+    """)  # fmt: skip
+    for program in Path("bin").iterdir():
+        program.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}")
+    sweep("cluster=slurm")
+    assert "--gpus-per-node=1" in Path("submitted").read_text()
+    assert [row["status"] for row in table()] == ["finished"]
