@@ -80,7 +80,7 @@ model:
   weights: null # start from this file or run instead, with a new head if the classes differ
   freeze: false # train the head only
   activations: auto # lean, checkpoint or standard; auto is lean for a DenseNet on a CPU
-  channels_last: auto # the faster layout, which x.view() cannot take; auto is off for your own model
+  channels_last: auto # the faster layout, which x.view() cannot take; auto is off for a _target_
   dropout: ${if_set:${model._target_},null,0.0} # after each dense layer; else before the head
   options: {} # keyword arguments for timm or torchvision, or anything that your own builder reads
 

@@ -92,6 +92,10 @@ class Net(nn.Module):
         return self.out(self.dropout(x.view(x.size(0), -1)))
 
 
+def build_net(cfg, num_classes):
+    return Net(num_classes)
+
+
 def lazy(n_classes):
     return nn.Sequential(nn.LazyConv2d(4, 3), nn.Flatten(), nn.LazyLinear(n_classes))
 

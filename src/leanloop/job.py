@@ -23,6 +23,7 @@ from leanloop.memory.tree import read_tree
 from leanloop.overrides import announce_demo_settings
 from leanloop.plugins import search_working_folder
 from leanloop.recipe import loop
+from leanloop.recipe.model import is_channels_last
 from leanloop.run.lifetime import Claim, claim_run, session_in
 from leanloop.run.provenance import command_line, git_state
 from leanloop.run.session import Session
@@ -46,11 +47,30 @@ def claiming(cfg: Config) -> Iterator[Claim]:
 
 def train_in(claim: Claim, cfg: Config) -> Session:
     with session_in(claim, cfg, afterwards=partial(_write_report, cfg)) as run:
-        if find_spec("leanloop.fit"):
-            import_module("leanloop.fit.training").train_fitted(run, loop.train)
-        else:
-            loop.train(run)
+        if not _train_unless_view_fails(run):
+            log.warning("The model calls view(), so it starts over with model.channels_last=false.")
+            run.start_over({"model.channels_last": False})
+            _train(run)
     return run
+
+
+def _train_unless_view_fails(run: Session) -> bool:
+    """A builder's model gets the faster layout, and only running it shows if it can take that."""
+    try:
+        _train(run)
+    except RuntimeError as error:
+        is_guess = run.cfg.model.channels_last == "auto" and is_channels_last(run.cfg)
+        if is_guess and "view size is not compatible" in str(error):
+            return False
+        raise
+    return True
+
+
+def _train(run: Session) -> None:
+    if find_spec("leanloop.fit"):
+        import_module("leanloop.fit.training").train_fitted(run, loop.train)
+    else:
+        loop.train(run)
 
 
 def train_as_hydra_job(cfg: Config, arguments: Arguments) -> None:

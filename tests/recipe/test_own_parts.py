@@ -128,6 +128,15 @@ def test_own_parts_resume_on_two_ranks():
 
 
 @pytest.mark.slow
+def test_a_builders_model_may_call_view(photos):
+    words = [*own.QUICK, f"data.root={photos}", "model.builder=own.build_net"]
+    run = command("train", "run", *words)
+    assert "model.channels_last=false" in run.output
+    assert run.weights == command("train", "told", *words, "model.channels_last=false").weights
+    assert "Accuracy" in command("evaluate", "out", "checkpoint=run", words[-1]).output
+
+
+@pytest.mark.slow
 def test_the_layout_may_change_when_a_run_resumes():
     words = [*own.QUICK, own.datasets(form="pil"), "data.image_size=16", "model=densenet_small"]
     command("train", "whole", *words)

@@ -90,7 +90,7 @@ def _maker(cfg: Config, num_classes: int) -> Callable[[], Any]:
 def is_channels_last(cfg: Config) -> bool:
     """It is faster, but an ordinary module's `x.view(x.size(0), -1)` fails on it."""
     wanted = cfg.model.channels_last
-    return cfg.model.maker in BUILT_IN if wanted == "auto" else wanted
+    return not cfg.model.target if wanted == "auto" else wanted
 
 
 def normalizer(cfg: Config, model: nn.Module, preallocate: str = "none") -> Normalize:

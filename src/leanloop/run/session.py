@@ -90,10 +90,11 @@ class Session:
         self.count_skipped()
         self.guard.start_watching()
 
-    def start_over(self) -> None:
+    def start_over(self, changes: Mapping[str, Any] | None = None) -> None:
         """Go back to the last checkpoint, so that the recipe can run again from its top."""
         self.guard.stop_watching()
         self.resources.close()
+        self._asked = self._asked.replace(changes or {})
         self.cfg, self._kept = self._asked.replace(self.fitted), {}
         self.phase, self.progress = Phase.CHECKING, Progress()
         self.guard = self._new_guard()
