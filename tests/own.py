@@ -70,6 +70,8 @@ class Colours(torch.utils.data.Dataset):
             "odd": {"id": index, "photo": tensor, "kind": torch.tensor([label])},
             "two": (image, image),
             "ragged": (tensor[:, : 4 + index % 2], label),
+            "more": (tensor, label, None),
+            "soft": (tensor, torch.eye(3)[label]),
             "from_one": (tensor, label + 1),
         }
         return forms.get(self.form, (tensor, label))

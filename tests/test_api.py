@@ -67,6 +67,14 @@ def test_objects_are_trained_in_place_and_load_again():
     saved = torch.load(result.run_dir / "checkpoints/last.pt")["model"]
     torch.testing.assert_close(dict(model.state_dict()), saved)
 
+    again = own.Net(3)
+    leanloop.train(
+        cfg.replace({"run_dir": str(result.run_dir)}),
+        again,
+        {"train": own.Colours(), "val": own.Colours()},
+    )
+    torch.testing.assert_close(dict(again.state_dict()), saved)
+
     green = Image.new("RGB", (8, 8), (50, 180, 50))
     trained = leanloop.load_model(result.run_dir)
     assert trained.classes == own.NAMES and trained.model is not model
@@ -79,6 +87,20 @@ def test_objects_are_trained_in_place_and_load_again():
     assert leanloop.load_model(copy, model=own.Net(3), transform=to_tensor).predict(green) == [
         "green"
     ]
+
+
+def test_given_parts_get_the_defaults_that_named_ones_get():
+    cfg = leanloop.load_config(*own.QUICK, "demo.enabled=false", "trainer.epochs=1")
+    result = leanloop.train(cfg, own.Net(3), {"train": own.Colours(named=False)})
+    assert leanloop.load_config(f"resume={result.run_dir}").optimizer.head_lr_factor == 1
+    trained = leanloop.load_model(result.run_dir, transform=own.transforms.ToTensor())
+    assert trained.classes == ["0", "1", "2"]
+    for images, said in (
+        ([torch.zeros(3)], "paths and PIL"),
+        ([Image.new("RGB", (n, n)) for n in (8, 9)], "sizes"),
+    ):
+        with pytest.raises(ValueError, match=said):
+            trained.predict(images)
 
 
 @pytest.mark.slow

@@ -31,6 +31,13 @@ def test_run_dir_own_keys_and_interpolations(tmp_path):
     assert read_yaml(run / "config.yaml")["tags"] == ["a", "b"]
     assert load_config(f"resume={run}").paths.out == f"{run}/job"
 
+    resumed = load_config(
+        f"resume={run}", "+note=${paths.out}", "trainer.max_steps=${trainer.log_every}"
+    )
+    assert (resumed.note, resumed.trainer.max_steps) == (f"{run}/job", 1)
+    repeat = load_config("--config-path", f"{run}/.hydra", "run_dir=again")
+    assert repeat.paths.out == f"{tmp_path}/again/job"
+
     output = leanloop("train", *words)  # whose folder is known only once it is claimed
     (new,) = (tmp_path / "outputs").iterdir()
     assert f"{new}/train {tmp_path} None" in output
@@ -66,6 +73,15 @@ def test_a_run_records_where_it_came_from(tmp_path):
     assert (run.folder / "train.log").read_text().count("Run directory") == 2
     again = command("train", "again", "--config-path", "run/.hydra", "trainer.stop_after=null")
     assert again.weights == run.weights
+
+
+def test_what_would_go_unnoticed_is_said():
+    words = own.settings(
+        "schedule=onecycle", "+trianer.epochs=3", "+lr=1", "+tags=[a]", "logger=null"
+    )
+    output = command("train", "run", *words, "trainer.stop_after=1", status=75).output
+    assert "mean trainer?" in output and "mean optimizer.lr?" in output and "tags" not in output
+    assert "cannot resume" in leanloop("train", "resume=run", "schedule=cosine", status=2)
 
 
 def test_the_log_has_no_bars_and_spares_the_shells_own(tmp_path):
@@ -123,6 +139,7 @@ def test_the_flags_that_only_print(tmp_path):
         "train", "optimizer=sgd", "schedule=linear", "--cfg", "job", "-p", "optimizer"
     )
     assert yaml.safe_load(chosen)["name"] == "sgd"
+    assert "seed: 4" in leanloop("train", "-m", "seed=4,5", "--cfg", "job")
     assert not list(tmp_path.iterdir())
 
 
@@ -155,6 +172,8 @@ def test_completion_in_a_real_shell(program, line, offered):
         ("train hydra.runtime.cwd=x", "hydra.runtime.cwd has no effect"),
         ("train hydra.job.chdri=true", "no setting hydra.job.chdri"),
         ("train hydra.run.dir=x run_dir=y", "different folders"),
+        ("train -m hydra.sweep.dir=x run_dir=y", "different folders"),
+        ("train schedule=3", "Name a choice"),
         ("plan hydra.job.chdir=true", "hydra.job.chdir has no effect on plan"),
         ("plan hydra.mode=MULTIRUN", "goes with train"),
         ("train +trainer.epoch=3", "Did you mean trainer.epochs?"),

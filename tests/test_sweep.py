@@ -72,6 +72,19 @@ def test_a_signal_saves_the_running_jobs_and_a_repeat_resumes_them(launcher):
     assert f"Resuming at step {steps:,}" in output
 
 
+def test_a_job_is_known_by_what_it_learns(monkeypatch):
+    def folders(*overrides):
+        sweep("-m", "+lot=${oc.env:LOT}", "+note=${now:%f}_${hydra:job.num}", *overrides)
+        return [Path(row["run_dir"]).name for row in table()]
+
+    monkeypatch.setenv("LOT", "1")
+    assert folders() == folders("trainer.epochs=3") == ["0"]
+    assert folders("trainer.epochs=3", "optimizer.lr=0.1") == ["0_2"]
+    assert folders("trainer.epochs=3", "loader.num_workers=0,1") == ["0", "1"]
+    monkeypatch.setenv("LOT", "2")
+    assert folders("trainer.epochs=3") == ["0_3"]
+
+
 def test_optuna_goes_on_after_a_failed_trial():
     search = ["hydra.sweeper.n_trials=4", "+model.activation=choice(relu,nothing)"]
     sweep("hparams_search=optuna", *search, status=2)

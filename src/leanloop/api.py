@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from leanloop.composing import as_dict
+from leanloop.composing import as_dict, resolving
 from leanloop.config import GIVEN, Config, Origin
 from leanloop.console import log, showing_log
 from leanloop.data.seeding import keeping_threads_and_generators
@@ -27,6 +27,9 @@ from leanloop.files import read_json
 from leanloop.job import claiming, train_in
 from leanloop.overrides import from_values, load_config
 from leanloop.patching import patched
+from leanloop.run.checkpoints import read_checkpoint
+from leanloop.run.progress import Phase
+from leanloop.run.states import load_state
 from leanloop.signals import is_main_thread
 from leanloop.transcript import transcript
 
@@ -62,7 +65,10 @@ def train(
         cfg = _with_parts(_checked(cfg), model, datasets, resources)
         with claiming(cfg) as claim:
             try:
-                train_in(claim, cfg)
+                run = train_in(claim, cfg)
+                if model is not None and run.phase is Phase.CHECKING:  # it had finished before
+                    saved = read_checkpoint(claim.folder / "checkpoints/last.pt")
+                    load_state("model", model, saved["model"])
             except Interrupted as pause:
                 log.info(pause)
     folder = claim.folder.resolve()
@@ -136,14 +142,25 @@ def _with_parts(
         if not isinstance(model, nn.Module):
             raise UserError("model= takes an nn.Module. Build it first, as in model=Net().")
         given["model"], changes["model.target"] = _as_at_first(model, resources), GIVEN
+        changes |= _unless_set(cfg, "optimizer.head_lr_factor", 1.0)
     if datasets is not None:
         if not isinstance(datasets, Mapping) or set(datasets) - {"train", "val", "test"}:
             raise UserError('datasets= takes a dict with "train", and perhaps "val" and "test".')
         given["datasets"] = {split: each for split, each in datasets.items() if each is not None}
         changes["data.datasets"] = {split: {"_target_": GIVEN} for split in given["datasets"]}
+        changes |= _unless_set(cfg, "data.num_classes", None)
     cfg = cfg.replace(changes)
     cfg._origin = replace(cfg.origin, given=given)
     return cfg
+
+
+def _unless_set(cfg: Config, key: str, value: Any) -> dict[str, Any]:
+    """The default that config.yaml would have given, had it known of the part."""
+    composed, (section, name) = cfg.origin.composed, key.split(".")
+    if cfg.resume or not composed or not OmegaConf.is_interpolation(composed[section], name):
+        return {}
+    with resolving(composed):
+        return {key: value} if composed[section][name] == cfg.as_dict()[section][name] else {}
 
 
 def _as_at_first(model: nn.Module, resources: ExitStack) -> Callable[[], nn.Module]:

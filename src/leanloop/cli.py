@@ -19,6 +19,7 @@ VERB --help        list every setting as well
 import argparse
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -29,7 +30,7 @@ from leanloop.console import log, log_to_terminal
 from leanloop.errors import Failure, OutOfMemory, Stop, UserError, explain_system_error
 from leanloop.explaining import explaining_settings
 from leanloop.memory.allocator import prefer_huge_pages
-from leanloop.overrides import load_config
+from leanloop.overrides import load_config, sweep_choices
 from leanloop.signals import StopRequests, exit_on_signals
 from leanloop.sweep.launch import sweep
 
@@ -89,6 +90,9 @@ def _dispatch(options: argparse.Namespace) -> int:
     if not options.verb and (options.help or not showing.is_asked(options)):
         print(__doc__, end="")
     elif showing.is_asked(options):
+        if options.multirun:  # as for the sweep's first job
+            firsts = [choices[0] for choices in sweep_choices(arguments.overrides)]
+            arguments = replace(arguments, overrides=firsts)
         showing.show(options, arguments, __doc__, VERBS)
     elif options.multirun or arguments.asks_for_sweep():
         if options.verb != "train":

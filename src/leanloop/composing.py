@@ -33,6 +33,7 @@ CONFIG_DIR = (
 _ONE_FOLDER = ("run_dir", "hydra.run.dir", "hydra.sweep.dir")  # a comma in these starts no sweep
 # Hydra refuses a plus before a group that has a default, and these had none in the first release.
 _NEEDLESS_PLUS = re.compile(r"^\+(?=(optimizer|schedule|task|logger)=[^{])")
+_NO_LOGGER = re.compile(r"^(logger=)(null|false)$", re.IGNORECASE)
 
 
 def _if_set(*arguments: Any) -> Any:
@@ -61,11 +62,13 @@ class Arguments:
 
     @classmethod
     def of(cls, options: argparse.Namespace) -> Self:
-        overrides = [_NEEDLESS_PLUS.sub("", override) for override in options.overrides]
         path, folder = options.config_path, options.config_dir
-        if path and "://" not in path:  # Hydra looks beside the script; a shell completes from here
+        overrides = [_NO_LOGGER.sub(r"\1none", override) for override in options.overrides]
+        if not path:
+            overrides = [_NEEDLESS_PLUS.sub("", override) for override in overrides]
+        if path and "://" not in path:  # a shell completes from here; Hydra looks beside the script
             beside = os.path.join(os.path.dirname(sys.argv[0]), path)
-            path = _folder("--config-path", beside if os.path.isdir(beside) else path)
+            path = _folder("--config-path", next(filter(os.path.isdir, (path, beside)), path))
         return cls(overrides, options.config_name, path, folder and _folder("--config-dir", folder))
 
     @property

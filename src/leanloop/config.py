@@ -84,6 +84,12 @@ class Pluggable(Section):
     def spec(self) -> Target:
         return {"_target_": self.target, **self.arguments}
 
+    def with_arguments(self, arguments: dict[str, Any]) -> Self:
+        """A copy that has these and no others."""
+        copy = self.model_copy(update={"options": arguments})
+        copy.__pydantic_extra__ = {}
+        return copy
+
     @model_validator(mode="after")
     def _refuse_typos(self) -> Self:
         if self.model_extra and not self.target:

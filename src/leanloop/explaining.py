@@ -13,7 +13,8 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from leanloop.composing import Arguments, as_dict
-from leanloop.config import PATH_KEYS, Config, leaves
+from leanloop.config import PATH_KEYS, Config, leaves, settings
+from leanloop.console import log
 from leanloop.errors import UserError, wants_traceback
 
 _OPEN_ENDED = re.compile(r"\.options\.|^logger\.|^data\.datasets\.|^predict\.transform\.")
@@ -32,6 +33,22 @@ def explaining_settings() -> Iterator[None]:
             raise
         explain = _invalid if isinstance(error, ValidationError) else _not_composed
         raise UserError(explain(error)) from None
+    except ValueError as error:
+        if not str(error).startswith("Config group override must be"):
+            raise
+        raise UserError(
+            f"{error}. Name a choice that --help lists, or remove the group with ~."
+        ) from None
+
+
+def warn_of_lookalikes(cfg: Config) -> None:
+    """A key of one's own is never refused, but `+trianer.epochs=3` is not meant as one."""
+    raw = as_dict(cfg.origin.composed, resolve=False) if cfg.origin.composed else {}
+    for own in raw.keys() & (cfg.model_extra or {}).keys() - {"name"}:
+        close = difflib.get_close_matches(own, Config.model_fields, 1, 0.85)
+        close += [key for key, _, _ in settings(cfg) if key.endswith(f".{own}")]
+        if close and f"${{{own}" not in str(raw):  # unless a setting refers to it
+            log.warning(f"leanloop does not read your key {own}. Did you mean {close[0]}?")
 
 
 def _unknown(key: str, how_to_add: str = "") -> str:

@@ -16,7 +16,7 @@ from leanloop.composing import Arguments, literal
 from leanloop.config import Config
 from leanloop.console import log
 from leanloop.errors import UserError
-from leanloop.explaining import explaining_settings
+from leanloop.explaining import explaining_settings, warn_of_lookalikes
 from leanloop.memory.budget import Room
 from leanloop.memory.sizes import MIB
 from leanloop.memory.tree import read_tree
@@ -42,6 +42,7 @@ def claiming(cfg: Config) -> Iterator[Claim]:
         if not transcript.keep_for(claim.folder / "train.log", header) and claim.world.is_main:
             log.warning("Something else writes the run's train.log, so leanloop leaves it alone.")
         announce_demo_settings(cfg)
+        warn_of_lookalikes(cfg)
         yield claim
 
 
@@ -62,6 +63,8 @@ def _train_unless_view_fails(run: Session) -> bool:
         is_guess = run.cfg.model.channels_last == "auto" and is_channels_last(run.cfg)
         if is_guess and "view size is not compatible" in str(error):
             return False
+        if run.guard.stage == "forward" and not run.step and (like := run.metadata.get("input")):
+            error.add_note(f"The data gives samples of {like['dtype']} {like['shape']}.")
         raise
     return True
 

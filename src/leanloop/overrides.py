@@ -34,9 +34,9 @@ def load_config(*overrides: str) -> Config:
         composed.hydra.mode = RunMode.MULTIRUN if arguments.is_job_of_sweep else RunMode.RUN
         run_dir = _settle_run_dir(composed, arguments.keys)
         with resolving(composed):
-            values = as_dict(composed) | {"run_dir": run_dir}
-        if values.get("resume"):
-            values = _on_top_of_run(values, composed, arguments)
+            is_resumed = OmegaConf.select(composed, "resume")
+            job = _on_top_of_run(str(run_dir), composed, arguments) if is_resumed else composed
+            values = as_dict(job) | {"run_dir": run_dir}
     cfg = from_values(values)
     uses_demo = OmegaConf.select(composed, "demo.enabled") and not cfg.resume
     raw = leaves(as_dict(composed, resolve=False)) if uses_demo else ()
@@ -136,9 +136,9 @@ def _settle_run_dir(composed: DictConfig, typed: list[str]) -> str | None:
     return None if is_unset and first == "hydra.run.dir" else chosen
 
 
-def _on_top_of_run(values: Any, composed: DictConfig, arguments: Arguments) -> Any:
+def _on_top_of_run(folder: str, composed: DictConfig, arguments: Arguments) -> DictConfig:
     """The run's own settings, except those that the overrides name or change."""
-    run = Path(values["resume"]).expanduser()
+    run = Path(folder).expanduser()
     try:
         saved = dict(yaml.safe_load((run / "config.yaml").read_text("utf-8")))
     except (OSError, TypeError, ValueError):
@@ -147,21 +147,27 @@ def _on_top_of_run(values: Any, composed: DictConfig, arguments: Arguments) -> A
     groups = {group: f"{group}.name" for group in ("model", "task", "optimizer", "schedule")}
     named = {(groups | {"data": "data.source"}).get(key, key) for key in arguments.keys}
 
-    def merged(saved: Any, values: Any, raw: Any, default: Any, key: str) -> Any:
+    raw = as_dict(composed, resolve=False)
+    for group in groups.keys() & arguments.keys:
+        if saved.get(group, {}).get("_target_") != raw[group].get("_target_"):
+            named.add(group)
+
+    def merged(saved: Any, raw: Any, default: Any, key: str) -> Any:
         if key in named:
-            return values
-        if not all(isinstance(each, dict) for each in (saved, values, raw)):
-            return saved if raw == default else values
+            return raw
+        if not (isinstance(saved, dict) and isinstance(raw, dict)):
+            return saved if raw == default else raw
         default, prefix = default if isinstance(default, dict) else {}, key and f"{key}."
-        both = {
-            k: merged(saved[k], values[k], raw.get(k), default.get(k), f"{prefix}{k}")
-            for k in saved.keys() & values.keys()
-        }
-        return saved | values | both
+        both = saved.keys() & raw.keys()
+        return (
+            saved
+            | raw
+            | {k: merged(saved[k], raw[k], default.get(k), f"{prefix}{k}") for k in both}
+        )
 
     defaults = as_dict(replace(arguments, overrides=[]).compose(), resolve=False)
-    values = merged(saved, values, as_dict(composed, resolve=False), defaults, "")
-    return values | {"run_dir": str(run), "resume": str(run)}
+    values = merged(with_texts(saved, literal), raw, defaults, "")
+    return DictConfig(values | dict.fromkeys(("run_dir", "resume"), literal(str(run))))
 
 
 def _without_paths(value: Any) -> Any:

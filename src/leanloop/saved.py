@@ -34,6 +34,8 @@ def read_saved(path: Path, skip_objects: bool = False) -> dict[str, Any]:
                 if member := archive.testzip():
                     raise ValueError(f"wrong checksum in {member}")
         content = _load_skipping_objects(path, zipped) if skip_objects else _load(path, zipped)
+        if skip_objects and isinstance(content, list | tuple):  # such as (state, epoch)
+            return {str(number): part for number, part in enumerate(content)}
         return {} if isinstance(content, _Blank) else dict(content)
     except (MemoryError, Failure):
         raise

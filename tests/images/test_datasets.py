@@ -11,6 +11,7 @@ from PIL import Image
 from running import ROOT, command, put_text, settings, train
 
 from leanloop import load_config, open_batches
+from leanloop.config import GIVEN, Origin
 from leanloop.recipe.data import build_data
 
 EXAMPLES = ["--config-dir", str(ROOT / "examples"), *own.QUICK, "data.image_size=16"]
@@ -21,7 +22,7 @@ def first_batch(*overrides, split="train", **arguments):
         return next(batches)
 
 
-@pytest.mark.parametrize("form", ["tensor", "array", "list", "pil", "dict", "odd"])
+@pytest.mark.parametrize("form", ["tensor", "array", "list", "pil", "dict", "odd", "more"])
 def test_every_form_of_sample_gives_floats_and_class_numbers(form):
     fields = ["data.fields=[photo,kind]"] if form == "odd" else []
     images, labels = first_batch(*fields, form=form)
@@ -81,6 +82,52 @@ def test_a_dataset_that_cannot_be_pickled_says_so():
     spawned = ["loader.num_workers=1", "loader.start_method=spawn"]
     output = command("train", "run", *own.settings(*spawned, target="local.make"), status=2).output
     assert "loader.start_method=fork" in output
+
+
+def built(dataset, *overrides):
+    cfg = load_config(own.datasets("made.up"), "data.datasets.val=null", *overrides)
+    cfg.data.datasets["train"] = {"_target_": GIVEN}
+    cfg._origin = Origin(given={"datasets": {"train": dataset}})
+    return build_data(cfg)
+
+
+def with_classes(classes):
+    dataset = own.Colours("pil")
+    dataset.classes = classes
+    return dataset
+
+
+def test_the_classes_mean_what_the_labels_say():
+    assert built(own.Colours("dict", named=False)).classes == sorted(own.NAMES)
+    assert built(own.Colours(named=False)).classes == ["0", "1", "2"]
+    assert built(with_classes(np.array([2, 0, 1]))).classes == ["0", "1", "2"]
+    with pytest.raises(ValueError, match="different classes"):
+        built(own.Colours() + with_classes(own.NAMES[::-1]))
+    soft = built(own.Colours("soft"), "task.name=own.Focal").splits["train"]
+    assert soft.load(1, np.random.default_rng())[1].tolist() == [0, 1, 0]
+
+
+def test_a_transform_is_seen_under_any_name():
+    plain, cropping = own.Colours("pil"), own.Colours("pil")
+    cropping.steps = [own.transforms.CenterCrop(4)]
+    assert built(plain + plain).splits["train"].is_center_cropped
+    assert not built(plain + cropping).splits["train"].is_center_cropped
+
+
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_generators_in_classes_and_modules_follow_the_position(method):
+    put_text("noisy.py", """
+        import numpy, own, torch
+        SHARED = numpy.random.default_rng()
+        class Noisy(own.Colours):
+            rng = numpy.random.default_rng()
+            def __getitem__(self, index):
+                return torch.full((3, 8, 8), SHARED.random() + self.rng.random()), 0
+        def make():
+            return torch.utils.data.Subset(Noisy(), range(16))
+    """)  # fmt: skip
+    workers = ["loader.num_workers=1", f"loader.start_method={method}"]
+    assert torch.equal(*(first_batch(*way, target="noisy.make")[0] for way in ([], workers)))
 
 
 def test_subsets_of_one_random_split_do_not_overlap():
@@ -145,7 +192,7 @@ def test_the_parquet_example(photos, tmp_path, monkeypatch):
     words += ["trainer.epochs=5", "optimizer.lr=0.003", "loader.balanced=true"]
     whole = command("train", "whole", *words)
     assert whole.summary["val_accuracy"] > 0.9
-    assert "Skipping train sample" in whole.output and "loads each sample" not in whole.output
+    assert "Skipping train sample" in whole.output and "loaded once" not in whole.output
     command("train", "cut", *words, "loader.num_workers=2", "trainer.stop_after=4", status=75)
     assert command("train", "cut", "resume=cut").weights == whole.weights
     scores = command("evaluate", "out", *words, "checkpoint=whole").json("evaluation.json")

@@ -48,6 +48,7 @@ FILES = {
     "average": lambda state: {"ema": {k: 0 * v for k, v in state.items()}, "model": state},
     "namespace": lambda state: {"model": state, "args": argparse.Namespace(out=Path("runs"))},
     "trap": lambda state: {"state_dict": state, "extra": Trap()},
+    "tuple": lambda state: (state, 7),
     "lightning": lightning,
 }
 
@@ -83,6 +84,31 @@ def test_only_the_last_layer_may_differ():
     ):
         with pytest.raises(ValueError, match=said):
             net(*overrides)
+
+
+def wrapper(num_classes):
+    model, nn = torch.nn.Module(), torch.nn
+    model.net = nn.Module()
+    model.net.body, model.net.fc = nn.Linear(2, 4), nn.Linear(4, num_classes)
+    return model
+
+
+def deep_head(num_classes):
+    model, nn = torch.nn.Module(), torch.nn
+    model.body, model.head = (
+        nn.Linear(2, 4),
+        nn.Sequential(nn.Linear(4, 5), nn.Linear(5, num_classes)),
+    )
+    return model
+
+
+def test_a_wrapped_network_and_a_heads_hidden_layers_are_loaded():
+    torch.save((inner := wrapper(10).net).state_dict(), "inner.pt")
+    model = net(f"model._target_={__name__}.wrapper", "model.weights=inner.pt")
+    assert torch.equal(model.net.body.weight, inner.body.weight)
+    torch.save((source := deep_head(10)).state_dict(), "deep.pt")
+    model = net(f"model._target_={__name__}.deep_head", "model.weights=deep.pt")
+    assert torch.equal(model.head[0].weight, source.head[0].weight)
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from running import ROOT, command, finish, launch, put_text
 from torch.optim import lr_scheduler
 
 from leanloop import build_model, load_config
+from leanloop.recipe.optimizer import build_optimizer
 
 
 def rates(run):
@@ -40,6 +41,10 @@ SCHEDULERS = {
     "{_target_:%.SequentialLR,milestones:[3],schedulers:[{_target_:%.LinearLR,total_iters:3},"
     "{_target_:%.ExponentialLR,gamma:0.5}]}": lambda o: lr_scheduler.SequentialLR(
         o, [lr_scheduler.LinearLR(o, total_iters=3), lr_scheduler.ExponentialLR(o, 0.5)], [3]
+    ),
+    "{_target_:%.SequentialLR,milestones:[2],schedulers:[{_target_:%.LinearLR},"
+    "{_target_:%.CosineAnnealingLR}]}": lambda o: lr_scheduler.SequentialLR(
+        o, [lr_scheduler.LinearLR(o, total_iters=2), lr_scheduler.CosineAnnealingLR(o, 4)], [2]
     ),
 }
 
@@ -194,3 +199,34 @@ def test_torchvision_starts_from_its_own_cache_and_predicts(photos, tmp_path, mo
         "Labelled 9"
         in command("predict", "out", "checkpoint=run", f"data.root={photos}/test").output
     )
+
+
+def test_an_optimizers_options_reach_its_groups():
+    spec = "+optimizer={_target_:torch.optim.SGD,options:{lr:0.3,weight_decay:0.2}}"
+    groups = build_optimizer(load_config(spec).optimizer, own.Net(3), None).param_groups
+    assert {(group["lr"], group["weight_decay"]) for group in groups} == {(0.3, 0.2), (0.3, 0)}
+
+
+def hidden_fc(num_classes, name):
+    model = torch.nn.Module()
+    model.fc, model.out, model.name = torch.nn.Linear(9, 7), torch.nn.Linear(7, num_classes), name
+    return model
+
+
+def test_a_hidden_layer_named_fc_is_no_head():
+    model = build_model(load_config(f"model._target_={__name__}.hidden_fc", "model.freeze=true"), 3)
+    assert model.out.weight.requires_grad and not model.fc.weight.requires_grad
+    assert model.name == "densenet121"
+
+
+@pytest.mark.slow
+def test_what_a_target_cannot_take_is_said():
+    output = command("train", "run", *own.settings("model.pretrained=true", "data.root=.")).output
+    assert "model.pretrained has no effect" in output and "data.root has no effect" in output
+    wrong = ["+model.in_features=5", "+model.out_features=3"]
+    output = command(
+        "train", "linear", *own.settings(*wrong, model="torch.nn.Linear"), status=1
+    ).output
+    assert "samples of float32 [3, 8, 8]" in output
+    task = own.settings("task._target_=collections.OrderedDict")
+    assert "has no loss" in command("train", "task", *task, status=2).output

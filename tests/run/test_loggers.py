@@ -99,3 +99,17 @@ def test_a_missing_extra_is_named_before_the_run_starts(tmp_path):
     words = own.settings("logger=wandb", "run_dir=run")
     assert "pip install wandb" in python(ROOT / "train.py", *words, status=2, env=hiding)
     assert not (tmp_path / "run/config.yaml").exists()
+
+
+@pytest.mark.slow
+def test_mlflow_is_found_again_from_another_folder_and_gets_no_secrets(tmp_path, monkeypatch):
+    from mlflow import MlflowClient
+
+    words = own.settings("logger=mlflow", "logger.mlflow.tracking_uri=sqlite:///my.db")
+    secrets = ["+hub.token=hunter2", "+table='db://me:hunter2@host/x'"]
+    command("train", "run", *words, *secrets, "trainer.stop_after=2", status=75)
+    monkeypatch.chdir("run")
+    assert "Warning" not in command("train", ".", "resume=.").output
+    (tracked,) = MlflowClient(f"sqlite:///{tmp_path}/my.db").search_runs(["1"])
+    assert tracked.info.status == "FINISHED" and "hunter2" not in str(tracked.data)
+    assert tracked.data.params["table"] == "db://***@host/x"

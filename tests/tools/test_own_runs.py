@@ -69,8 +69,16 @@ def test_nothing_that_a_checkpoint_names_is_imported(photos):
     command("train", "run", *own.settings("+model.activation=tanh", form="pil"))
     words = ["checkpoint=run", f"data.root={photos / 'test'}"]
     advice = command("predict", "out", *words, status=2).output.split(", or ")[-1]
-    assert shlex.split(advice) == [MODEL, "+model.options.activation=tanh"]
+    assert shlex.split(advice) == [MODEL, "++model.options.activation=tanh"]
     command("predict", "out", *words, *shlex.split(advice))
+
+    first = labels()
+    assert (
+        "tanh"
+        in command("predict", "out", *words, MODEL, "+model.activation=relu", status=2).output
+    )
+    command("predict", "out", *words, MODEL, "+model.activation=tanh", "+model.width=9")
+    assert labels() == first
 
     put_text("trap.py", "open('sprung', 'w')")
     saved, trap = torch.load("run/checkpoints/best.pt"), {"_target_": "trap.Thing"}
@@ -83,6 +91,36 @@ def test_nothing_that_a_checkpoint_names_is_imported(photos):
         for named in ([], [MODEL, "task._target_=own.Shifted"]):
             command(verb, "other", "checkpoint=trap.pt", words[1], *named, status=2)
     assert not Path("sprung").exists()
+
+
+def test_other_data_is_scored_as_asked_and_spares_the_runs_report(photos):
+    words = own.settings(form="pil")
+    command("train", "run", *words)
+    words.append("checkpoint=run")
+    folder = command("evaluate", "out", *words, f"data.root={photos / 'test'}")
+    assert folder.json("evaluation.json")["samples"] == 9
+    other = command("evaluate", "out", *words, "+data.datasets.val.length=6")
+    assert other.json("evaluation.json")["samples"] == 6
+    assert not Path("run/evaluation.json").exists()
+
+
+def test_a_model_that_onnx_cannot_hold_is_still_exported():
+    put_text("odd.py", """
+        import own, types
+        class Named(own.Net):
+            def forward(self, x):
+                return types.SimpleNamespace(logits=super().forward(x))
+        class Branching(own.Net):
+            def forward(self, x):
+                return super().forward(x if x.sum().tolist() > 0 else x.numpy())
+    """)  # fmt: skip
+    command("train", "run", *own.settings(model="odd.Named"))
+    command("export", "named", "checkpoint=run", "model._target_=odd.Named")
+    assert Path("named/model.onnx").exists()
+    words = ["checkpoint=run", "model._target_=odd.Branching"]
+    assert "ONNX cannot hold" in command("export", "out", *words).output
+    assert Path("out/model.safetensors").exists()
+    command("export", "out", *words, "export.onnx=true", status=2)
 
 
 def test_a_task_that_only_changes_the_loss_need_not_be_named(photos):

@@ -1,6 +1,7 @@
 """What torch Datasets usually say about themselves: which field is which, classes and labels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -34,15 +35,36 @@ def class_names(dataset: Any, label_key: object) -> list[str] | None:
     if names is None and isinstance(features := getattr(dataset, "features", None), Mapping):
         names = getattr(features.get(label_key), "names", None)
     if names is None and isinstance(dataset, Subset | ConcatDataset):
-        inner = dataset.dataset if isinstance(dataset, Subset) else dataset.datasets[0]
-        return class_names(inner, label_key)
+        parts = [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets
+        lists = (class_names(part, label_key) for part in parts)
+        return agreed_classes(lists, "The parts of the ConcatDataset")
     if isinstance(names, int):
         names = range(names)
     if isinstance(names, Mapping):  # from names to numbers, or the other way round
         by_name = all(isinstance(number, int) for number in names.values())
-        names = sorted(names, key=names.__getitem__) if by_name else map(names.get, sorted(names))
+        names = (
+            sorted(names, key=names.__getitem__) if by_name else [*map(names.get, sorted(names))]
+        )
     listed = names.tolist() if isinstance(names, np.ndarray | torch.Tensor) else names
-    return None if listed is None else [str(name) for name in listed]
+    if listed is None:
+        return None
+    texts = [str(name) for name in listed]
+    # Numbers in the order of their first appearance, as from pandas' unique(), name themselves.
+    is_numbers = all(isinstance(n, Integral) for n in listed)
+    numbers = [str(number) for number in range(len(texts))]
+    return numbers if is_numbers and set(texts) == set(numbers) else texts
+
+
+def agreed_classes(lists: Iterable[list[str] | None], whose: str) -> list[str] | None:
+    """The longest list. Each of the others must be its start."""
+    known = [each for each in lists if each]
+    longest = max(known, key=len, default=None)
+    if longest and any(each != longest[: len(each)] for each in known):
+        raise UserError(
+            f"{whose} have different classes, so their numbers mean different things. Give them "
+            "the same list."
+        )
+    return longest
 
 
 def listed_labels(dataset: Any, label_key: object) -> np.ndarray | None:

@@ -2,8 +2,11 @@
 
 import pickle
 import random
+import re
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from inspect import isfunction
 from multiprocessing.reduction import ForkingPickler
 from types import ModuleType
 from typing import Any
@@ -12,6 +15,7 @@ import numpy as np
 import torch
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+_LIBRARIES = re.compile(r"(builtins|random|numpy|torch)\b")  # `seed_position` covers theirs
 # torch would share a temporary tensor with a spawned worker, and close it too early.
 ForkingPickler.register(torch.Generator, lambda each: (pickle.loads, (pickle.dumps(each),)))
 
@@ -49,21 +53,30 @@ def keeping_threads_and_generators() -> Iterator[None]:
         torch.set_rng_state(states[2])
 
 
-def stored_generators(owner: object, depth: int = 7) -> list[Any]:
-    """Those in an object's attributes, at any depth of wrappers and transforms."""
+def stored_generators(owner: object) -> list[Any]:
+    """Those that an object holds, and those in the classes and modules of its parts."""
+    parts = held_by(owner)
+    classes = dict.fromkeys(kind for part in parts for kind in type(part).__mro__)
+    names = dict.fromkeys(each.__module__ for each in (*classes, *filter(isfunction, parts)))
+    modules = [sys.modules.get(n) for n in names if not _LIBRARIES.match(n or "builtins")]
+    parts += [v for each in (*classes, *modules) for v in getattr(each, "__dict__", {}).values()]
+    return list({id(each): each for each in parts if issubclass(type(each), _GENERATORS)}.values())
+
+
+def held_by(owner: object, depth: int = 7) -> list[Any]:
+    """An object and what is in its attributes, at any depth of wrappers and transforms."""
     seen: dict[int, object] = {}
     level = [owner]
     for _ in range(depth):
         new = {id(each): each for each in level if id(each) not in seen}
         seen |= new
         level = [part for each in new.values() for part in _parts(each)]
-    return [each for each in seen.values() if isinstance(each, _GENERATORS)]
+    return list(seen.values())
 
 
 def reseed(generators: list[Any], rng: np.random.Generator) -> None:
     """Left alone, a stored generator would repeat itself in every worker and after a resume."""
-    for generator in generators:
-        seed = int(rng.integers(2**32))
+    for seed, generator in enumerate(generators, int(rng.integers(2**31))):
         if isinstance(generator, np.random.Generator):
             generator.bit_generator.state = type(generator.bit_generator)(seed).state
         elif isinstance(generator, torch.Generator):

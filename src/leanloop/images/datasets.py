@@ -1,28 +1,32 @@
 """Any map-style torch Dataset as a source. A PIL image in a sample gets leanloop's augmentation."""
 
 import hashlib
-import sys
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import IterableDataset, Subset
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import IterableDataset
 
 from leanloop.config import GIVEN, AugmentConfig, Config, DataConfig, Target
 from leanloop.console import log, progress_bar
 from leanloop.data import conventions
-from leanloop.data.seeding import like_a_worker, reseed, seed_position, stored_generators
+from leanloop.data.seeding import held_by, like_a_worker, reseed, seed_position, stored_generators
 from leanloop.data.source import Data, Machine, Unreadable
+from leanloop.data.unread import warn_of_no_effect
 from leanloop.errors import UserError, first_line
 from leanloop.images.decode import Picture
 from leanloop.images.transforms import TrainTransform, center_crop
 from leanloop.plugins import build, locate_target
 
 PROBES = 50  # samples to try before giving up on finding a readable one
+TRANSFORMS = ("torchvision.transforms", "albumentations", "kornia", "timm.data.transforms")
 
 
 @dataclass
@@ -31,26 +35,37 @@ class DatasetSource:
     split: str
     data: DataConfig
     augment: AugmentConfig
-    generators: list[Any]
     fields: conventions.Fields | None = None
     numbers: dict[str, int] = field(default_factory=dict)  # of the classes, if labels are checked
+    first_label: Any = None
     fingerprint: str = ""
     is_center_cropped: bool = False  # and nothing else, so `predict` can do the same
 
     def __len__(self) -> int:
         return len(self.dataset)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned worker must find its own modules' generators, not get copies of ours."""
+        return {name: value for name, value in vars(self).items() if name != "_generators"}
+
+    @cached_property
+    def _generators(self) -> list[Any]:
+        return stored_generators(self.dataset)
+
     @property
     def label_key(self) -> object:
         return self.fields[1] if self.fields and len(self.fields) > 1 else None
 
     def labels(self) -> Iterable[int]:
-        labels = conventions.listed_labels(self.dataset, self.label_key)
-        if labels is None:
-            log.info("The Dataset has no `targets`, so loader.balanced loads each sample once.")
-            with like_a_worker():
-                labels = np.array([*map(self._label_at, progress_bar("Labels", range(len(self))))])
-        return map(int, np.unique(labels, return_inverse=True)[1])
+        return map(int, np.unique(self.raw_labels(), return_inverse=True)[1])
+
+    def raw_labels(self) -> np.ndarray:
+        """As the Dataset gives them. An unreadable sample has -1."""
+        if (labels := conventions.listed_labels(self.dataset, self.label_key)) is not None:
+            return labels
+        log.info("The Dataset has no `targets`, so each sample is loaded once for its label.")
+        with like_a_worker():
+            return np.array([*map(self._label_at, progress_bar("Labels", range(len(self))))])
 
     def load(self, index: int, rng: np.random.Generator) -> Any:
         sample = self._select(self.raw(index, rng))
@@ -71,7 +86,7 @@ class DatasetSource:
         return parts if isinstance(sample, Mapping) else parts.get(None, tuple(parts.values()))
 
     def raw(self, index: int, rng: np.random.Generator) -> Any:
-        reseed(self.generators, rng)
+        reseed(self._generators, rng)
         try:
             return self.dataset[index]
         except (OSError, Image.DecompressionBombError) as error:
@@ -139,10 +154,20 @@ def open_datasets(cfg: Config, machine: Machine, takes_pairs: bool) -> Data:
     splits = {split: _open(cfg, split, datasets[split], takes_pairs) for split in specs}
     classes = _classes(cfg.data, splits, takes_pairs)
     for source in splits.values():
-        source.numbers = {name: n for n, name in enumerate(classes)} if takes_pairs else {}
+        # A task of one's own may take soft labels or masks.
+        if takes_pairs and (cfg.task.maker == "classification" or _is_one(source.first_label)):
+            source.numbers = {name: number for number, name in enumerate(classes)}
+    warn_of_no_effect(["data.root"] * ignores_root(cfg.data), "your Dataset")
     if "val" not in splits:
         log.warning("data.datasets has no val entry, so nothing is validated.")
     return Data({split: splits[split] for split in ("train", *splits)}, classes)
+
+
+def ignores_root(data: DataConfig) -> bool:
+    """Whether `data.root` is set, and no Dataset has an argument such as `${data.root}/train`."""
+    texts = [os.path.expanduser(x) for x in tree_leaves(data.datasets) if isinstance(x, str)]
+    paths = [os.path.abspath(text) for text in texts if "/" in text or os.path.exists(text)]
+    return data.root is not None and not any(Path(p).is_relative_to(data.root) for p in paths)
 
 
 def _open(cfg: Config, split: str, dataset: Any, takes_pairs: bool) -> DatasetSource:
@@ -154,11 +179,7 @@ def _open(cfg: Config, split: str, dataset: Any, takes_pairs: bool) -> DatasetSo
         raise UserError(f"{what}. It needs __len__ and __getitem__, so that a run can resume.")
     if not len(dataset):
         raise UserError(f"{what} with no samples. Check its arguments.")
-    beside_it = [*getattr(sys.modules.get(type(dataset).__module__), "__dict__", {}).values()]
-    generators = stored_generators(dataset) + [
-        g for v in beside_it for g in stored_generators(v, 1)
-    ]
-    source = DatasetSource(dataset, split, cfg.data, cfg.augment, generators, cfg.data.fields)
+    source = DatasetSource(dataset, split, cfg.data, cfg.augment, cfg.data.fields)
 
     sample = _first_readable(source)
     if takes_pairs and isinstance(sample, Mapping) and not source.fields:
@@ -169,6 +190,9 @@ def _open(cfg: Config, split: str, dataset: Any, takes_pairs: bool) -> DatasetSo
             f"{what} that gives {', '.join(type(part).__name__ for part in parts)}. The task needs "
             "a tensor, an array or a PIL image, and then a label. See data.fields."
         )
+    if cfg.task.maker == "classification" and len(parts) > 2:  # the rest may not even collate
+        source.fields = (source.fields or [0, 1])[:2]
+    source.first_label = parts[1] if takes_pairs else None
     source.is_center_cropped = isinstance(parts[0], Image.Image) and not _has_transform(dataset)
     if (labels := conventions.listed_labels(dataset, source.label_key)) is not None:
         source.fingerprint = hashlib.sha256(labels.astype(str).tobytes()).hexdigest()[:16]
@@ -187,16 +211,21 @@ def _first_readable(source: DatasetSource) -> Any:
 
 def _classes(data: DataConfig, splits: dict[str, DatasetSource], are_needed: bool) -> list[str]:
     names = {name: conventions.class_names(s.dataset, s.label_key) for name, s in splits.items()}
-    classes = names["train"] or [str(number) for number in range(data.num_classes or 0)]
-    if are_needed and not classes:
-        raise UserError("The Dataset has no `classes`. Say how many there are: data.num_classes=N")
-    for split, own in names.items():
-        if own and names["train"] and own != classes[: len(own)]:
-            raise UserError(
-                f"The {split} Dataset's classes differ from the train Dataset's, so their numbers "
-                "mean different things. Give both the same list."
-            )
-    return classes
+    train, label = splits["train"], splits["train"].first_label
+    if names["train"]:
+        return conventions.agreed_classes(names.values(), "The splits' Datasets") or []
+    if isinstance(label, str) and not label.isdecimal():
+        return sorted(set(map(str, train.raw_labels())) - {"-1"})
+    count = data.num_classes
+    if are_needed and not count:
+        if data.datasets["train"] != {"_target_": GIVEN} or not _is_one(label):
+            raise UserError("The Dataset has no `classes`. Say how many: data.num_classes=N")
+        count = int(train.raw_labels().astype(int).max()) + 1
+    return [str(number) for number in range(count or 0)]
+
+
+def _is_one(label: Any) -> bool:
+    return isinstance(label, str | int | float) or getattr(label, "shape", None) in ((), (1,))
 
 
 def _items(sample: Any) -> Iterable[tuple[Any, Any]]:
@@ -207,7 +236,14 @@ def _items(sample: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def _has_transform(dataset: Any) -> bool:
-    if isinstance(dataset, Subset):
-        return _has_transform(dataset.dataset)
-    is_custom_table = getattr(dataset, "_format_type", None) == "custom"  # Hugging Face's
-    return is_custom_table or any(getattr(dataset, n, None) for n in ("transform", "transforms"))
+    def is_or_has_one(part: Any) -> bool:
+        own = getattr(part, "__dict__", {})
+        named = tree_leaves([own.get("transform"), own.get("transforms")])
+        is_custom_table = own.get("_format_type") == "custom"  # Hugging Face's
+        return (
+            is_custom_table
+            or any(map(callable, named))
+            or type(part).__module__.startswith(TRANSFORMS)
+        )
+
+    return any(map(is_or_has_one, held_by(dataset)))

@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from leanloop.console import first_few, log, plain
 from leanloop.errors import UserError, first_line
+from leanloop.models.heads import last_layer
 from leanloop.saved import read_saved
 
 HUB_PATIENCE_SECONDS = 8
@@ -48,11 +49,16 @@ def load_weights(
         extra = [n for n in extra if not (_COUNTERS.match(n) or spare.match(n))]
         return [name for name in body if not fits(state, name)] + extra
 
-    found = dict(_state_dicts(saved, next(iter(body or names), "")))
+    anchor = next(iter(body or names), "")
+    found = list(_state_dicts(saved, anchor))
     if not found:
         raise UserError(f"{path} holds no state dict. Save model.state_dict(), not the model.")
-    place = min(found, key=lambda place: len(misfits(found[place])))
-    state = found[place]
+    wrapper = f"{anchor.partition('.')[0]}."  # the file may be of a network that this model wraps
+    wrapped = [
+        (place, {wrapper + name: value for name, value in state.items()})
+        for place, state in _state_dicts(saved, anchor.removeprefix(wrapper))
+    ]
+    place, state = min(found + wrapped, key=lambda each: len(misfits(each[1])))
     if wrong := misfits(state):
         raise UserError(
             f"{path} is for another model ({first_few(wrong, 2)}). Change model or model.weights."
@@ -61,16 +67,13 @@ def load_weights(
     theirs = saved.get("classes")
     same_classes = classes is None or not isinstance(theirs, list) or theirs == classes
     new_head = not (same_classes and all(fits(state, name) for name in head_names))
-    kept = state.keys() & names.keys() - set(head_names if new_head else ())
+    kept = {name for name in names if fits(state, name)}
+    if new_head:  # whose hidden layers know nothing of the classes
+        last = in_head + last_layer(model.get_submodule(head))
+        kept -= {name for name in head_names if name.startswith(last)}
     model.load_state_dict({names[name]: state[name] for name in kept}, strict=False)
     where = f" ({plain(place)})" if len(found) > 1 and place else ""
     log.info(f"Weights from {path}{where}{', with a new head' if new_head else ''}.")
-
-
-def last_layer(model: nn.Module) -> str:
-    """The name of the last linear or convolutional layer, which is most likely the head."""
-    layers = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
-    return ["", *(name for name, each in model.named_modules() if isinstance(each, layers))][-1]
 
 
 def _state_dicts(saved: dict[Any, Any], anchor: str, path: str = "") -> Iterator[tuple[str, State]]:

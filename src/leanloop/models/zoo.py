@@ -11,7 +11,8 @@ from torch import nn
 from leanloop.config import ModelConfig
 from leanloop.errors import UserError, first_line
 from leanloop.models.densenet import ARCHITECTURES, densenet
-from leanloop.models.weights import HUB_PATIENCE_SECONDS, fetch_pretrained, last_layer, load_weights
+from leanloop.models.heads import last_layer
+from leanloop.models.weights import HUB_PATIENCE_SECONDS, fetch_pretrained, load_weights
 
 
 def build_densenet(

@@ -85,7 +85,7 @@ class Trainer:
 
         run.best_metric, run.higher_is_better = self.task.best_metric, self.task.higher_is_better
         resolved = {"model.activations": choose_activations(cfg), **self.loader.resolved()}
-        about = describe_model(cfg, self.model, self.data) | describe_task(cfg, self.task)
+        about = describe_model(cfg, self.model, self.data) | describe_task(self.task)
         run.describe(about, resolved)
 
     def train_step(self, batches: Iterator[tuple[Batch, bool]]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from inspect import Parameter
 from typing import Any
 
 import torch
@@ -10,16 +11,17 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_leaves
 
-from leanloop.config import GIVEN, Activations, Config
+from leanloop.config import GIVEN, Activations, Config, ModelConfig
 from leanloop.console import log
 from leanloop.data.loader import first_sample
 from leanloop.data.source import Data
+from leanloop.data.unread import warn_of_no_effect
 from leanloop.errors import UserError
 from leanloop.images.normalize import Normalize
 from leanloop.models import zoo
-from leanloop.models.densenet import ARCHITECTURES
+from leanloop.models.heads import head_name, last_layer, settle_head
 from leanloop.models.recompute import recompute_blocks
-from leanloop.models.weights import last_layer, load_weights
+from leanloop.models.weights import load_weights
 from leanloop.plugins import build, locate, locate_target, parameters
 from leanloop.saved import checkpoint_in
 
@@ -53,7 +55,7 @@ def build_model(
     is_recomputed = activations == "checkpoint" and cfg.model.maker != "densenet"
     if is_recomputed and not recompute_blocks(model):
         log.warning("model.activations=checkpoint does nothing: this model has no repeated blocks.")
-    head = head_name(model)
+    head = settle_head(model, num_classes) if cfg.model.target else head_name(model)
     if cfg.model.weights:
         load_weights(model, checkpoint_in(cfg.model.weights), head or last_layer(model), classes)
     if cfg.model.freeze:
@@ -68,23 +70,25 @@ def _maker(cfg: Config, num_classes: int) -> Callable[[], Any]:
     if section.target == GIVEN and (given := cfg.origin.given.get("model")):
         return given  # type: ignore[no-any-return]
     if section.target:
-        takes = parameters(locate_target("model", section.spec))
-        offered = {"pretrained": section.pretrained, "dropout": section.dropout}
-        offered = {key: value for key, value in offered.items() if value is not None}
-        named = {} if section.name in ARCHITECTURES else {"name": section.name}
-        is_counted = any(name in takes or name in section.spec for name in CLASS_COUNT)
-        return partial(
-            build,
-            "model",
-            section.spec,
-            offered=dict.fromkeys(CLASS_COUNT, num_classes) | offered | named,
-            perhaps={} if is_counted else {"num_classes": num_classes},
-        )
+        return _target_maker(section, num_classes)
     if section.builder == "densenet":
         return partial(zoo.build_densenet, section, num_classes, size, choose_activations(cfg))
     if section.builder in BUILT_IN:
         return partial(getattr(zoo, f"build_{section.builder}"), section, num_classes, size)
     return partial(locate("model.builder", section.builder, ", ".join(BUILT_IN)), cfg, num_classes)
+
+
+def _target_maker(cfg: ModelConfig, num_classes: int) -> Callable[[], Any]:
+    takes = parameters(locate_target("model", cfg.spec))
+    offered = {key: value for key, value in cfg if key in ("pretrained", "dropout")}
+    offered = {key: value for key, value in offered.items() if value is not None}
+    warn_of_no_effect([f"model.{k}" for k in offered if offered[k] and k not in takes], cfg.maker)
+    if "name" in takes and (cfg.name != "densenet121" or takes["name"].default is Parameter.empty):
+        offered["name"] = cfg.name
+    is_counted = any(name in takes or name in cfg.spec for name in CLASS_COUNT)
+    offered |= dict.fromkeys(CLASS_COUNT, num_classes)
+    perhaps = {} if is_counted else {"num_classes": num_classes}
+    return partial(build, "model", cfg.spec, offered=offered, perhaps=perhaps)
 
 
 def is_channels_last(cfg: Config) -> bool:
@@ -150,16 +154,6 @@ def describe_model(cfg: Config, model: nn.Module, data: Data) -> dict[str, Any]:
         },
         "data": {"root": cfg.data.root, "labels": cfg.data.labels},
     }
-
-
-def head_name(model: Any) -> str:
-    """The submodule that depends on the classes, or "" if it cannot be told."""
-    if isinstance(name := getattr(model, "head_name", None), str):
-        return name
-    if hasattr(model, "get_classifier"):  # timm
-        head = model.get_classifier()
-        return next((name for name, module in model.named_modules() if module is head), "")
-    return next((name for name in ("classifier", "head", "fc") if hasattr(model, name)), "")
 
 
 def input_statistics(model: nn.Module) -> dict[str, list[float]]:

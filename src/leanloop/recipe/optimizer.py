@@ -10,8 +10,8 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from leanloop.config import OptimizerConfig, as_overrides
 from leanloop.console import log
 from leanloop.errors import UserError
+from leanloop.models.heads import head_name
 from leanloop.plugins import build
-from leanloop.recipe.model import head_name
 from leanloop.recipe.tasks import Task
 
 
@@ -52,11 +52,12 @@ def _own_optimizer(cfg: OptimizerConfig, groups: list[dict[str, Any]]) -> torch.
 
 def _parameter_groups(cfg: OptimizerConfig, module: nn.Module, head: str) -> list[dict[str, Any]]:
     """Names that start with `head` get a higher rate. Norms and biases get no weight decay."""
+    lr, weight_decay = (cfg.options.get(key, getattr(cfg, key)) for key in ("lr", "weight_decay"))
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
     for name, parameter in module.named_parameters():
         if parameter.requires_grad:
-            rate = cfg.lr * (cfg.head_lr_factor if name.startswith(head) else 1.0)
-            decay = cfg.weight_decay if parameter.dim() > 1 else 0.0
+            rate = lr * (cfg.head_lr_factor if name.startswith(head) else 1.0)
+            decay = weight_decay if parameter.dim() > 1 else 0.0
             groups.setdefault((rate, decay), []).append(parameter)
     return [
         {"params": parameters, "weight_decay": decay, "lr": rate, "peak_lr": rate}

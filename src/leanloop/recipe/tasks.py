@@ -87,19 +87,22 @@ def build_task(
             task: Task = build("task", cfg.task.spec, offered=offered | also)
         else:
             task = make(cfg, classes, normalize)
+    if lacking := [n for n in ("loss", "best_metric", "higher_is_better") if not hasattr(task, n)]:
+        raise UserError(f"{cfg.task.maker} has no {lacking[0]}. See Task in recipe/tasks.py.")
     if isinstance(task, nn.Module):
         task.to(device)
     return task
 
 
 def takes_pairs(cfg: Config) -> bool:
-    """Whether the task reads a batch as (inputs, class numbers), and runs the model plainly."""
-    return getattr(_task_class(cfg), "logits", None) is Classification.logits
+    """Whether the task reads a batch as (inputs, labels)."""
+    return Classification in getattr(_task_class(cfg), "__mro__", ())
 
 
-def describe_task(cfg: Config, task: Task) -> dict[str, Any]:
+def describe_task(task: Task) -> dict[str, Any]:
     """For a checkpoint. With "plain" logits, the other verbs need not import the task."""
-    logits = "plain" if takes_pairs(cfg) else "own" if hasattr(task, "logits") else None
+    is_plain = getattr(type(task), "logits", None) is Classification.logits
+    logits = "plain" if is_plain else "own" if hasattr(task, "logits") else None
     return {"task": {"logits": logits}}
 
 

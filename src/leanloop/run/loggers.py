@@ -1,5 +1,6 @@
 """Handing a run's numbers to its trackers, in a way that none of them can stop or slow it."""
 
+import re
 import threading
 import time
 from contextlib import suppress
@@ -7,13 +8,14 @@ from pathlib import Path
 from queue import Full, Queue
 from typing import Any, Protocol
 
-from leanloop.config import Config, Target, leaves
+from leanloop.config import Config, Target, leaves, with_texts
 from leanloop.console import log
 from leanloop.errors import UserError, first_line
 from leanloop.plugins import build, locate_target
 
 PATIENCE_SECONDS = 20  # for the trackers to start, and again to send what is left at the end
 LONGEST_QUEUE = 10_000
+_SECRET = re.compile(r"(token|secret|password|(api|access|secret)_?key)$", re.IGNORECASE)
 
 
 class Logger(Protocol):
@@ -52,7 +54,7 @@ class Loggers:
     def __init__(self, specs: dict[str, Target], cfg: Config, run_dir: Path, step: int) -> None:
         offered = {"run_dir": run_dir, "step": step}
         self._lines = [_Line(name, spec, offered) for name, spec in specs.items()]
-        self.send("log_hyperparams", dict(leaves(cfg.as_dict())))
+        self.send("log_hyperparams", {k: _masked(k, v) for k, v in leaves(cfg.as_dict())})
         self._wait("is slow to start")
 
     def send(self, method: str, *arguments: Any) -> None:
@@ -72,6 +74,13 @@ class Loggers:
                 time.sleep(0.01)
             if line.calls.unfinished_tasks:
                 log.warning(f"logger.{line.name} {complaint}. The run directory has every number.")
+
+
+def _masked(key: str, value: Any) -> Any:
+    """More people can read a tracker than the run directory."""
+    if isinstance(value, str) and _SECRET.search(key):
+        return "***"
+    return with_texts(value, lambda text: re.sub(r"://[^/\s]*@", "://***@", text))
 
 
 class _Line:

@@ -48,10 +48,17 @@ def write_hydra_record(cfg: Config, run_dir: Path, is_first_start: bool) -> None
     folder.mkdir(parents=True, exist_ok=True)
     hydra: Any = OmegaConf.to_container(composed.hydra, enum_to_str=True)
     hydra["run"]["dir"] = hydra["runtime"]["output_dir"] = literal(str(run_dir))
+    here = literal(str(run_dir))  # a repeat of the run must not write into this one
+
+    def portable(text: str) -> str:
+        return re.sub(
+            rf"{re.escape(here)}(?=$|[/\\])", "${hydra:runtime.output_dir}", literal(text)
+        )
+
     files = {
         "hydra.yaml": {"hydra": hydra},
         "overrides.yaml": hydra["overrides"]["task"],
-        "config.yaml": with_texts(cfg.replace({"run_dir": None}).as_dict(), literal),
+        "config.yaml": with_texts(cfg.replace({"run_dir": None}).as_dict(), portable),
     }
     for name, content in files.items():
         write_text(folder / name, yaml.safe_dump(content, sort_keys=False, allow_unicode=True))

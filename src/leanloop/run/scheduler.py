@@ -3,6 +3,7 @@
 import copy
 import math
 import warnings
+from itertools import cycle, pairwise
 from typing import Any
 
 from torch.optim import Optimizer
@@ -30,7 +31,7 @@ class TorchScheduler:
             "max_lr": [group["lr"] for group in optimizer.param_groups],
             "steps_per_epoch": steps_per_epoch // self._every,
         }
-        self._scheduler = self._build(cfg.spec)
+        self._scheduler = self._build(cfg.spec, self._length)
         self._first_groups = copy.deepcopy(
             [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
         )
@@ -44,9 +45,8 @@ class TorchScheduler:
     def set_rate(self, step: int) -> None:
         """It advances before the next step, not after the last, which OneCycleLR would refuse."""
         with blaming("schedule", f"{self._name} cannot advance"), warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", "Detected call of"
-            )  # after a skipped step or a resume
+            # torch would complain of the order of calls after a skipped step or a resume.
+            warnings.filterwarnings("ignore", "Detected call of")
             while not self._is_by_score and self._advanced < step // self._every:
                 self._scheduler.step()
                 self._advanced += 1
@@ -76,11 +76,17 @@ class TorchScheduler:
             for group, first in zip(self._optimizer.param_groups, self._first_groups, strict=False):
                 group.update(first)
 
-    def _build(self, spec: Target) -> Any:
+    def _build(self, spec: Target, length: int) -> Any:
+        takes = parameters(locate_target("schedule", spec))
         # With `epochs`, OneCycleLR works out the length by itself.
-        offered = self._offered | dict.fromkeys(() if "epochs" in spec else LENGTH, self._length)
-        if "schedulers" in spec:  # SequentialLR and ChainedScheduler
-            offered["schedulers"] = [self._build(each) for each in spec["schedulers"]]
+        lengths = {k: length for k in LENGTH if k in takes and not {k, "epochs"} & spec.keys()}
+        for key in lengths:
+            log.info(f"{spec['_target_']} gets {key}={length}, from the length of the run.")
+        offered = self._offered | lengths
+        if parts := spec.get("schedulers"):
+            # Those of a SequentialLR take turns, and those of a ChainedScheduler run together.
+            turns = [max(1, b - a) for a, b in pairwise([0, *spec.get("milestones", []), length])]
+            offered["schedulers"] = list(map(self._build, parts, cycle(turns)))
             spec = {key: value for key, value in spec.items() if key != "schedulers"}
-        is_named = "optimizer" in parameters(locate_target("schedule", spec))
-        return build("schedule", spec, *[] if is_named else [self._optimizer], offered=offered)
+        positional = [] if "optimizer" in takes else [self._optimizer]
+        return build("schedule", spec, *positional, offered=offered)

@@ -58,7 +58,7 @@ class Session:
         self._saved_at = time.monotonic()
         self._checkpoints = Checkpoints(folder)
         self._kept: dict[str, Stateful] = {}
-        self._metadata: dict[str, Any] = {}
+        self.metadata: dict[str, Any] = {}
         self.best_metric, self.higher_is_better = "loss", False  # which score picks best.pt
         stop.can_wait = lambda: self.phase not in (Phase.CHECKING, Phase.SETTING_UP)
 
@@ -153,7 +153,7 @@ class Session:
 
     def describe(self, metadata: dict[str, Any], resolved: dict[str, Any]) -> None:
         """Entries for each checkpoint's top level, and what the recipe's own `auto`s came to."""
-        self._metadata = metadata
+        self.metadata = metadata
         self.records.announce(self.hardware, resolved)
         self.guard.announce()
 
@@ -288,7 +288,7 @@ class Session:
             "step": self.step,
             "model": states.pop("model", None),
             "classes": resume.plain_classes(self._data),
-            **self._metadata,
+            **self.metadata,
             "training": {
                 **states,
                 "progress": asdict(self.progress),

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,8 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from leanloop.composing import Arguments, literal, quoted
+from leanloop.composing import Arguments, as_dict, literal, quoted
+from leanloop.config import leaves
 from leanloop.processes import run_module
 from leanloop.sweep.ledger import Entry, Ledger
 
@@ -27,11 +29,9 @@ class JobRunner:
         hydra, ledger = HydraConfig.get(), self.ledger
         overrides, offered = list(hydra.overrides.task), Path(hydra.runtime.output_dir)
         keyed = zip(Arguments(overrides).keys, overrides, strict=True)
-        own = " ".join(override for key, override in keyed if key not in self.common_keys)
-        digest = hashlib.sha256(OmegaConf.to_yaml(cfg).encode(errors="replace")).hexdigest()
-        entry = Entry(
-            ledger.start, hydra.job.num, own, digest, os.path.relpath(offered, ledger.folder)
-        )
+        swept = {key: override for key, override in keyed if key not in self.common_keys}
+        own, run_dir = " ".join(swept.values()), os.path.relpath(offered, ledger.folder)
+        entry = Entry(ledger.start, hydra.job.num, own, [*swept], _digests(cfg), run_dir)
         is_done = ledger.place(entry)
         _remove_if_empty(offered)
         print(f"\nJob {entry.job}: {own}{' has finished already.' * is_done}", flush=True)
@@ -49,6 +49,15 @@ class JobRunner:
         summary = ledger.summary(entry)
         _check_direction(OmegaConf.select(hydra, "sweeper.direction"), summary)  # type: ignore[arg-type]
         return summary.get("best_metric")
+
+
+def _digests(cfg: DictConfig) -> dict[str, str]:
+    """Unresolved, since `${now:...}` differs at each start, but with the variables it reads."""
+    digests = {}
+    for key, value in leaves(as_dict(cfg, resolve=False)):
+        variables = [os.environ.get(name) for name in re.findall(r"oc\.env:\s*(\w+)", str(value))]
+        digests[key] = hashlib.sha256(ascii([value, variables]).encode()).hexdigest()[:12]
+    return digests
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -1,5 +1,6 @@
 """What became of each job of a sweep. It is kept on disk, since jobs may run on other machines."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -9,11 +10,16 @@ from typing import Any
 
 from tabulate import tabulate
 
-from leanloop.console import log, plain
+from leanloop.console import first_few, log, plain
 from leanloop.files import read_json, write_csv, write_json
 from leanloop.memory.sizes import MIB
 
 COLUMNS = ("job", "overrides", "status", "exit_status", "metric", "peak_bytes", "run_dir")
+# A job goes on from an earlier one that differs only in its length or in how it is carried out.
+_SAME_JOB = re.compile(
+    r"memory\.|logger\b|data\.(storage|cache)|trainer\.(?!precision|ema|accumulate_steps)"
+    r"|loader\.(num_workers|prefetch_factor|start_method|pin_memory|timeout)"
+)
 
 
 @dataclass
@@ -21,9 +27,17 @@ class Entry:
     start: str  # of the sweep, which may be started several times
     job: int
     overrides: str  # those that tell it from the other jobs
-    digest: str  # of all its settings
+    swept: list[str]  # their keys
+    digests: dict[str, str]  # of each setting
     run_dir: str  # from the sweep's folder
     exit_status: int | None = None
+
+    def differences(self, other: "Entry") -> list[str]:
+        return sorted({key for key, _ in self.digests.items() ^ other.digests.items()})
+
+    def may_continue(self, other: "Entry") -> bool:
+        swept = (*self.swept, *other.swept)
+        return all(_SAME_JOB.match(key) and key not in swept for key in self.differences(other))
 
 
 @dataclass(frozen=True)
@@ -57,10 +71,13 @@ class Ledger:
         # Another job of this start may still be using its folder.
         earlier = [e for e in latest.values() if e.start != self.start or e.job == entry.job]
         done = [e for e in latest.values() if e.exit_status == 0]
-        same = [e for e in done + earlier if e.digest == entry.digest]
-        if known := same or [e for e in earlier if e.overrides == entry.overrides]:
+        same = [e for e in done + earlier if e.digests == entry.digests]
+        if known := same or [e for e in earlier if entry.may_continue(e)]:
             entry.run_dir = known[0].run_dir
         else:
+            if namesake := next((e for e in earlier if e.overrides == entry.overrides), None):
+                changed = first_few(entry.differences(namesake))
+                print(f"Job {entry.job} starts anew, since {changed} changed.")
             names = (entry.run_dir + (f"_{n}" if n > 1 else "") for n in count(1))
             entry.run_dir = next(name for name in names if name not in latest)
         is_done = bool(same) and same[0].exit_status == 0

@@ -11,7 +11,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from leanloop.console import log
-from leanloop.errors import UserError
+from leanloop.errors import UserError, first_line
 from leanloop.files import read_json, replacing, write_json
 from leanloop.images.normalize import is_images
 from leanloop.models.densenet import ARCHITECTURES
@@ -49,14 +49,13 @@ def main(overrides: list[str]) -> None:
         onnx_file.unlink(missing_ok=True)  # an earlier export's file would not match
     write_json(about, description if may_be_ours else description | {"onnx_sha256": None})
     log.info(f"Wrote model.safetensors and model.json in {out}")
-    if wanted and can:
-        onnx = _to_onnx(trained)
+    if wanted and can and (onnx := _onnx_or_warning(trained)):
         with replacing(onnx_file) as file:
             file.write(onnx)
         write_json(about, description | {"onnx_sha256": _digest(onnx)})
         log.info("Wrote model.onnx")
         return
-    if wanted:
+    if wanted and not can:
         log.info("ONNX is left out. It needs the onnx extra: pip install onnx onnxscript")
     if is_kept:
         log.warning(f"{onnx_file} is not part of this export, and is left as it was.")
@@ -81,6 +80,8 @@ def _description(trained: Trained) -> dict[str, Any]:
             "Upright RGB. Resize the shorter side to `resize` (bilinear, antialiased), and crop "
             f"the centre to `image_size`. {_SCALE}; float32 NCHW."
         )
+        if trained.settings.get("data.datasets"):
+            prepare = f"Start from an image like those that the run's Dataset returned. {prepare}"
     else:
         is_dataset = trained.settings.get("data.datasets")
         source = (
@@ -116,10 +117,22 @@ def _sample(trained: Trained) -> Tensor | None:
     )
 
 
+def _onnx_or_warning(trained: Trained) -> bytes | None:
+    try:
+        return _to_onnx(trained)
+    except torch.onnx.OnnxExporterError as error:
+        reason = f"ONNX cannot hold this model ({first_line(error.__cause__ or error)})."
+        if trained.cfg.export.onnx is True:
+            raise UserError(f"{reason} Use export.onnx=false.") from None
+        log.warning(f"{reason} It is left out.")
+        return None
+
+
 def _to_onnx(trained: Trained) -> bytes:
     side, sample = trained.cfg.data.image_size, _sample(trained)
     normalize = normalizer(trained.cfg, trained.model)
     example = torch.zeros(2, 3, side, side) if sample is None else normalize(sample).contiguous()
+    trained.model.register_forward_hook(lambda _, __, output: getattr(output, "logits", output))
     with contextlib.redirect_stdout(io.StringIO()):  # the exporter prints every step
         program: Any = torch.onnx.export(
             trained.model.to(memory_format=torch.contiguous_format),

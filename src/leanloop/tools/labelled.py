@@ -7,6 +7,7 @@ from leanloop.config import Config
 from leanloop.data.packed import PackedList
 from leanloop.data.source import Data, Source
 from leanloop.errors import UserError
+from leanloop.images.datasets import ignores_root
 from leanloop.images.index import Listing, count_files, list_files
 from leanloop.images.layout import check_known
 from leanloop.recipe.data import build_data
@@ -16,8 +17,11 @@ from leanloop.tools.trained import Trained
 def labelled_samples(trained: Trained) -> tuple[str, Source]:
     """The split's name and its source: from `data.root`, or else from the run's own data."""
     data, settings = trained.cfg.data, trained.settings
-    if data.datasets or (settings.get("data.datasets") and not data.root):
-        return _choose_split(trained, _datasets(trained))
+    if data.datasets or settings.get("data.datasets"):
+        if not ignores_root(data) or data.root == trained.saved["data"]["root"]:
+            return _choose_split(trained, _datasets(trained))
+        trained.cfg = trained.cfg.replace({"data.datasets": {}})
+        return _folder(trained)
     is_named = data.source == settings["data.source"] and data.source not in ("folder", "stream")
     if is_named or not (data.root or settings["data.source"] == "folder"):
         return _choose_split(trained, _own(trained))

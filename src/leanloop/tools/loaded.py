@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from leanloop.errors import UserError
 from leanloop.images.decode import Picture
 from leanloop.tools.preparing import preparation
 from leanloop.tools.trained import Trained
@@ -38,6 +39,8 @@ class LoadedModel:
         inputs = map(prepare, map(self._open, images))
         rows = [torch.empty(0, len(self.classes))]
         while batch := list(islice(inputs, cfg.loader.batch_size)):
+            if len({each.shape for each in batch}) > 1:
+                raise UserError("The transform gives several sizes. Make it resize every image.")
             no_labels = torch.zeros(len(batch), dtype=torch.int64, device=device)
             rows.append(classify([torch.stack(batch).to(device), no_labels]).softmax(1).cpu())
         return torch.cat(rows)
@@ -46,4 +49,6 @@ class LoadedModel:
         value_range = self._trained.cfg.data.value_range
         if isinstance(image, Image.Image):
             return Picture.of(image, "the image", value_range)
+        if not isinstance(image, str | os.PathLike):
+            raise UserError("predict takes paths and PIL images. Give tensors to .model instead.")
         return Picture(os.fspath(image), value_range)

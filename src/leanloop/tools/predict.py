@@ -16,10 +16,9 @@ from leanloop.images.folder import Index
 from leanloop.images.walk import images_under
 from leanloop.memory.budget import START
 from leanloop.memory.buffers import OverBudget, allocate, require_room
-from leanloop.models.weights import last_layer
+from leanloop.models.heads import head_name, last_layer
 from leanloop.outputs import refuse_foreign
 from leanloop.overrides import load_config
-from leanloop.recipe.model import head_name
 from leanloop.run.run_dir import choose_run_dir
 from leanloop.tools.trained import load_trained
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from leanloop.composing import as_override_value
 from leanloop.config import Config
+from leanloop.console import log
 from leanloop.data.conventions import as_tensors
 from leanloop.errors import UserError
 from leanloop.images.decode import Picture
@@ -76,6 +77,16 @@ def preparation(
     elif not transform and isinstance(named, str) and named != "center_crop":
         transform = locate("predict.transform", named, "center_crop")
     like = None if is_known or not saved.get("input", {}).get("dtype") else saved["input"]
+    if not transform and like and _channels(like["shape"])[::2] != (3, 3):
+        raise UserError(
+            f"center_crop gives RGB images, but the run trained on {like['dtype']} "
+            f"{like['shape']}. Name your own function as predict.transform."
+        )
+    if not (transform or named) and settings.get("data.datasets"):
+        log.info(
+            "Images are taken to be like those that the run's Dataset returned. If it changed "
+            "them, give its steps as predict.transform."
+        )
     return Preparation(cfg.data.image_size, cfg.augment.eval_crop, transform, like)
 
 

@@ -146,14 +146,16 @@ def _architecture(cfg: Config, saved: Checkpoint, path: Path) -> dict[str, Any]:
     if cfg.model.target == GIVEN:
         return changes
     if target:
-        if target == GIVEN and not cfg.model.target:
+        if target != GIVEN:
+            return {
+                "model": _as_saved("model", cfg.model, target, about["options"], path)
+            } | changes
+        if not cfg.model.target:
             raise UserError(
                 f"{path} is of a model that was given in Python. Name its class with "
                 "model._target_=, or use leanloop.load_model(path, model=...)."
             )
-        return changes | {
-            "model.options": _arguments("model", cfg.model, target, about["options"], path)
-        }
+        return changes
     if (builder := about["builder"]) not in (*BUILT_IN, cfg.model.builder):
         raise UserError(
             f"{path} was built by your own code. To run it, add model.builder={builder}."
@@ -174,28 +176,27 @@ def _with_task(cfg: Config, saved: Checkpoint, path: Path) -> Config:
         return cfg.replace({"task.target": None, "task.name": "classification"})
     options = settings["task.options"]
     if target:
-        options = _arguments("task", cfg.task, target, settings["task arguments"] | options, path)
-    elif cfg.task.name != name:
+        arguments = settings["task arguments"] | options
+        return cfg.replace({"task": _as_saved("task", cfg.task, target, arguments, path)})
+    if cfg.task.name != name:
         raise UserError(f"{path} was trained with your own task. To run it, add task.name={name}.")
     return cfg.replace({"task.options": options})
 
 
-def _arguments(
+def _as_saved(
     section: str, named: Pluggable, target: str, saved: dict[str, Any], path: Path
-) -> dict[str, Any]:
-    """Numbers come from the checkpoint. Text might name code, so it must be given again."""
-    numbers = {
-        k: v for k, v in saved.items() if not any(isinstance(x, str) for x in tree_leaves(v))
-    }
-    missing = [key for key in saved if key not in numbers | named.arguments]
+) -> Pluggable:
+    """With the checkpoint's arguments. Text might name code, so it must have been given again."""
+    texts = [k for k, v in saved.items() if any(isinstance(x, str) for x in tree_leaves(v))]
+    missing = [key for key in texts if named.arguments.get(key) != saved[key]]
     wanted = [] if named.target else [f"{section}._target_={target}"]
-    wanted += [f"+{section}.options.{key}={as_override_value(saved[key])}" for key in missing]
+    wanted += [f"++{section}.options.{key}={as_override_value(saved[key])}" for key in missing]
     if wanted:
         raise UserError(
             f"{path} was made by your own code, which a checkpoint is not trusted to name. To run "
             f"it, add the run's experiment, or {shlex.join(wanted)}"
         )
-    return numbers | named.arguments
+    return named.with_arguments(saved)
 
 
 def _no_classifier(path: Path) -> UserError:

@@ -2,18 +2,23 @@
 
 import re
 import time
+from contextlib import nullcontext, suppress
+from os.path import abspath
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock
 
 from leanloop.errors import needing_extra
 from leanloop.files import read_json, write_json
 
 with needing_extra("mlflow"):
-    from mlflow import MlflowClient
+    from mlflow import MlflowClient, MlflowException, get_tracking_uri
     from mlflow.entities import Metric, Param, RunTag
 
 from torchvision.transforms.v2.functional import to_pil_image
 
+SQLITE = "sqlite:///"
 STATUSES = {"finished": "FINISHED", "interrupted": "KILLED"}
 
 
@@ -26,18 +31,26 @@ class MLflow:
         run_name: str | None = None,
         tags: dict[str, str] | None = None,
     ) -> None:
-        self._client = client = MlflowClient(tracking_uri)
-        record = run_dir / "mlflow_run.json"
-        ids = read_json(record)  # by server, since the run may move to another
-        server = re.sub(r"//[^/]*@", "//", client.tracking_uri)  # without a password
-        if server in ids:
-            client.update_run(ids[server], "RUNNING")
+        uri, record = tracking_uri or get_tracking_uri(), run_dir / "mlflow_run.json"
+        runs = read_json(record)  # by server, since the run may move to another
+        server = re.sub(r"//[^/]*@", "//", uri)  # without a password
+        # A relative path must lead to the same file when the run resumes from another folder.
+        known = runs.get(server, {})
+        file = known.get("file") or (uri.startswith(SQLITE) and abspath(uri.removeprefix(SQLITE)))
+        # The jobs of a sweep would all create the tables at once.
+        with FileLock(f"{file}.lock") if file else nullcontext():
+            self._client = client = MlflowClient(f"{SQLITE}{file}" if file else uri)
+            if not (known or client.get_experiment_by_name(experiment_name)):
+                with suppress(MlflowException):  # another job was quicker
+                    client.create_experiment(experiment_name)
+        if known:
+            client.update_run(known["id"], "RUNNING")
         else:
-            known = client.get_experiment_by_name(experiment_name)
-            experiment = known.experiment_id if known else client.create_experiment(experiment_name)
-            run = client.create_run(experiment, tags=tags, run_name=run_name or run_dir.name)
-            write_json(record, ids := ids | {server: run.info.run_id})
-        self._id: str = ids[server]
+            experiment: Any = client.get_experiment_by_name(experiment_name)
+            run = client.create_run(experiment.experiment_id, None, tags, run_name or run_dir.name)
+            known = {"id": run.info.run_id, "file": file}
+            write_json(record, runs | {server: known})
+        self._id: str = known["id"]
 
     def log_hyperparams(self, params: dict[str, Any]) -> None:
         """MLflow never changes a parameter, so what a resumed run has changed becomes a tag."""
