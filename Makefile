@@ -6,7 +6,7 @@ ifeq ($(origin PYTHON),undefined)
 endif
 PYTEST = $(PYTHON) -m pytest
 
-.PHONY: help install train test test-all smoke-test gpu-test lint format benchmark traps faults oversized rename
+.PHONY: help install train test test-all smoke-test gpu-test gpu-check lint format benchmark traps faults oversized rename
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "  make %-11s %s\n", $$1, $$2}'
@@ -28,6 +28,9 @@ smoke-test: install ## Take every toggle through a few real steps
 
 gpu-test: install ## The tests that need CUDA
 	$(PYTEST) -m gpu $(ARGS)
+
+gpu-check: install ## Test and measure on this machine's GPU, in a few minutes
+	$(PYTHON) scripts/gpu_check.py $(ARGS)
 
 lint: install ## ruff on everything, strict mypy on the source
 	$(PYTHON) -m ruff check .

@@ -62,6 +62,7 @@ memory:
   # addresses, and none allocates each buffer when it is first needed.
   preallocate: zeros
   limit: auto # the most that the run's processes may hold, such as 8GiB; auto is all that is free
+  device_limit: auto # the same for the GPU; with a size, leanloop plan needs no GPU
   # What a run may change in order to fit. safe: what leaves the weights the same up to rounding.
   # all: also the batch size, at the same global batch. off: nothing.
   fit: safe
@@ -79,8 +80,8 @@ model:
   pretrained: ${if_set:${model._target_},null,${if_set:${demo.enabled},${demo.pretrained},true}}
   weights: null # start from this file or run instead, with a new head if the classes differ
   freeze: false # train the head only
-  activations: auto # lean, checkpoint or standard; auto is lean for a DenseNet on a CPU
-  channels_last: auto # the faster layout, which x.view() cannot take; auto is off for a _target_
+  activations: auto # lean, checkpoint or standard; auto is lean for a DenseNet, on a GPU only if needed
+  channels_last: auto # the faster layout, which x.view() cannot take; auto is off for a _target_ or MPS
   dropout: ${if_set:${model._target_},null,0.0} # after each dense layer; else before the head
   options: {} # keyword arguments for timm or torchvision, or anything that your own builder reads
 
@@ -130,8 +131,9 @@ trainer:
   patience: null # stop early after this many validations without a new best
   ema: null # validate and keep an average of the weights with this decay, such as 0.99
   accumulate_steps: 1 # batches in each optimizer step
-  precision: auto # fp32, bf16 or fp16; auto is bf16 only where the hardware has it
+  precision: auto # fp32, bf16 or fp16; auto is bf16 where the hardware has it, else fp16 on a GPU
   device: auto # cpu, cuda:N or mps; auto is the visible GPU with the most free memory
+  deterministic: false # repeatable kernels on a GPU, which are slower
   threads: auto # compute threads; auto is OMP_NUM_THREADS, or this rank's share of the cores
   compile: false # torch.compile the model
   tensorboard: false # the same as logger=tensorboard

@@ -7,6 +7,7 @@ use a fresh interpreter for any figure about memory.
 import hashlib
 import multiprocessing
 import os
+import runpy
 import sys
 import tempfile
 import time
@@ -99,6 +100,10 @@ def _run(words: list[str], log: str, environment: dict[str, str], cwd: str) -> N
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(cwd)
+    for folder in environment["PYTHONPATH"].split(os.pathsep):  # as a fresh interpreter would
+        if (startup := Path(folder, "sitecustomize.py")).exists():
+            sys.path.append(folder)
+            runpy.run_path(str(startup))
     # This process came from a fork server, and must be able to start one of its own.
     forkserver._forkserver.__init__()
     sys.argv = ["leanloop", *words]

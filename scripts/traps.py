@@ -16,6 +16,7 @@ import jobs  # noqa: F401  (puts this clone's src/ first)
 import numpy as np
 import psutil
 import torch
+from benchmarks.device import pinning_trap
 from benchmarks.harness import MIB, fresh, tree_held
 from benchmarks.index import whole_pass
 from benchmarks.model import step
@@ -23,6 +24,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 import leanloop
+from leanloop.memory import gpu
 
 
 def gained(action: Callable[[], Any]) -> str:
@@ -113,17 +115,6 @@ def slices(wrong: bool) -> str:
     )
 
 
-def pinning(wrong: bool) -> str:
-    """With a second GPU, the trap is the context that pinning opens on GPU 0."""
-    last = torch.cuda.device_count() - 1
-    if not wrong:
-        torch.cuda.set_device(last)
-    torch.zeros(33 * MIB, dtype=torch.uint8).pin_memory()
-    contexts = [n for n in range(last + 1) if torch._C._cuda_hasPrimaryContext(n)]
-    cached = torch.cuda.host_memory_stats()["allocated_bytes.peak"] / MIB
-    return f"training on GPU {last}, contexts on {contexts}; 33 MiB pinned took {cached:.0f}"
-
-
 def preallocating(wrong: bool) -> str:
     buffers: list[torch.Tensor] = []
     strategy = "empty" if wrong else "zeros"
@@ -156,8 +147,8 @@ def main() -> None:
     contrast("DenseNet-121, batch 16, fp32", activations, "torchvision", "model.activations=lean")
     contrast("10 rows of a 250 MiB tensor", slices, "tensor[:10]", "tensor[:10].clone()")
     print("4. Pinned memory")
-    if torch.cuda.is_available():
-        contrast("Pinning a batch", pinning, "before choosing the device", "after choosing it")
+    if gpu.api().is_available():
+        contrast("Pinning a batch", pinning_trap, "before choosing the device", "after choosing it")
     else:
         print("   Skipped: there is no GPU.")
     print("5. torch.empty allocates nothing")

@@ -89,6 +89,16 @@ class GoesBad(Counting):
                     time.sleep(0.1)
             case "device allocation":
                 raise torch.OutOfMemoryError("CUDA out of memory")
+            case "item":
+                loss.item()
+            case "mask":
+                batch[1][batch[1] > 0]
+            case "upload":
+                torch.tensor([1.0, 2.0], device=loss.device)
+            case "mixed":
+                return (loss * torch.ones(2)).mean()
+            case "unrepeatable":
+                return torch.nn.functional.adaptive_avg_pool2d(loss.expand(1, 3, 3), 2).mean()
         return loss
 
 

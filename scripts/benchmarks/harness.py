@@ -87,12 +87,12 @@ def describe_hardware() -> str:
     import torch
 
     from leanloop import load_config
-    from leanloop.run.hardware import has_bf16, set_up_hardware
+    from leanloop.run.hardware import set_up_hardware
 
-    hardware = set_up_hardware(load_config().trainer)
+    hardware = set_up_hardware(load_config())
     about = hardware.describe()
     return (
         f"{about['cpu']}, {about['cores']} cores, {about['memory_bytes'] / 2**30:.0f} GiB, "
-        f"GPU: {about['gpu']}, bf16 in hardware: {has_bf16(hardware.device)}; "
+        f"GPU: {about['gpu']}, auto precision: {hardware.precision}; "
         f"torch {torch.__version__}, Python {sys.version.split()[0]}"
     )

@@ -24,14 +24,13 @@ def step(contender: str, batch: int, precision: str, keep_freed: bool) -> Step:
     import torchvision
 
     from leanloop import load_config
+    from leanloop.memory import gpu
     from leanloop.models.densenet import densenet
     from leanloop.models.recompute import recompute_blocks
     from leanloop.run.hardware import set_up_hardware
 
-    hardware = set_up_hardware(
-        load_config(f"trainer.precision={precision if tuned else 'fp32'}").trainer
-    )
-    device, on_gpu = hardware.device, hardware.device.type == "cuda"
+    hardware = set_up_hardware(load_config(f"trainer.precision={precision if tuned else 'fp32'}"))
+    device, on_gpu = hardware.device, gpu.is_gpu(hardware.device)
     before = proc_bytes("self", "status", "RssAnon")
     if contender == "memory_efficient":
         model = torchvision.models.densenet121(num_classes=6, memory_efficient=True)
@@ -62,7 +61,7 @@ def step(contender: str, batch: int, precision: str, keep_freed: bool) -> Step:
     peak = proc_bytes("self", "status", "VmHWM") - proc_bytes("self", "status", "RssFile") - before
     return Step(
         statistics.median(times[1:]),
-        torch.cuda.max_memory_allocated() if on_gpu else peak,
+        gpu.api().max_memory_allocated() if on_gpu else peak,
         times[0],
     )
 

@@ -26,7 +26,6 @@ from leanloop.errors import Interrupted, UserError
 from leanloop.files import read_json
 from leanloop.job import claiming, train_in
 from leanloop.overrides import from_values, load_config
-from leanloop.patching import patched
 from leanloop.run.checkpoints import read_checkpoint
 from leanloop.run.progress import Phase
 from leanloop.run.states import load_state
@@ -110,11 +109,9 @@ def load_model(
 @contextmanager
 def _as_a_guest() -> Iterator[ExitStack]:
     """What a run changes in the process is put back afterwards."""
-    cudnn = torch.backends.cudnn
     with (
         showing_log(),
         keeping_threads_and_generators(),
-        patched(cudnn, "benchmark", cudnn.benchmark),
         torch.enable_grad(),
         ExitStack() as resources,
     ):

@@ -18,6 +18,7 @@ VERB --help        list every setting as well
 
 import argparse
 import os
+import traceback
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib import import_module
@@ -31,6 +32,7 @@ from leanloop.errors import Failure, OutOfMemory, Stop, UserError, explain_syste
 from leanloop.explaining import explaining_settings
 from leanloop.memory.allocator import prefer_huge_pages
 from leanloop.overrides import load_config, sweep_choices
+from leanloop.processes import exit_without_other_ranks, is_among_ranks
 from leanloop.signals import StopRequests, exit_on_signals
 from leanloop.sweep.launch import sweep
 
@@ -49,6 +51,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     exit_on_signals()
     log_to_terminal()
     prefer_huge_pages()
+    try:
+        status = _run(arguments)
+    except Exception:
+        if not is_among_ranks():
+            raise
+        traceback.print_exc()
+        status = 1
+    if status and is_among_ranks():
+        exit_without_other_ranks(status)
+    return status
+
+
+def _run(arguments: Sequence[str] | None) -> int:
     try:
         return _dispatch(_parse(arguments))
     except Stop as stop:

@@ -48,6 +48,9 @@ def _size(value: str | int) -> str | int:
     return value
 
 
+Size = Annotated[str | int, AfterValidator(_size)]
+
+
 def _false_is_off(value: object) -> object:
     return "off" if value is False else value  # as YAML reads a bare `off`
 
@@ -133,7 +136,8 @@ class LoaderConfig(Section):
 
 class MemoryConfig(Section):
     preallocate: Literal["zeros", "empty", "none"]
-    limit: Annotated[str | int, AfterValidator(_size)]
+    limit: Size
+    device_limit: Size = "auto"
     fit: Annotated[Literal["safe", "all", "off"], BeforeValidator(_false_is_off)] = "safe"
     keep_freed: bool
 
@@ -202,6 +206,7 @@ class TrainerConfig(Section):
     accumulate_steps: Count  # free as long as the global batch stays the same
     precision: Literal["auto", "fp32", "bf16", "fp16"]
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
+    deterministic: bool = False
     threads: Auto | Count
     compile: bool
     tensorboard: bool

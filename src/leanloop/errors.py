@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from leanloop.memory import gpu
+
 
 class Stop(BaseException):
     """Caught by the command line. `status` goes into summary.json."""
@@ -88,8 +90,23 @@ def wants_traceback() -> bool:
     return os.environ.get("HYDRA_FULL_ERROR") == "1"
 
 
+def device_shortage(when: str = "") -> OutOfMemory:
+    what = f"The GPU ran out of memory{when}."
+    if (holders := gpu.holders()) is None:  # no setting of ours would help
+        return OutOfMemory(
+            f"{what} Other processes hold so much that CUDA cannot start. nvidia-smi lists them, "
+            "and trainer.device chooses another GPU."
+        )
+    return OutOfMemory(f"{what} {holders}".strip(), "device")
+
+
 def explain_system_error(error: BaseException) -> Failure | None:
-    """A short message for a full disk or too many open files. None for anything else."""
+    """A short message for a full disk or GPU, and the like. None for what may be a bug."""
+    if gpu.is_shortage(error):
+        return device_shortage()
+    operation, is_refused, _ = str(error).partition(" does not have a deterministic implementation")
+    if is_refused and isinstance(error, RuntimeError):
+        return UserError(f"{operation} has no repeatable kernel. Use trainer.deterministic=false.")
     number = error.errno if isinstance(error, OSError) else None
     if number in (errno.ENOSPC, errno.EDQUOT):
         return Failure(f"Cannot write: {os.strerror(number)}. Free some space, or change run_dir.")

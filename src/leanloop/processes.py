@@ -1,12 +1,14 @@
-"""Running a job in a fresh process, so that earlier jobs do not affect its memory figures."""
+"""Starting a job in a fresh process, and ending one that has failed among other ranks."""
 
+import atexit
 import os
 import signal
 import subprocess
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NoReturn
 
 from leanloop.errors import Interrupted
 from leanloop.signals import handle_stop_signals
@@ -19,7 +21,10 @@ def python_path() -> str:
 
 
 def run_module(module: str, arguments: Sequence[str], output: IO[Any] | None = None) -> int:
-    """`python -m module arguments...`. A stop signal acts here only once the job has ended."""
+    """`python -m module arguments...`, whose memory figures no earlier job can affect.
+
+    A stop signal acts here only once the job has ended.
+    """
     environment = os.environ | {"PYTHONPATH": python_path()}
     command = [sys.executable, "-m", module, *arguments]
     received = []
@@ -37,3 +42,17 @@ def run_module(module: str, arguments: Sequence[str], output: IO[Any] | None = N
     if received:
         raise Interrupted(f"Stopped by {received[0].name}.")
     return job.returncode
+
+
+def is_among_ranks() -> bool:
+    distributed = sys.modules.get("torch.distributed")
+    return bool(distributed and distributed.is_available() and distributed.is_initialized())
+
+
+def exit_without_other_ranks(status: int) -> NoReturn:
+    """A normal exit runs NCCL's destructors, which may wait. torchrun then stops the others."""
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)

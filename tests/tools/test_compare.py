@@ -3,6 +3,8 @@ import csv
 import pytest
 from running import command, settings
 
+from leanloop.tools.compare import recommended
+
 pytestmark = pytest.mark.slow
 
 
@@ -26,3 +28,10 @@ def test_a_small_folder_shows_what_a_long_list_would_do(photos):
     )
     assert int(listed["worker_bytes"]) - int(mapped["worker_bytes"]) > 30 * 2**20
     assert mapped["agrees"] == "True"
+
+
+def test_the_devices_memory_counts_before_the_hosts():
+    keys = ("samples_per_second", "device_bytes", "peak_bytes")
+    figures = [(100, 900, 1), (95, 400, 9), (99, 410, 5), (50, 100, 1)]
+    trials = [dict(zip(keys, each, strict=True)) for each in figures]
+    assert recommended(trials) is trials[2]

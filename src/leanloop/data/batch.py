@@ -15,6 +15,7 @@ from torch.utils.data import Dataset, get_worker_info
 from leanloop.data.seeding import like_a_worker, seed_position
 from leanloop.data.source import Data, DataWarning, SupportsIsRandom, Unreadable
 from leanloop.errors import Failure, OutOfMemory, TooManyFiles, UserError, explain_system_error
+from leanloop.memory import gpu
 from leanloop.memory.measure import open_file_limit, open_files
 
 # The threads that send a batch need a few, and could only print a traceback without them.
@@ -44,8 +45,8 @@ class Batch:
 
     def to(self, device: torch.device) -> Any:
         # CUDA keeps a pinned batch alive until its copy is done. Other devices may not.
-        is_cuda = device.type == "cuda"
-        return tree_map_only(Tensor, lambda t: t.to(device, non_blocking=is_cuda), self.data)
+        is_gpu = gpu.is_gpu(device)
+        return tree_map_only(Tensor, lambda t: t.to(device, non_blocking=is_gpu), self.data)
 
 
 @dataclass

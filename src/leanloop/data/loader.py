@@ -15,7 +15,8 @@ from leanloop.data.sampler import Shuffled
 from leanloop.data.skipped import SkipLog
 from leanloop.data.source import Data, SupportsIsReady, SupportsLabels
 from leanloop.data.workers import choose_workers
-from leanloop.errors import UserError
+from leanloop.errors import UserError, first_line
+from leanloop.memory import gpu
 from leanloop.memory.sizes import MIB, format_size
 
 CPU = torch.device("cpu")
@@ -38,7 +39,7 @@ class Loader:
         self.example = first_sample(data, seed)
         self.workers = choose_workers(cfg, self.example.nbytes * cfg.batch_size, ranks_on_machine)
         self._warn_of_copies()
-        self.pinned = bool(cfg.pin_memory) and device.type == "cuda"
+        self.pinned = bool(cfg.pin_memory) and gpu.is_gpu(device)
         if cfg.pin_memory is True and not self.pinned:
             log.warning(f"loader.pin_memory=true does nothing on {device.type}, so it is off.")
         self._pin(Batch(torch.zeros(1)))  # finds out now whether pinning works
@@ -78,10 +79,10 @@ class Loader:
                 # Each thread has its own current GPU, and pinning opens a context on that one.
                 with torch.accelerator.device_index(self._device.index):
                     batch.data = tree_map_only(torch.Tensor, torch.Tensor.pin_memory, batch.data)
-        except RuntimeError as error:
+        except Exception as error:
             self.pinned = False
             log.warning(
-                f"Pinning memory failed ({str(error).splitlines()[0]}), so the run goes on without "
+                f"Pinning memory failed ({first_line(error)}), so the run goes on without "
                 "it. loader.pin_memory=false skips the attempt."
             )
         return batch

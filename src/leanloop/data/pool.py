@@ -150,13 +150,19 @@ class WorkerPool:
         for stream, future in iter(self._orders.get, None):
             try:
                 future.set_result(next(stream, None))
-            except BaseException as error:
+            except Exception as error:
                 future.set_exception(error)
 
     def _wait(self, future: Future[Any], number: int, on_wait: Callable[[], None]) -> Any:
         deadline, processes = time.monotonic() + self._timeout, self._context.processes
         while not wait([future], POLL_SECONDS).done:
             self._raise_if_one_died()
+            if not self._receiver.is_alive():
+                raise Failure(
+                    "The pin thread has died. loader.pin_memory=false does without it."
+                    if self._pin
+                    else "The thread that receives batches has died. Try loader.num_workers=0."
+                )
             on_wait()
             if time.monotonic() > deadline:
                 number %= len(processes)  # the workers take turns

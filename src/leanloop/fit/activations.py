@@ -123,7 +123,9 @@ def _stand_in(model: nn.Module, device: str) -> nn.Module:
     for weight in weights.values():
         if weight.requires_grad:
             weight.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
-    return copy.deepcopy(model, weights).to(device)
+    # Left to deepcopy, they would be copied on a GPU that may be full.
+    buffers = {id(b): b.detach().to(device, copy=True) for b in model.buffers()}
+    return copy.deepcopy(model, weights | buffers).to(device)
 
 
 def _fused_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -8,12 +8,13 @@ import torch
 from torch import nn
 
 from leanloop.config import Activations, Config
-from leanloop.data.loader import first_sample
+from leanloop.data.loader import CPU, first_sample
 from leanloop.data.source import Data
 from leanloop.data.workers import WorkerSettings, fit_shared_memory, wanted_workers
 from leanloop.fit.activations import activation_bytes, trace, training_step
 from leanloop.fit.decoding import Decoding, sample_decoding
 from leanloop.images.folder import ImageFiles, cache_size
+from leanloop.memory import gpu
 from leanloop.memory.budget import START, Room
 from leanloop.memory.sizes import GIB, MIB
 from leanloop.recipe.model import (
@@ -25,7 +26,7 @@ from leanloop.recipe.model import (
 )
 from leanloop.run.hardware import DTYPES, Hardware
 
-KERNELS = {"cpu": 16 * MIB, "cuda": GIB}  # the libraries and caches that a first step loads
+CPU_KERNELS, GPU_KERNELS = 16 * MIB, GIB  # on the host: the libraries that a first step loads
 FORKED_WORKER = 11 * MIB  # the pages of the interpreter that it comes to write
 WITHOUT_TORCHVISION = 0.8  # of the imports, for a spawned worker that needs no further transforms
 # The heap has holes between its blocks. They are a share of the activations, which is smaller above
@@ -33,8 +34,8 @@ WITHOUT_TORCHVISION = 0.8  # of the imports, for a spawned worker that needs no 
 HOLES, USUAL_HOLES, FURTHER_HOLES = 0.6, 80 * MIB, 0.1
 # The lean block allocates few and regular blocks. Recomputing allocates ever other sizes.
 HOLES_BY_WAY = {"lean": 0.4, "standard": 1, "checkpoint": 2}
+PINNED_BATCHES = 3  # one being received, one in use, and one whose copy is still under way
 USABLE_ON_DEVICE = 0.9  # the rest goes to workspaces, and to gaps in the allocator's blocks
-CPU = torch.device("cpu")
 
 
 @dataclass
@@ -48,7 +49,7 @@ class Footprint:
     decoding: dict[str, Decoding]
     ranks: int = 1
     device: torch.device = CPU
-    device_room: int = 0
+    device_room: int = 0  # for tensors and workspaces, beside CUDA's own context
     weights: int = 0
     training_state: int = 0  # gradients, the optimizer's moments and the average of the weights
     index: int = 0
@@ -67,7 +68,7 @@ class Footprint:
         busy = {split: self._busy_workers(cfg, split) for split in self.lengths}
         decoding = (each.peak(busy[split], size) for split, each in self.decoding.items())
         parts = {
-            "runtime": self.runtime + KERNELS.get(self.device.type, KERNELS["cpu"]),
+            "runtime": self.runtime + (GPU_KERNELS if gpu.is_gpu(self.device) else CPU_KERNELS),
             "index": 0 if cfg.data.storage == "mmap" else self.index + count * self.index_copy,
             "cache": self.cache if cfg.data.cache == "ram" else 0,
             "workers": self._worker_bytes(workers),
@@ -75,9 +76,9 @@ class Footprint:
             # Each worker's samples before collating, and the trainer's last two batches.
             "batches_in_flight": (max(busy.values()) + 2) * batch,
         }
-        if self.device.type == "cuda":  # three of them are pinned, in blocks of a power of two
-            parts["batches_in_flight"] += 3 * 2 ** batch.bit_length()
-            return parts
+        if gpu.is_gpu(self.device):  # torch rounds each pinned block up to a power of two
+            pinned = PINNED_BATCHES * 2 ** (batch - 1).bit_length()
+            return parts | {"pinned": pinned if cfg.loader.pin_memory else 0}
         step = self._step(cfg)
         live = step["activations"]
         holes = HOLES * live
@@ -88,7 +89,8 @@ class Footprint:
         return parts | step | {"activations": int(live + holes)}
 
     def on_device(self, cfg: Config) -> dict[str, int]:
-        return self._step(cfg) if self.device.type == "cuda" else {}
+        batch = self.sample * cfg.loader.batch_size
+        return {"batch": batch} | self._step(cfg) if gpu.is_gpu(self.device) else {}
 
     def total(self, cfg: Config) -> int:
         return self.ranks * sum(self.host(cfg).values()) + sum(self.on_device(cfg).values())
@@ -138,6 +140,7 @@ class Snapshot:
     at_start: int  # what it held before it had either
     hardware: Hardware
     ranks: int = 1
+    device_room: int | None = None  # None asks the GPU
 
 
 def loading_footprint(cfg: Config, data: Data, model: nn.Module, now: Snapshot) -> Footprint:
@@ -158,7 +161,7 @@ def loading_footprint(cfg: Config, data: Data, model: nn.Module, now: Snapshot) 
         decoding={name: sample_decoding(f.base, f.index, f.side) for name, f in folders.items()},
         ranks=now.ranks,
         device=device,
-        device_room=_device_room(device),
+        device_room=_device_room(now),
         weights=weights,
         index=index,
         index_copy=sum(each.copy_per_worker(method == "fork") for each in data.indexes),
@@ -193,7 +196,7 @@ def training_footprint(cfg: Config, data: Data, model: nn.Module, now: Snapshot)
     return footprint
 
 
-def _device_room(device: torch.device) -> int:
-    if device.type != "cuda":
+def _device_room(now: Snapshot) -> int:
+    if not gpu.is_gpu(device := now.hardware.device):
         return 0
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    return gpu.room(device.index) if now.device_room is None else now.device_room

@@ -32,8 +32,8 @@ def fitted_pass(cfg: Config, footprint: Footprint, stage: str) -> Iterator[tuple
         # If nothing is sure to fit, the leanest settings have the best chance.
         leanest = {key: value for each in options for key, value in each.items()}
         changes = remedies.least_change(cfg, footprint, options, remedies.CAUTION) or leanest
-    overrides = " ".join(as_overrides(changes))
     if changes and cfg.memory.fit != "off":
+        overrides = " ".join(as_overrides(changes))
         log.warning(f"{remedies.shortfall(cfg, footprint)}, so memory.fit uses {overrides}.")
         cfg, changes = cfg.replace(changes), {}
     try:
@@ -42,9 +42,9 @@ def fitted_pass(cfg: Config, footprint: Footprint, stage: str) -> Iterator[tuple
     except OutOfMemory as shortage:
         if not shortage.part:
             raise
-        fix = (
-            f"To make room, try {overrides}"
-            if changes
-            else "Lower loader.batch_size or loader.num_workers."
-        )
+        if shortage.part == "device" and not changes:
+            changes = {BATCH: max(1, cfg.loader.batch_size // 2)}
+        fix = "Lower loader.batch_size or loader.num_workers."
+        if changes:
+            fix = f"To make room, try {' '.join(as_overrides(changes))}"
         raise OutOfMemory(f"{shortage} {fix}") from None

@@ -13,15 +13,15 @@ from leanloop.recipe.model import choose_activations
 Changes = dict[str, Any]
 CAUTION = 1.1  # a changed run should also fit if the prediction is this much too low
 AMPLE_BATCH = 16  # below this, speed and BatchNorm suffer more than they do from fewer workers
-BATCH, WORKERS = "loader.batch_size", "loader.num_workers"
+ACTIVATIONS, BATCH, WORKERS = "model.activations", "loader.batch_size", "loader.num_workers"
 # What relieves each `OutOfMemory.part`, for a shortage that the prediction did not foresee.
-_HOST = ("data.storage", "memory.keep_freed", "data.cache", "model.activations")
+_HOST = ("data.storage", "memory.keep_freed", "data.cache", ACTIVATIONS)
 RELIEF = {
     "index": ("data.storage",),
     "cache": ("data.cache",),
     "workers": ("data.storage", WORKERS),
     "step": (*_HOST, BATCH),
-    "device": ("model.activations", BATCH),
+    "device": (ACTIVATIONS, BATCH),
     "main": _HOST,  # a leak, which no setting ends; these buy time
     "shared": _HOST,
 }
@@ -32,7 +32,7 @@ def remedies(cfg: Config, workers: int, may_split: bool) -> list[Changes]:
     fewer = [{WORKERS: count} for count in range(workers - 1, -1, -1)]
     idle = max(0, workers - usable_cores())
     smaller = list(splits(cfg)) if may_split else []
-    lean = "lean" if cfg.model.maker == "densenet" else "checkpoint"
+    lean = choose_activations(cfg.replace({ACTIVATIONS: _leanest(cfg)}))
 
     options: list[Changes] = []
     if cfg.data.storage != "mmap":
@@ -43,12 +43,19 @@ def remedies(cfg: Config, workers: int, may_split: bool) -> list[Changes]:
         options.append({"memory.keep_freed": False})
     if cfg.data.cache == "ram":
         options.append({"data.cache": "disk"})
-    if choose_activations(cfg) != lean and not cfg.trainer.compile:
-        options.append({"model.activations": lean})
+    if choose_activations(cfg) != lean:
+        options.append({ACTIVATIONS: lean})
     options += [split for split in smaller if split[BATCH] >= AMPLE_BATCH]
     options += fewer[idle:-1]
     options += [split for split in smaller if split[BATCH] < AMPLE_BATCH]
     return options + fewer[-1:]
+
+
+def leaner_auto(cfg: Config) -> Changes:
+    """What `model.activations=auto` comes to where standard would not fit, if that differs."""
+    lean = {ACTIVATIONS: "lean"}
+    ways = choose_activations(cfg), choose_activations(cfg.replace(lean))
+    return lean if cfg.model.activations == "auto" and ways == ("standard", "lean") else {}
 
 
 def splits(cfg: Config) -> Iterator[Changes]:
@@ -106,9 +113,9 @@ def next_leaner(cfg: Config, part: str, workers: int) -> list[Changes]:
     return list(steps.values())
 
 
-def shortfall(cfg: Config, footprint: Footprint) -> str:
+def shortfall(cfg: Config, footprint: Footprint, on_device: bool = False) -> str:
     """What does not fit, as a sentence without its end."""
-    on_host = footprint.excess(cfg)[0] > 0
+    on_host = not on_device and footprint.excess(cfg)[0] > 0
     parts = footprint.host(cfg) if on_host else footprint.on_device(cfg)
     ranks, limit = footprint.ranks, footprint.room.ceiling
     if not on_host:
@@ -126,6 +133,10 @@ def one_by_one(changes: Changes) -> list[Changes]:
     batch = {key: changes[key] for key in (BATCH, "trainer.accumulate_steps") if key in changes}
     others = [{key: value} for key, value in changes.items() if key not in batch]
     return [*others, batch] if batch else others
+
+
+def _leanest(cfg: Config) -> str:
+    return "lean" if cfg.model.maker == "densenet" else "checkpoint"
 
 
 def _giving_back(

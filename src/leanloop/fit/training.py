@@ -72,8 +72,10 @@ class Attempt:
         run, part = self._run, shortage.part
         if not part:
             raise shortage from None
-        cfg = run.cfg.replace(run.fitted)
+        cfg, what = run.cfg.replace(run.fitted), str(shortage).partition(". ")[0].rstrip(".")
         is_early = run.step < run.first_step + FIRST_STEPS and run.phase is not Phase.ENDING
+        if is_early and part == "device" and run.world.size == 1 and remedies.leaner_auto(cfg):
+            return self._settle_on_lean(what)
         # The prediction may know better, if it was not asked before. Later, saving comes first.
         footprint = self._footprint() if is_early else None
         workers = wanted_workers(cfg.loader, run.world.machine.ranks).count
@@ -84,7 +86,7 @@ class Attempt:
         # A cache is refused on all ranks at once. Anything else would leave the others waiting.
         if is_early and (run.world.size == 1 or (part == "cache" and run.guard.stage == "index")):
             for option in filter(self._may_apply, options):
-                self._say(f"{str(shortage).partition('. ')[0]}, so the run starts over.")
+                self._say(f"{what}, so the run starts over.")
                 return self._apply(option, None)
         advice = {key: value for option in options for key, value in option.items()}
         if part == "workers" and self._mode == "off":
@@ -98,6 +100,12 @@ class Attempt:
         at_start = run.monitor.stages["start"]["main"]["anonymous_bytes"]
         now = Snapshot(run.guard.room(held), held, at_start, run.hardware, run.world.machine.ranks)
         self._footprint = measured = cache(partial(training_footprint, run.cfg, data, model, now))
+        if remedies.leaner_auto(run.cfg):
+            is_short = _excess(run.cfg, measured())[1] > 0
+            reason = remedies.shortfall(run.cfg, measured(), on_device=True) if is_short else ""
+            if reason := max(run.world.gather(reason)):
+                self._settle_on_lean(reason)
+                raise StartOver
         while self._mode != "off":
             # The rank that is shortest of memory decides for all.
             proposals = filter(None, run.world.gather(self._propose(run.cfg, measured())))
@@ -111,8 +119,7 @@ class Attempt:
                 raise StartOver
 
     def _propose(self, cfg: Config, footprint: Footprint) -> Proposal | None:
-        rough = replace(footprint, activations=lambda way: GENEROUS * footprint.sample)
-        if not any(rough.excess(cfg)) or not (excess := sum(footprint.excess(cfg))):
+        if not (excess := sum(_excess(cfg, footprint))):
             return None
         reason, may_split = remedies.shortfall(cfg, footprint), self._mode == "all"
         changes = remedies.fitting(cfg, footprint, may_split)
@@ -122,6 +129,11 @@ class Attempt:
         if changes is None:
             return Proposal(excess, reason, remedies.advice(cfg, footprint), is_advice=True)
         return Proposal(excess, reason, changes, is_advice=False) if changes else None
+
+    def _settle_on_lean(self, reason: str) -> None:
+        """This is what `auto` means, so it needs no leave from memory.fit."""
+        self._say(f"{reason}, so model.activations=auto takes lean.")
+        self._run.settled |= remedies.leaner_auto(self._run.cfg)
 
     def _say(self, message: str) -> None:
         if self._run.world.is_main:
@@ -147,6 +159,11 @@ class Attempt:
                 line += f". The global batch is the same, but BatchNorm now sees {change[BATCH]} "
                 line += f"samples at a time instead of {before.loader.batch_size}"
             self._say(f"{line}.")
+
+
+def _excess(cfg: Config, footprint: Footprint) -> tuple[int, int]:
+    rough = replace(footprint, activations=lambda way: GENEROUS * footprint.sample)
+    return footprint.excess(cfg) if any(rough.excess(cfg)) else (0, 0)
 
 
 def _advising(message: str, changes: Changes) -> OutOfMemory:

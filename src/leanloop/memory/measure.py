@@ -99,30 +99,3 @@ def open_files() -> int:
 
 def open_file_limit() -> int:
     return 2**24 if sys.platform == "win32" else os.sysconf("SC_OPEN_MAX")
-
-
-def current_gpu() -> int | None:
-    """Each thread has its own current GPU, so call this from the thread that trains."""
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    return int(cuda.current_device()) if cuda and cuda.is_initialized() else None
-
-
-def read_device(gpu: int | None) -> dict[str, int]:
-    """The accelerator's figures, if this process is already using one."""
-    torch = sys.modules.get("torch")
-    with suppress(AttributeError):  # torch is absent, or half imported by another thread
-        if torch and gpu is not None:
-            return {
-                "allocated_bytes": torch.cuda.memory_allocated(gpu),
-                "reserved_bytes": torch.cuda.memory_reserved(gpu),
-                "peak_bytes": torch.cuda.max_memory_allocated(gpu),
-                "pinned_bytes": torch.cuda.host_memory_stats().get("allocated_bytes.current", 0),
-                "limit_bytes": torch.cuda.get_device_properties(gpu).total_memory,
-            }
-        if torch and torch.backends.mps.is_available():
-            return {
-                "allocated_bytes": torch.mps.current_allocated_memory(),
-                "reserved_bytes": torch.mps.driver_allocated_memory(),
-                "limit_bytes": torch.mps.recommended_max_memory(),
-            }
-    return {}

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Self, TypeVar
 
-from . import findings
+from . import findings, gpu
 from .budget import Room
 from .findings import Finding, Sample
-from .measure import current_gpu, open_file_limit, open_files, read_device
+from .measure import open_file_limit, open_files
 from .rows import Row, add_to_stages, append_row, breakdown, stage_table
 from .sampler import FOR_A_ROW, Sampler
 from .sizes import parse_size
@@ -53,11 +53,12 @@ class MemoryMonitor:
         )
         self.rank, self.step = rank, 0
         self.cache_bytes = 0  # shared memory may grow this far without it being a leak
+        self.resets_device_peak = False  # at each row; someone else's loop may be reading it
         self.waited_seconds = 0.0
         self.on_tick: Callable[[], None] = lambda: None
         self.stages: dict[str, Row] = {}
 
-        self._gpu = current_gpu()
+        self._gpu = gpu.current()
         self._path: Path | None = None
         self._unwritten: list[Row] = []
         self._history: list[Sample] = []
@@ -104,7 +105,7 @@ class MemoryMonitor:
 
     def mark(self, stage: str, step: int | None = None, *, may_estimate: bool = False) -> Row:
         """Log a row. Its `peak_bytes` is the most that was held since the row before."""
-        self.step, self._gpu = self.step if step is None else step, current_gpu()
+        self.step, self._gpu = self.step if step is None else step, gpu.current()
         self.sampler.has_cache, is_new = bool(self.cache_bytes), stage not in self.stages
         if is_new:
             exact = not (may_estimate and self.sampler.latest.worker_count)
@@ -115,6 +116,8 @@ class MemoryMonitor:
         row |= self._describe(self.sampler.read() if exact else self.sampler.estimate())
         peak, self._carried_peak = max(self.sampler.take_peak(), self._carried_peak), 0
         row |= {"estimated": not exact, "peak_bytes": peak, "limit_bytes": self.limit_bytes}
+        if self.resets_device_peak and self._gpu is not None:
+            gpu.api().reset_peak_memory_stats(self._gpu)
         with self._lock:
             self._remember(row)
             if self._path:
@@ -173,7 +176,7 @@ class MemoryMonitor:
 
     def _describe(self, reading: Reading) -> Row:
         row = breakdown(reading) | {"cache_bytes": self.cache_bytes}
-        row |= {"open_files": open_files(), "device": read_device(self._gpu)}
+        row |= {"open_files": open_files(), "device": gpu.read(self._gpu)}
         return row | {"sampling_seconds": self.sampling_seconds}
 
     def _remember(self, row: Row) -> None:
@@ -190,7 +193,7 @@ class MemoryMonitor:
         with self._lock:
             room = dict.fromkeys(findings.PARTS, self.limit_bytes - self.held_bytes)
             room["open_files"] = open_file_limit() - open_files()
-            if device := read_device(self._gpu):
+            if device := gpu.read(self._gpu):
                 room["device"] = device["limit_bytes"] - device["allocated_bytes"]
             found = findings.growth(self._history, room, self.held_bytes)
             for finding in found + findings.starvation(self.waited_seconds, self._looped_seconds):

@@ -51,10 +51,20 @@ def append_row(path: Path, row: Row) -> None:
         file.write(json.dumps(row).encode() + b"\n")
 
 
+def device_peak(row: Row) -> int:
+    """The most that tensors took on the device. MPS keeps no peak, so its reading stands in."""
+    return int(row["device"].get("peak_bytes", row["device"].get("allocated_bytes", 0)))
+
+
+def with_peaks_of(earlier: Row, row: Row) -> Row:
+    """`row`, standing for an earlier one as well."""
+    device = row["device"] and row["device"] | {"peak_bytes": max(map(device_peak, (earlier, row)))}
+    return row | {"peak_bytes": max(row["peak_bytes"], earlier["peak_bytes"]), "device": device}
+
+
 def add_to_stages(stages: dict[str, Row], row: Row) -> None:
-    """Keep each stage's latest row, with the highest peak of any of its rows."""
-    earlier = stages.get(row["stage"], row)
-    stages[row["stage"]] = row | {"peak_bytes": max(row["peak_bytes"], earlier["peak_bytes"])}
+    """Keep each stage's latest row, with the highest peaks of any of its rows."""
+    stages[row["stage"]] = with_peaks_of(stages.get(row["stage"], row), row)
 
 
 def stage_table(rows: Iterable[Row], style: str = "simple") -> str:
@@ -67,7 +77,7 @@ def stage_table(rows: Iterable[Row], style: str = "simple") -> str:
         sizes = {"held": held, "change": held - before, "peak": row["peak_bytes"]}
         sizes |= added_parts(row) | {"reserved": row["main"]["reserved_bytes"]}
         if row["device"]:
-            sizes["device"] = row["device"]["allocated_bytes"]
+            sizes |= {"device": row["device"]["allocated_bytes"], "device peak": device_peak(row)}
         lines.append({"stage (MiB)": stage} | {k: round(size / MIB) for k, size in sizes.items()})
         before = held
     return str(tabulate(lines, "keys", style, intfmt=","))

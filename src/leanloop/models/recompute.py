@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
+from leanloop.memory import gpu
+
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _LONG_SEQUENCE = 6  # layers, above which a flat `Sequential` is cut into segments
 
@@ -119,8 +121,8 @@ class _Recomputed:
         copies = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         tensors = [leaf for leaf in copies if isinstance(leaf, Tensor)]
         args, kwargs = tree_unflatten(copies, structure)
-        gpus = {tensor.device for tensor in tensors if tensor.is_cuda}
-        with torch.random.fork_rng(gpus), _OnBufferCopies(self._modules):
+        gpus = {tensor.device for tensor in tensors if gpu.is_gpu(tensor.device)}
+        with torch.random.fork_rng(gpus, device_type=gpu.KIND), _OnBufferCopies(self._modules):
             self._forward(*args, **kwargs)
         return any(t._version for t in tensors) or tree_flatten((args, kwargs))[1] != structure
 

@@ -70,8 +70,9 @@ def build_normalize(
     """The float batch is allocated now, so that a shortage shows before the first step."""
     normalize = normalizer(cfg, model, cfg.memory.preallocate)
     sample = tree_leaves(example.data)[0]
-    if isinstance(sample, torch.Tensor) and sample.dim() == 4 and len(sample) == 1:
-        batch = sample.to(device).expand(cfg.loader.batch_size, *sample.shape[1:])
+    is_image = isinstance(sample, torch.Tensor) and sample.dim() == 4 and len(sample) == 1
+    if is_image and device.type == "cpu":  # a GPU's allocator commits and reuses by itself
+        batch = sample.expand(cfg.loader.batch_size, *sample.shape[1:])
         if size := normalize.reserve(batch):
             log.info(f"Float batch: {describe_buffer(size, cfg.memory.preallocate)}.")
     return normalize

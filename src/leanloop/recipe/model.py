@@ -23,11 +23,15 @@ from leanloop.models.heads import head_name, last_layer, settle_head
 from leanloop.models.recompute import recompute_blocks
 from leanloop.models.weights import load_weights
 from leanloop.plugins import build, locate, locate_target, parameters
+from leanloop.run.devices import on_gpu, on_mps
 from leanloop.saved import checkpoint_in
 
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 BUILT_IN = ("densenet", "timm", "torchvision")
 CLASS_COUNT = ("num_classes", "n_classes", "num_labels", "nb_classes")  # as constructors name it
+
+
+_WHY_NOT = "trainer.compile makes its own plan, and lean needs a DenseNet that is not on MPS."
 
 
 def build_model(
@@ -41,7 +45,7 @@ def build_model(
     activations = choose_activations(cfg)
     if cfg.model.activations not in ("auto", activations):
         asked = f"model.activations={cfg.model.activations}"
-        log.warning(f"{asked} does nothing under trainer.compile, and lean needs a DenseNet.")
+        log.warning(f"{asked} cannot be had, so it is {activations}. {_WHY_NOT}")
     make = _maker(cfg, num_classes)  # before the seed, since an import may draw random numbers
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(cfg.seed)
@@ -92,9 +96,9 @@ def _target_maker(cfg: ModelConfig, num_classes: int) -> Callable[[], Any]:
 
 
 def is_channels_last(cfg: Config) -> bool:
-    """It is faster, but an ordinary module's `x.view(x.size(0), -1)` fails on it."""
+    """It is faster, but `x.view(x.size(0), -1)` fails on it, and BatchNorm goes wrong on MPS."""
     wanted = cfg.model.channels_last
-    return not cfg.model.target if wanted == "auto" else wanted
+    return not (cfg.model.target or on_mps(cfg.trainer.device)) if wanted == "auto" else wanted
 
 
 def normalizer(cfg: Config, model: nn.Module, preallocate: str = "none") -> Normalize:
@@ -167,8 +171,8 @@ def choose_activations(cfg: Config) -> Activations:
         return "standard"
     if cfg.model.maker != "densenet":
         return "checkpoint" if cfg.model.activations == "checkpoint" else "standard"
-    if cfg.model.activations != "auto":
-        return cfg.model.activations
-    device = cfg.trainer.device
-    on_cpu = device == "cpu" or (device == "auto" and not torch.accelerator.is_available())
-    return "lean" if on_cpu else "standard"  # lean has not been measured on a GPU
+    wanted, device = cfg.model.activations, cfg.trainer.device
+    if wanted == "auto":  # fit/ turns this into lean on a GPU where standard would not fit
+        return "standard" if on_gpu(device) or on_mps(device) else "lean"
+    # The lean block keeps its maps channels-last, whatever the model's layout is.
+    return "checkpoint" if wanted == "lean" and on_mps(device) else wanted

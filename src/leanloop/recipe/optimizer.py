@@ -10,9 +10,12 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from leanloop.config import OptimizerConfig, as_overrides
 from leanloop.console import log
 from leanloop.errors import UserError
+from leanloop.memory import gpu
 from leanloop.models.heads import head_name
-from leanloop.plugins import build
+from leanloop.plugins import build, locate_target
 from leanloop.recipe.tasks import Task
+
+Groups = list[dict[str, Any]]
 
 
 def build_optimizer(cfg: OptimizerConfig, model: nn.Module, task: Task) -> torch.optim.Optimizer:
@@ -20,7 +23,7 @@ def build_optimizer(cfg: OptimizerConfig, model: nn.Module, task: Task) -> torch
     if isinstance(task, nn.Module):  # all of a task's parameters are as new as a head
         groups += _parameter_groups(cfg, task, "")
     if cfg.target:
-        return _own_optimizer(cfg, groups)
+        return _own_optimizer(cfg, groups, model)
 
     kinds: dict[str, Any] = {
         name.lower(): kind
@@ -29,9 +32,9 @@ def build_optimizer(cfg: OptimizerConfig, model: nn.Module, task: Task) -> torch
     }
     if not (kind := kinds.get(cfg.name.lower())):
         raise UserError(f"optimizer.name={cfg.name} is not one of {', '.join(sorted(kinds))}.")
-    wanted: dict[str, Any] = {"lr": cfg.lr, "momentum": cfg.momentum, "fused": True}
-    if cfg.options.get("foreach"):
-        del wanted["fused"]
+    wanted: dict[str, Any] = {"lr": cfg.lr, "momentum": cfg.momentum}
+    if _can_fuse(kind, cfg, groups, model):
+        wanted["fused"] = True
     options = {key: wanted[key] for key in wanted if key in inspect.signature(kind).parameters}
     try:
         optimizer: torch.optim.Optimizer = kind(groups, **options | cfg.options)
@@ -40,9 +43,13 @@ def build_optimizer(cfg: OptimizerConfig, model: nn.Module, task: Task) -> torch
     return optimizer
 
 
-def _own_optimizer(cfg: OptimizerConfig, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+def _own_optimizer(cfg: OptimizerConfig, groups: Groups, model: nn.Module) -> torch.optim.Optimizer:
     offered = {"lr": cfg.lr, "momentum": cfg.momentum, "weight_decay": cfg.weight_decay}
-    optimizer = build("optimizer", cfg.spec, groups, offered=offered)
+    # On a GPU, only a fused step can be skipped without waiting for the device.
+    on_gpu = all(gpu.is_gpu(p.device) for group in groups for p in group["params"])
+    is_fused = on_gpu and _can_fuse(locate_target("optimizer", cfg.spec), cfg, groups, model)
+    fused = {"fused": True} if is_fused else {}
+    optimizer = build("optimizer", cfg.spec, groups, offered=offered | fused)
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise UserError(f"optimizer._target_={cfg.target} does not give a torch optimizer.")
     values = {key: optimizer.defaults[key] for key in offered if key in optimizer.defaults}
@@ -50,7 +57,20 @@ def _own_optimizer(cfg: OptimizerConfig, groups: list[dict[str, Any]]) -> torch.
     return optimizer
 
 
-def _parameter_groups(cfg: OptimizerConfig, module: nn.Module, head: str) -> list[dict[str, Any]]:
+def _can_fuse(kind: Any, cfg: OptimizerConfig, groups: Groups, model: nn.Module) -> bool:
+    """Whether torch has a kernel that updates all these parameters in one call."""
+    parameters = [p for group in groups for p in group["params"]]
+    kinds = [torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW]
+    kinds += [torch.optim.Adagrad] if all(p.is_cpu for p in parameters) else []
+    return (
+        kind in kinds
+        and all(p.is_floating_point() for p in parameters)
+        and not any(getattr(module, "sparse", None) is True for module in model.modules())
+        and not any(map(cfg.arguments.get, ("foreach", "differentiable")))
+    )
+
+
+def _parameter_groups(cfg: OptimizerConfig, module: nn.Module, head: str) -> Groups:
     """Names that start with `head` get a higher rate. Norms and biases get no weight decay."""
     lr, weight_decay = (cfg.options.get(key, getattr(cfg, key)) for key in ("lr", "weight_decay"))
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}

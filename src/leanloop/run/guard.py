@@ -12,7 +12,8 @@ import torch
 
 from leanloop.config import Config
 from leanloop.console import log
-from leanloop.errors import Aborted, OutOfMemory
+from leanloop.errors import Aborted, OutOfMemory, device_shortage
+from leanloop.memory import gpu
 from leanloop.memory.allocator import allocating_at_most
 from leanloop.memory.budget import INTERRUPT, STOP, Room
 from leanloop.memory.buffers import OverBudget
@@ -108,8 +109,8 @@ class Guard:
             return error
         if isinstance(error, OverBudget):
             return OutOfMemory(str(error), "cache" if self.stage == "index" else "step")
-        if isinstance(error, torch.OutOfMemoryError):
-            return OutOfMemory(str(self._shortage("A device allocation failed")), "device")
+        if gpu.is_shortage(error):
+            return device_shortage(f" at step {self._monitor.step}, stage {self.stage}")
         failed = (
             isinstance(error, MemoryError)
             or (isinstance(error, OSError) and error.errno == errno.ENOMEM)

@@ -1,9 +1,8 @@
-"""Resolving `auto` for the device, the precision and the thread count."""
+"""Setting torch up for a run: the device, the precision, the kernels and the threads."""
 
 import os
 import platform
-import subprocess
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,10 +10,13 @@ from typing import Any
 import psutil
 import torch
 
-from leanloop.config import TrainerConfig
+from leanloop.config import Config
 from leanloop.console import log
 from leanloop.errors import UserError
+from leanloop.memory import gpu
 from leanloop.memory.machine import memory_room, usable_cores
+from leanloop.memory.sizes import parse_size
+from leanloop.run.devices import choose_device
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -32,10 +34,9 @@ class Hardware:
         )
 
     def describe(self) -> dict[str, Any]:
-        is_cuda = self.device.type == "cuda"
         return {
             "device": str(self.device),
-            "gpu": torch.cuda.get_device_name(self.device) if is_cuda else None,
+            "gpu": gpu.api().get_device_name(self.device) if gpu.is_gpu(self.device) else None,
             "precision": self.precision,
             "threads": self.threads,
             "cpu": _cpu_info("model name") or platform.processor(),
@@ -45,19 +46,23 @@ class Hardware:
         }
 
 
-def set_up_hardware(cfg: TrainerConfig, ranks_on_machine: int = 1) -> Hardware:
-    if ranks_on_machine > 1 and cfg.device.startswith("cuda:"):
-        raise UserError(f"Ranks cannot share {cfg.device}. Use trainer.device=auto.")
-    device = _choose_device(cfg.device)
-    if device.type == "cuda":
-        # Before any pinning, which opens a context on the current device.
-        torch.cuda.set_device(device)
-        torch.backends.cudnn.benchmark = True
-    precision = cfg.precision
-    if precision == "auto":
-        precision = "bf16" if has_bf16(device) else "fp32"
+def set_up_hardware(
+    cfg: Config, ranks_on_machine: int = 1, undo: ExitStack | None = None
+) -> Hardware:
+    """Closing `undo` puts back what is set for the whole process."""
+    trainer, undo = cfg.trainer, undo or ExitStack()
+    if ranks_on_machine > 1 and trainer.device.startswith("cuda:"):
+        raise UserError(f"Ranks cannot share {trainer.device}. Use trainer.device=auto.")
+    if trainer.deterministic:
+        _make_deterministic(undo)
+    device = choose_device(trainer.device)
+    if gpu.is_gpu(device):
+        _set_up_gpu(device.index, cfg.memory.device_limit, undo)
+    elif cfg.memory.device_limit != "auto":
+        log.warning(f"memory.device_limit has no effect, since this run is on {device.type}.")
+    precision = best_precision(device) if trainer.precision == "auto" else trainer.precision
     # Never a function of the worker count: the number of threads changes the result.
-    threads = cfg.threads
+    threads = trainer.threads
     if threads == "auto":
         cores = min(usable_cores(), psutil.cpu_count(logical=False) or usable_cores())
         asked = os.environ.get("OMP_NUM_THREADS", "")
@@ -66,42 +71,43 @@ def set_up_hardware(cfg: TrainerConfig, ranks_on_machine: int = 1) -> Hardware:
     return Hardware(device, precision, threads)
 
 
-def has_bf16(device: torch.device) -> bool:
-    """Whether the hardware has bf16. Emulating it works, but is slower than fp32."""
-    if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+def best_precision(device: torch.device) -> str:
+    """What the hardware has. Emulating a smaller type works, but is slower than fp32."""
+    if gpu.is_gpu(device):
+        if gpu.api().is_bf16_supported(including_emulation=False):
+            return "bf16"
+        card = gpu.api().get_device_capability(device)
+        return "fp16" if card >= (7, 0) or card == (6, 0) else "fp32"
     flags = set((_cpu_info("flags") or _cpu_info("Features")).split())
-    return device.type == "cpu" and bool(flags & {"avx512_bf16", "amx_bf16", "bf16"})
+    has_bf16 = device.type == "cpu" and flags & {"avx512_bf16", "amx_bf16", "bf16"}
+    return "bf16" if has_bf16 else "fp32"
 
 
-def _choose_device(wanted: str) -> torch.device:
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if wanted == "auto":
-        wanted = "cuda" if gpus else "mps" if torch.backends.mps.is_available() else "cpu"
-    if wanted == "cuda" and gpus:
-        wanted = f"cuda:{os.environ.get('LOCAL_RANK') or _emptiest_gpu(gpus)}"
-    device = torch.device(wanted)
-    present = {"cpu": 1, "cuda": gpus, "mps": torch.backends.mps.is_available()}
-    if (device.index or 0) >= present[device.type]:
-        raise UserError(
-            f"There is no {wanted} here. Use trainer.device=auto, with a rank a GPU at most."
-        )
-    return device
+def _set_up_gpu(index: int, limit: str | int, undo: ExitStack) -> None:
+    cuda, cudnn = gpu.api(), torch.backends.cudnn
+    cuda.set_device(index)  # before any pinning, which opens a context on the current device
+    # cuDNN times its kernels and takes the fastest, which may be another one in the next run.
+    undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+    cudnn.benchmark = not torch.are_deterministic_algorithms_enabled()
+    if limit != "auto":
+        before = cuda.get_per_process_memory_fraction(index)
+        undo.callback(cuda.set_per_process_memory_fraction, before, index)
+        share = (parse_size(limit) - gpu.CONTEXT) / gpu.total(index)
+        cuda.set_per_process_memory_fraction(min(1.0, max(0.0, share)), index)
 
 
-def _emptiest_gpu(gpus: int) -> int:
-    """Asks nvidia-smi, because asking CUDA would open a context on every GPU, even a full one."""
-    query = ["nvidia-smi", "--query-gpu=uuid,memory.free", "--format=csv,noheader,nounits"]
-    if gpus > 1:
-        with suppress(OSError, subprocess.SubprocessError, KeyError, ValueError):
-            lines = subprocess.check_output(query, text=True, timeout=20).splitlines()
-            free = dict(line.removeprefix("GPU-").split(", ") for line in lines)
-            uuids = [str(torch.cuda.get_device_properties(n).uuid) for n in range(gpus)]
-            return max(range(gpus), key=lambda n: int(free[uuids[n]]))
-        log.warning(
-            "nvidia-smi did not tell the free memory, so cuda:0 is used. See trainer.device."
-        )
-    return 0
+def _make_deterministic(undo: ExitStack) -> None:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # older cuBLAS needs it to repeat
+    undo.callback(
+        torch.use_deterministic_algorithms,
+        torch.are_deterministic_algorithms_enabled(),
+        warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    torch.use_deterministic_algorithms(True)
+    # Otherwise torch.empty would write to, and so commit, all of its memory.
+    flags: Any = torch.utils.deterministic
+    undo.callback(setattr, flags, "fill_uninitialized_memory", flags.fill_uninitialized_memory)
+    flags.fill_uninitialized_memory = False
 
 
 def _cpu_info(key: str) -> str:

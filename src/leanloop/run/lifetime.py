@@ -5,8 +5,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 from leanloop.config import Config, as_overrides
 from leanloop.console import log
 from leanloop.errors import (
@@ -18,7 +16,9 @@ from leanloop.errors import (
     Stop,
     UserError,
     explain_system_error,
+    first_line,
 )
+from leanloop.memory import gpu
 from leanloop.memory.allocator import release_freed_memory
 from leanloop.overrides import in_run_dir
 from leanloop.run.progress import Phase
@@ -115,7 +115,7 @@ def _stop_early(run: Session, reason: BaseException) -> None:
         with suppress(OSError):
             run.monitor.mark("out_of_memory")
     # A GPU may be stuck for good in a collective with the rank that is gone.
-    stuck = isinstance(reason, RankLost) and torch.cuda.is_initialized()
+    stuck = isinstance(reason, RankLost) and gpu.current() is not None
     if phase is Phase.BETWEEN_STEPS and run.step > run.saved_step and not (diverged or stuck):
         try:
             run.save()
@@ -124,6 +124,8 @@ def _stop_early(run: Session, reason: BaseException) -> None:
                 run.scaler.announce_skips(run.step)
         except (Failure, OSError) as problem:
             log.error(problem)
+        except RuntimeError as problem:  # a GPU that has failed refuses every further call
+            log.error(f"No checkpoint could be saved: {first_line(problem)}")
     if phase is not Phase.CHECKING:
         run.phase = Phase.ENDING
     if "train" not in run.monitor.stages:  # the first steps' growth is no leak

@@ -12,9 +12,9 @@ from leanloop import __version__
 from leanloop.config import Config, as_overrides
 from leanloop.console import log
 from leanloop.files import read_json, read_rows, replacing, to_json, write_json, write_text
-from leanloop.memory.measure import current_gpu, read_device
+from leanloop.memory import gpu
 from leanloop.memory.monitor import MemoryMonitor
-from leanloop.memory.rows import Row, added_parts, append_row, breakdown
+from leanloop.memory.rows import Row, added_parts, append_row, breakdown, device_peak
 from leanloop.outputs import not_ours, refuse_foreign
 from leanloop.overrides import to_yaml
 from leanloop.run.checkpoints import FORMAT_VERSION, Checkpoints
@@ -87,7 +87,9 @@ class Records:
         if not self._world.is_main:
             return
         peaks: dict[int, int] = {self._world.rank: self.monitor.peak_bytes}
+        on_device = 0
         for row in read_rows(self.folder / "memory.jsonl"):  # other ranks, and earlier starts
+            on_device = max(on_device, device_peak(row))
             peaks[row["rank"]] = max(peaks.get(row["rank"], 0), row["peak_bytes"])
         here = [rank for rank, leader in enumerate(self._world.leaders) if leader == 0]
         summary = {
@@ -97,6 +99,7 @@ class Records:
             "best_step": progress.best_step,
             **{f"val_{name}": value for name, value in (progress.best or {}).items()},
             "peak_bytes": sum(peaks.get(rank, 0) for rank in here),
+            "device_peak_bytes": on_device or None,
             "findings": self.monitor.findings,
             **results,
             "seconds": time.monotonic() - self._started,
@@ -117,7 +120,7 @@ class Records:
     def _memory_by_part(self) -> dict[str, float]:
         row = breakdown(self.monitor.sampler.latest)
         sizes = added_parts(row) | {"held": row["held_bytes"], "peak": self.monitor.peak_bytes}
-        if device := read_device(current_gpu()):
+        if device := gpu.read(gpu.current()):
             sizes["device"] = device["allocated_bytes"]
         return {f"memory/{part}_bytes": size for part, size in sizes.items()}
 

@@ -8,9 +8,12 @@ from torch.optim import Optimizer
 
 from leanloop.console import log
 from leanloop.errors import Diverged
+from leanloop.memory import gpu
 from leanloop.run.hardware import Hardware
 
 LONGEST_STREAK = 5  # of non-finite steps, at which a run has diverged
+# With these, Adam asks any visible GPU whether it is capturing a graph, which opens a context.
+_GPU_CHECKS = ("_accelerator_graph_capture_health_check", "_cuda_graph_capture_health_check")
 
 
 class GradScaler(torch.amp.GradScaler):
@@ -38,14 +41,17 @@ class GradScaler(torch.amp.GradScaler):
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         self.unscale_(optimizer)
         gradients = [p.grad for group in optimizer.param_groups for p in group["params"]]
-        bad = ~nn.utils.get_total_norm([g for g in gradients if g is not None]).isfinite()
+        values = [g._values() if g.is_sparse else g for g in gradients if g is not None]
+        bad = ~nn.utils.get_total_norm(values).isfinite()
         self._bad_gradient = self._bad_gradient | bad
         # A fused kernel skips by itself, so the host need not wait to find out. It must not skip
         # the first step, though: that would leave SGD's momentum uninitialised.
-        if bad.is_cuda and optimizer.defaults.get("fused") and optimizer in self.stepped:
+        if gpu.is_gpu(bad.device) and _is_fused(optimizer) and optimizer in self.stepped:
             optimizer.found_inf = bad.float()  # type: ignore[attr-defined]
         elif bad:
             return
+        if bad.is_cpu:
+            vars(optimizer).update(dict.fromkeys(_GPU_CHECKS, lambda: None))
         optimizer.step(*args, **kwargs)
         self.stepped.add(optimizer)
 
@@ -95,3 +101,8 @@ class GradScaler(torch.amp.GradScaler):
             super().load_state_dict(state_dict)
         for name, count in self._counts.items():
             self._counts[name] = torch.full_like(count, state_dict.get(name, 0))
+
+
+def _is_fused(optimizer: Optimizer) -> bool:
+    reads_found_inf = getattr(optimizer, "_step_supports_amp_scaling", False)
+    return reads_found_inf and all(group.get("fused") for group in optimizer.param_groups)

@@ -20,6 +20,7 @@ from leanloop.data.order import one_pass, plan_steps
 from leanloop.data.seeding import seed_position
 from leanloop.data.source import Data
 from leanloop.errors import AlreadyFinished, Diverged, Interrupted, UserError
+from leanloop.memory import gpu
 from leanloop.memory.allocator import release_freed_memory, reuse_freed_memory
 from leanloop.memory.monitor import MemoryMonitor
 from leanloop.run import resume
@@ -46,10 +47,12 @@ class Session:
     def __init__(self, cfg: Config, folder: Path, world: World, stop: StopRequests) -> None:
         self.folder, self.world, self._stop = folder, world, stop
         self.fitted: dict[str, Any] = {}  # what memory.fit has changed
+        self.settled: dict[str, Any] = {}  # what an `auto` came to, once the memory was known
         self._asked, self.cfg = cfg, cfg.replace({})
         self.fitter: Callable[[Data, torch.nn.Module], None] = lambda data, model: None
         self.phase, self.progress = Phase.CHECKING, Progress()
         self.monitor = MemoryMonitor(limit=cfg.memory.limit, rank=world.rank)
+        self.monitor.resets_device_peak = True
         self.guard = self._new_guard()
         self.records = Records(folder, self.monitor, world)
         self.meter = Meter(self.monitor, world)
@@ -77,7 +80,7 @@ class Session:
     def open(self) -> None:
         """Choose the hardware, and find the checkpoint to resume from."""
         with self.stage("start"):
-            self.hardware = set_up_hardware(self.cfg.trainer, self.world.machine.ranks)
+            self.hardware = set_up_hardware(self.cfg, self.world.machine.ranks, self.resources)
         self.device, self.scaler = self.hardware.device, GradScaler(self.hardware)
         self._resumed = self.world.from_main(self._checkpoints.latest)
         if self._resumed:
@@ -95,13 +98,15 @@ class Session:
         self.guard.stop_watching()
         self.resources.close()
         self._asked = self._asked.replace(changes or {})
-        self.cfg, self._kept = self._asked.replace(self.fitted), {}
+        self.cfg, self._kept = self._asked.replace(self.settled | self.fitted), {}
         self.phase, self.progress = Phase.CHECKING, Progress()
         self.guard = self._new_guard()
         del self.scaler
         vars(self).pop("_data", None)
         gc.collect()
         release_freed_memory()
+        if gpu.is_gpu(self.device):
+            gpu.api().empty_cache()
         self.monitor.start_over()
         self.open()
 

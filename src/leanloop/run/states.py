@@ -31,8 +31,8 @@ def load_state(name: str, kept: Stateful, state: Any) -> None:
     if not isinstance(kept, nn.Module):
         # Only a module copies what it loads. Others would keep tensors mapped from the file.
         state = copy.deepcopy(state)
-    if isinstance(kept, Optimizer):  # groups added since the checkpoint start afresh
-        state["param_groups"] += kept.state_dict()["param_groups"][len(state["param_groups"]) :]
+    if isinstance(kept, Optimizer):
+        state["param_groups"] = _groups_to_load(state["param_groups"], kept)
     try:
         if isinstance(kept, nn.Module) and name != "model":  # a task may add layers as it trains
             missing, unexpected = kept.load_state_dict(state, strict=False)
@@ -49,6 +49,14 @@ def load_state(name: str, kept: Stateful, state: Any) -> None:
             f"The checkpoint's {name} does not fit the one built now ({str(error)[:200]}). Undo "
             "the change to the code, or start a new run_dir."
         ) from None
+
+
+def _groups_to_load(saved: list[dict[str, Any]], optimizer: Optimizer) -> list[dict[str, Any]]:
+    """Groups added since the checkpoint start afresh. The kernels stay those for this device."""
+    built = optimizer.state_dict()["param_groups"]
+    for old, new in zip(saved, built, strict=False):
+        old.update({key: new[key] for key in ("fused", "foreach") if key in new})
+    return [*saved, *built[len(saved) :]]
 
 
 def _match_layouts(optimizer: Optimizer) -> None:

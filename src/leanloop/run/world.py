@@ -1,5 +1,6 @@
 """The ranks of a torchrun job. With one rank, everything here is a plain local call."""
 
+import inspect
 import os
 import pickle
 import socket
@@ -15,8 +16,11 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from leanloop import signals
 from leanloop.data.source import Machine
 from leanloop.errors import Failure
+from leanloop.memory import gpu
+from leanloop.run.devices import on_gpu
 
 T = TypeVar("T")
 
@@ -72,9 +76,9 @@ class World:
     def distribute(self, module: nn.Module) -> nn.Module:
         if self.size == 1:
             return module
-        return DistributedDataParallel(
-            module, broadcast_buffers=False, gradient_as_bucket_view=True
-        )
+        is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+        own_buffers: Any = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
+        return DistributedDataParallel(module, gradient_as_bucket_view=True, **own_buffers)
 
     def share_buffers(self, *parts: object) -> None:
         """Each rank has its own BatchNorm statistics. Rank 0's are the ones that are saved."""
@@ -116,7 +120,9 @@ def joined(device: str) -> Iterator[World]:
     if size == 1 or "RANK" not in os.environ:
         yield World()
         return
-    backend = "cpu:gloo,cuda:nccl" if device != "cpu" and torch.cuda.is_available() else "gloo"
+    # Windows has no NCCL. gloo can also exchange a GPU's tensors, more slowly.
+    uses_nccl = on_gpu(device) and gpu.api().is_available() and distributed.is_nccl_available()
+    backend = "cpu:gloo,cuda:nccl" if uses_nccl else "gloo"
     patience = timedelta(hours=2)  # the others wait while one rank indexes
     store, rank, _ = next(distributed.rendezvous("env://", timeout=patience))
     # torchrun's store outlives a restart, and still holds the dead ranks' addresses.
@@ -127,8 +133,13 @@ def joined(device: str) -> Iterator[World]:
     try:
         machines = World(rank, (0,) * size).gather(_machine_name())
         yield World(rank, tuple(machines.index(name) for name in machines))
-    finally:
-        distributed.destroy_process_group()
+    except BaseException:
+        # Under NCCL, leaving the group waits for the other ranks, which are waiting for this one.
+        # A command never needs to leave it: see `exit_without_other_ranks`.
+        if not (uses_nccl or signals.owns_process):
+            distributed.destroy_process_group()
+        raise
+    distributed.destroy_process_group()
 
 
 def _machine_name() -> str:

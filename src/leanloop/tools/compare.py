@@ -17,6 +17,7 @@ from leanloop.run.run_dir import choose_run_dir
 from leanloop.tools.pictures import COLOURS, figure, png
 
 AS_FAST = 0.9  # short runs are noisy, so speeds this close to the best count as equal
+AS_LEAN = 1.05  # and so do a device's peaks this close to the least
 COLUMNS = (
     "overrides",
     "peak_bytes",
@@ -25,6 +26,7 @@ COLUMNS = (
     "samples_per_second",
     "agrees",
     "error",
+    "device_bytes",
 )
 Trial = dict[str, Any]
 
@@ -38,7 +40,7 @@ def main(overrides: list[str]) -> None:
     cfg = load_config(*common)
     out = choose_run_dir(cfg.run_dir, "compare")
     combinations = list(product(*varied))
-    refuse_foreign(out / "compare.csv", ",".join(COLUMNS), "compare.png")
+    refuse_foreign(out / "compare.csv", ",".join(COLUMNS[:-1]), "compare.png")
     trials = []
     for number, combination in enumerate(combinations, 1):
         log.info(f"{number} of {len(combinations)}: {' '.join(combination)}")
@@ -58,12 +60,17 @@ def main(overrides: list[str]) -> None:
     if not done:
         raise Failure("Every combination failed.")
     (out / "compare.png").write_bytes(_plot(done))
-    fastest = max(trial["samples_per_second"] for trial in done)
-    fast = [trial for trial in done if trial["samples_per_second"] >= AS_FAST * fastest]
-    best = min(fast, key=lambda trial: trial["peak_bytes"])
-    log.info(
-        f"\nRecommended, the leanest of the fastest: {best['overrides']}\nThe figures are in {out}"
-    )
+    best = recommended(done)["overrides"]
+    log.info(f"\nRecommended, the leanest of the fastest: {best}\nThe figures are in {out}")
+
+
+def recommended(trials: list[Trial]) -> Trial:
+    fastest = max(trial["samples_per_second"] for trial in trials)
+    fast = [trial for trial in trials if trial["samples_per_second"] >= AS_FAST * fastest]
+    # A GPU's memory is the scarcer kind, so the host's decides only among those alike in that.
+    least = min(trial["device_bytes"] for trial in fast)
+    lean = [trial for trial in fast if trial["device_bytes"] <= AS_LEAN * least]
+    return min(lean, key=lambda trial: trial["peak_bytes"])
 
 
 def _run(overrides: list[str], name: Path) -> Trial:
@@ -79,30 +86,35 @@ def _run(overrides: list[str], name: Path) -> Trial:
     return read_json(figures) if status == 0 else {"error": f"exit status {status}; see {output}"}
 
 
+def _sizes(trials: list[Trial]) -> dict[str, str]:
+    """The headings of the memory figures, by key."""
+    sizes = {"peak_bytes": "peak MiB", "steady_bytes": "steady MiB", "worker_bytes": "MiB a worker"}
+    on_device = any(trial["device_bytes"] for trial in trials)
+    return {"device_bytes": "device peak MiB"} | sizes if on_device else sizes
+
+
 def _table(trials: list[Trial], compared: str) -> str:
+    sizes = _sizes(trials)
     lines = [
         [
             plain(trial["overrides"]),
-            *(round(trial[key] / MIB) for key in ("peak_bytes", "steady_bytes", "worker_bytes")),
+            *(round(trial[key] / MIB) for key in sizes),
             trial["samples_per_second"],
             "yes" if trial["agrees"] else "no",
         ]
         for trial in trials
     ]
-    header = ("", "peak MiB", "steady MiB", "MiB a worker", "images/s", f"same {compared}")
+    header = ("", *sizes.values(), "images/s", f"same {compared}")
     return tabulate(lines, header, floatfmt=",.1f", intfmt=",")
 
 
 def _plot(trials: list[Trial]) -> bytes:
     drawing = figure(10, 1.2 + 0.4 * len(trials))
-    panels = (
-        ("peak_bytes", "peak MiB", MIB),
-        ("worker_bytes", "MiB a worker", MIB),
-        ("samples_per_second", "images a second", 1),
-    )
+    panels = [(key, title, MIB) for key, title in _sizes(trials).items() if key != "steady_bytes"]
+    panels.append(("samples_per_second", "images a second", 1))
     names = [plain(trial["overrides"]) for trial in trials]
     for axes, (key, title, unit), colour in zip(
-        drawing.subplots(1, 3, sharey=True), panels, COLOURS, strict=False
+        drawing.subplots(1, len(panels), sharey=True), panels, COLOURS, strict=False
     ):
         bars = axes.barh(range(len(names)), [trial[key] / unit for trial in trials], color=colour)
         axes.bar_label(bars, fmt="{:,.0f}", padding=2)

@@ -4,24 +4,28 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from tabulate import tabulate
 
 from leanloop.config import Config, as_overrides
 from leanloop.console import log
 from leanloop.data.workers import wanted_workers
+from leanloop.errors import UserError
 from leanloop.files import write_json
-from leanloop.fit.footprint import Footprint, Snapshot, training_footprint
-from leanloop.fit.remedies import CAUTION, advice
+from leanloop.fit.footprint import USABLE_ON_DEVICE, Footprint, Snapshot, training_footprint
+from leanloop.fit.remedies import ACTIVATIONS, BATCH, CAUTION, advice, leaner_auto
+from leanloop.memory import gpu
 from leanloop.memory.allocator import release_freed_memory
 from leanloop.memory.budget import Room
 from leanloop.memory.machine import free_shared_memory
-from leanloop.memory.sizes import MIB, format_size
+from leanloop.memory.sizes import MIB, format_size, parse_size
 from leanloop.memory.tree import read_tree
 from leanloop.outputs import refuse_foreign
 from leanloop.overrides import announce_demo_settings, load_config
 from leanloop.recipe.data import build_data
-from leanloop.recipe.model import build_model, without_weights
-from leanloop.run.hardware import set_up_hardware
+from leanloop.recipe.model import build_model, choose_activations, without_weights
+from leanloop.run.devices import on_gpu
+from leanloop.run.hardware import Hardware, set_up_hardware
 from leanloop.run.run_dir import choose_run_dir
 
 LARGEST_BATCH = 2**20
@@ -39,15 +43,18 @@ def main(overrides: list[str]) -> None:
 
 
 def make_plan(cfg: Config) -> dict[str, Any]:
-    footprint = _measure(cfg)
-
-    def account(parts: dict[str, int], limit: int) -> dict[str, Any]:
-        return {"peak_bytes": sum(parts.values()), "limit_bytes": limit, "parts": parts}
-
-    largest, device_room = _largest_batch(cfg, footprint), footprint.device_room
-    return account(footprint.host(cfg), footprint.room.ceiling) | {
+    is_imagined = cfg.memory.device_limit != "auto" and cfg.trainer.device not in ("cpu", "mps")
+    if is_imagined:
+        cfg = cfg.replace({"trainer.device": "cuda"})
+    hardware = _imagined_gpu(cfg) if is_imagined else _this_machine(cfg)
+    room = max(0, parse_size(cfg.memory.device_limit) - gpu.CONTEXT) if is_imagined else None
+    footprint = _measure(cfg, hardware, room)
+    if footprint.excess(cfg)[1]:
+        cfg = cfg.replace(leaner_auto(cfg))
+    largest = _largest_batch(cfg, footprint)
+    return _account(footprint.host(cfg), footprint.room.ceiling) | {
         "fits": not any(footprint.excess(cfg)),
-        "device": account(footprint.on_device(cfg), device_room) if device_room else None,
+        "device": _device(cfg, footprint, hardware) if gpu.is_gpu(hardware.device) else None,
         "shared_memory": _shared_memory(cfg, footprint),
         "largest_batch": largest,
         "same_global_batch": _keeping_global_batch(cfg, largest),
@@ -55,22 +62,60 @@ def make_plan(cfg: Config) -> dict[str, Any]:
     }
 
 
-def _measure(cfg: Config) -> Footprint:
+def _imagined_gpu(cfg: Config) -> Hardware:
+    """The question is about a card of that size, whatever this machine has."""
+    precision = "bf16" if cfg.trainer.precision == "auto" else cfg.trainer.precision
+    return Hardware(torch.device(gpu.KIND), precision, torch.get_num_threads())
+
+
+def _this_machine(cfg: Config) -> Hardware:
+    if on_gpu(cfg.trainer.device) and not gpu.api().is_available():
+        raise UserError(
+            "There is no GPU here. Give the size of the one to plan for, as in "
+            "memory.device_limit=8GiB."
+        )
+    return set_up_hardware(cfg)
+
+
+def _measure(cfg: Config, hardware: Hardware, device_room: int | None) -> Footprint:
     """The data is built without its cache and with a short index, since they might not fit."""
     entries = cfg.data.repeat_to and min(cfg.data.repeat_to, PROBE_INDEX)
     small = without_weights(cfg).replace({"data.repeat_to": entries, "data.cache": "none"})
-    hardware, at_start = set_up_hardware(cfg.trainer), read_tree().main.anonymous
+    at_start = read_tree().main.anonymous
     data = build_data(small)
     model = build_model(small, len(data.classes), data=data)
     release_freed_memory()
     held = read_tree().held
-    now = Snapshot(Room.now(cfg.memory.limit, held), held, at_start, hardware)
+    now = Snapshot(Room.now(cfg.memory.limit, held), held, at_start, hardware, 1, device_room)
     footprint = training_footprint(small, data, model, now)
     scale = (cfg.data.repeat_to or 1) / (entries or 1)
     footprint.index = int(footprint.index * scale)
     footprint.index_copy = int(footprint.index_copy * scale)
     footprint.lengths["train"] = round(footprint.lengths["train"] * scale)
     return footprint
+
+
+def _account(parts: dict[str, int], limit: int) -> dict[str, Any]:
+    return {"peak_bytes": sum(parts.values()), "limit_bytes": limit, "parts": parts}
+
+
+def _device(cfg: Config, footprint: Footprint, hardware: Hardware) -> dict[str, Any]:
+    def peak(way: Config, size: int) -> int:
+        return sum(footprint.on_device(way.replace({BATCH: size})).values())
+
+    asked = (cfg.replace({ACTIVATIONS: way}) for way in ("standard", "checkpoint", "lean"))
+    ways = {way: cfg.replace({ACTIVATIONS: way}) for way in map(choose_activations, asked)}
+    room, parts = footprint.device_room, {"context": gpu.CONTEXT} | footprint.on_device(cfg)
+    return _account(parts, room + gpu.CONTEXT) | {
+        "activations": choose_activations(cfg),
+        "precision": hardware.precision,
+        "workspace_bytes": int(room * (1 - USABLE_ON_DEVICE)),
+        "pinned_bytes": footprint.host(cfg)["pinned"],
+        "bytes_per_sample": {name: peak(way, 2) - peak(way, 1) for name, way in ways.items()},
+        "largest_batch": {
+            name: _largest_batch(way, footprint, on_host=False) for name, way in ways.items()
+        },
+    }
 
 
 def _shared_memory(cfg: Config, footprint: Footprint) -> dict[str, Any]:
@@ -84,10 +129,11 @@ def _shared_memory(cfg: Config, footprint: Footprint) -> dict[str, Any]:
     }
 
 
-def _largest_batch(cfg: Config, footprint: Footprint) -> int:
+def _largest_batch(cfg: Config, footprint: Footprint, on_host: bool = True) -> int:
     def is_too_large(size: int) -> bool:
         error = CAUTION if size != cfg.loader.batch_size else 1
-        return any(footprint.excess(cfg.replace({"loader.batch_size": size}), error))
+        host, device = footprint.excess(cfg.replace({BATCH: size}), error)
+        return bool(device or (on_host and host))
 
     largest = bisect_left(range(1, LARGEST_BATCH), True, key=is_too_large)
     return largest if is_too_large(cfg.loader.batch_size) else max(largest, cfg.loader.batch_size)
@@ -106,12 +152,14 @@ def _sentences(cfg: Config, plan: dict[str, Any]) -> Iterator[str]:
             parts = figures["parts"] | totals
             lines = [(part.replace("_", " "), round(size / MIB)) for part, size in parts.items()]
             yield tabulate(lines, (name, "MiB"), intfmt=",") + "\n"
+    if plan["device"]:
+        yield from _about_device(plan["device"])
     if plan["fits"]:
         yield "It fits."
     elif plan["advice"]:
         yield f"It does not fit. It would with: {' '.join(plan['advice'])}"
     else:
-        yield "It cannot fit. Raise memory.limit, or shrink the model or data.image_size."
+        yield "It cannot fit. Raise the limit, or shrink the model or data.image_size."
     if largest := plan["largest_batch"]:
         same = " ".join(f"{key}={value}" for key, value in plan["same_global_batch"].items())
         yield f"The largest batch that fits is {largest:,}. For your global batch: {same}"
@@ -123,3 +171,17 @@ def _sentences(cfg: Config, plan: dict[str, Any]) -> Iterator[str]:
         yield f"Raise Docker's --shm-size, or the run will use {' '.join(shared['overrides'])}."
     if cfg.trainer.compile:
         yield "This is for the uncompiled model. The compiler's own memory is not included."
+
+
+def _about_device(device: dict[str, Any]) -> Iterator[str]:
+    each, largest = device["bytes_per_sample"], device["largest_batch"]
+    lines = [(way, each[way] / MIB, largest[way]) for way in each]
+    header = ("model.activations", "MiB a sample", "largest batch on the device")
+    yield tabulate(lines, header, floatfmt=",.1f", intfmt=",") + "\n"
+    yield (
+        f"The device's figures are an estimate from the tensors' shapes, for {device['precision']} "
+        f"and {device['activations']} activations. It assumes {format_size(gpu.CONTEXT)} for "
+        f"CUDA's context, and keeps {format_size(device['workspace_bytes'])} free for cuDNN's "
+        "workspaces and the gaps between blocks."
+    )
+    yield f"{format_size(device['pinned_bytes'])} of the host's memory are pinned."

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from leanloop.console import log, plain
 from leanloop.errors import UserError
 from leanloop.files import read_json, read_rows, write_text
 from leanloop.memory.findings import PARTS, Finding, Sample, growth, parts_of, starvation
-from leanloop.memory.rows import Row, added_parts, stage_table
+from leanloop.memory.rows import Row, added_parts, device_peak, stage_table, with_peaks_of
 from leanloop.memory.sizes import MIB, format_size
 from leanloop.outputs import refuse_foreign
 from leanloop.overrides import load_config
@@ -45,6 +45,8 @@ def write_report(folder: Path) -> None:
     summary = _read_summary(folder / "summary.json")
     latest = _since_last_start(memory)
     pictures = {"memory": memory_plot(memory)} if memory else {}
+    if any(row["device"] for row in memory):
+        pictures["device"] = _device_plot(memory)
     if metrics:
         pictures["metrics"] = _metrics_plot(metrics)
     settings = ""
@@ -82,13 +84,14 @@ def _thinned(path: Path, kind: str) -> Iterator[Row]:
         return (row for row in read_rows(path) if not row.get("rank") or kind != "stage")
 
     total = Counter(row[kind] for row in rows())
-    left, peaks = total.copy(), Counter[str]()
+    left = total.copy()
+    waiting: dict[str, Row] = {}
     for row in rows():
         name = row[kind]
         left[name] -= 1
-        peaks[name] = max(peaks[name], row.get("peak_bytes") or 0)
+        waiting[name] = with_peaks_of(waiting.get(name, row), row) if kind == "stage" else row
         if left[name] % max(1, math.ceil(total[name] / MOST_ROWS)) == 0:
-            yield row | {"peak_bytes": peaks.pop(name)} if kind == "stage" else row
+            yield waiting.pop(name)
 
 
 def _read_summary(path: Path) -> dict[str, Any]:
@@ -120,11 +123,7 @@ def _findings(memory: Sequence[Row], metrics: Sequence[Row]) -> list[Finding]:
 
 def memory_plot(rows: Sequence[Row]) -> bytes:
     """Setting up takes seconds and training hours, so each gets a panel of its own."""
-    seconds = [0.0]
-    for before, row in pairwise(rows):  # without the pauses between starts
-        elapsed = 0 if row["stage"] == "start" else row["time"] - before["time"]
-        seconds.append(seconds[-1] + elapsed)
-    drawing = figure(10, 3.8)
+    seconds, drawing = _seconds(rows), figure(10, 3.8)
     opening, whole = drawing.subplots(1, 2, sharey=True, width_ratios=(2, 3))
     latest = _since_last_start(rows)
     count = next((n + 1 for n, row in enumerate(latest) if row["stage"] not in _SETUP), len(latest))
@@ -138,13 +137,37 @@ def memory_plot(rows: Sequence[Row]) -> bytes:
         times = [time for time, row in zip(seconds, rows, strict=True) if row["stage"] == stage]
         whole.plot(times, [0] * len(times), marker, color="black", label=stage, clip_on=False)
 
-    limit, peak = rows[-1]["limit_bytes"], max(row["peak_bytes"] for row in rows)
-    visible = limit < 2 * peak  # a distant limit would flatten the rest
-    label = f"limit, {format_size(limit)}" + ("" if visible else " (off the chart)")
-    whole.axhline(limit / MIB, color="firebrick", linestyle="--", label=label)
-    whole.set_ylim(0, 1.1 * max(peak, limit if visible else 0) / MIB)
+    _draw_limit(whole, rows[-1]["limit_bytes"], max(row["peak_bytes"] for row in rows))
     drawing.legend(*whole.get_legend_handles_labels(), loc="outside lower center", ncols=8)
     return png(drawing)
+
+
+def _device_plot(rows: Sequence[Row]) -> bytes:
+    seconds, drawing = _seconds(rows), figure(10, 3)
+    axes, peaks = drawing.subplots(), [device_peak(row) / MIB for row in rows]
+    for key, colour in (("reserved", COLOURS[1]), ("allocated", COLOURS[0])):
+        sizes = [row["device"].get(f"{key}_bytes", 0) / MIB for row in rows]
+        axes.fill_between(seconds, sizes, color=colour, label=key, alpha=0.85)
+    axes.step(seconds, peaks, where="pre", color="black", linewidth=0.8, label="peak")
+    axes.set(xlabel="seconds", ylabel="MiB", title="On the device", xmargin=0)
+    used = [row for row in rows if row["device"]]
+    most = max(max(device_peak(row), row["device"]["reserved_bytes"]) for row in used)
+    _draw_limit(axes, used[-1]["device"]["limit_bytes"], most)
+    drawing.legend(loc="outside lower center", ncols=4)
+    return png(drawing)
+
+
+def _seconds(rows: Sequence[Row]) -> list[float]:
+    """Since the first row, without the pauses between starts."""
+    gaps = (0 if b["stage"] == "start" else b["time"] - a["time"] for a, b in pairwise(rows))
+    return list(accumulate(gaps, initial=0.0))
+
+
+def _draw_limit(axes: Any, limit: int, peak: int) -> None:
+    visible = limit < 2 * peak  # a distant limit would flatten the rest
+    label = f"limit, {format_size(limit)}" + ("" if visible else " (off the chart)")
+    axes.axhline(limit / MIB, color="firebrick", linestyle="--", label=label)
+    axes.set_ylim(0, 1.1 * max(MIB, peak, limit if visible else 0) / MIB)
 
 
 def _stack(axes: Any, x: Sequence[float], rows: Sequence[Row]) -> None:

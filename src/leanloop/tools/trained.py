@@ -33,6 +33,7 @@ from leanloop.outputs import refuse_foreign
 from leanloop.recipe.model import BUILT_IN, build_model, is_channels_last, without_weights
 from leanloop.recipe.tasks import build_task
 from leanloop.run.checkpoints import Checkpoint, read_checkpoint
+from leanloop.run.devices import on_mps
 from leanloop.run.hardware import DTYPES, Hardware, set_up_hardware
 from leanloop.run.states import Stateful, load_state
 from leanloop.saved import checkpoint_in
@@ -84,7 +85,7 @@ class Trained:
         self, source: Source, split: str, skipped_list: Path
     ) -> Iterator[tuple[Batch, Tensor]]:
         """Each batch with the model's answers, on the CPU."""
-        hardware = set_up_hardware(self.cfg.trainer)
+        hardware = set_up_hardware(self.cfg)
         classify = self.classifier(hardware.device)
         refuse_foreign(skipped_list, "path,split,reason")
         skipped_list.unlink(missing_ok=True)
@@ -124,7 +125,7 @@ def load_trained(cfg: Config, any_task: bool = False) -> Trained:
     if not any_task:
         _with_task(cfg, saved, path)
     preprocessing, layout = saved["preprocessing"], cfg.model.channels_last
-    if layout == "auto":
+    if layout == "auto" and not on_mps(cfg.trainer.device):
         layout = saved.get("input", {}).get("channels_last", "auto")
     changes = {
         **_architecture(cfg, saved, path),

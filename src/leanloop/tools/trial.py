@@ -22,6 +22,7 @@ from leanloop.errors import Stop
 from leanloop.files import read_rows, write_json
 from leanloop.images.folder import ImageFiles, Index, open_folder
 from leanloop.memory.monitor import MemoryMonitor
+from leanloop.memory.rows import device_peak
 from leanloop.overrides import load_config
 from leanloop.recipe.data import build_data, build_loader
 from leanloop.tools.rehearsal import bytes_per_worker, rehearsal
@@ -99,6 +100,7 @@ def _figures(
     return {
         "steady_bytes": monitor.mark("end")["held_bytes"],
         "peak_bytes": monitor.peak_bytes,
+        "device_bytes": max(map(device_peak, monitor.stages.values())),
         "worker_bytes": bytes_per_worker(loader),
         "samples_per_second": speed,
         "result": result,

@@ -1,0 +1,99 @@
+"""The GPU's memory. Every call to `torch.cuda` goes through `api()`, so tests can simulate it.
+
+Nothing here imports torch or starts CUDA: a process that has not done so has nothing to measure.
+"""
+
+import re
+import sys
+from contextlib import suppress
+from typing import Any
+
+from .sizes import MIB, format_size
+
+KIND = "cuda"  # the type of a GPU's `torch.device`
+CONTEXT = 600 * MIB  # assumed for each process: the driver's state and the loaded kernels
+# Only torch's own allocator raises `torch.OutOfMemoryError`. The libraries use these words.
+_SHORTAGE = re.compile(
+    r"(CUDA|HIP|MPS)\b.*out of memory|cudaErrorMemoryAllocation|_STATUS_\w*ALLOC\w*_FAILED"
+)
+
+
+def api() -> Any:
+    """`torch.cuda`, or None until torch is imported."""
+    return getattr(sys.modules.get("torch"), KIND, None)
+
+
+def is_gpu(device: Any) -> bool:
+    return bool(device.type == KIND)
+
+
+def current() -> int | None:
+    """Each thread has its own current GPU, so call this from the thread that trains."""
+    cuda = api()
+    return int(cuda.current_device()) if cuda and cuda.is_initialized() else None
+
+
+def read(index: int | None) -> dict[str, int]:
+    """The accelerator's figures, if this process is already using one."""
+    torch, cuda = sys.modules.get("torch"), api()
+    with suppress(AttributeError):  # torch is absent, or half imported by another thread
+        if index is not None:
+            return {
+                "allocated_bytes": cuda.memory_allocated(index),
+                "reserved_bytes": cuda.memory_reserved(index),
+                "peak_bytes": cuda.max_memory_allocated(index),
+                "pinned_bytes": cuda.host_memory_stats().get("allocated_bytes.current", 0),
+                "limit_bytes": limit(index),
+            }
+        if torch and torch.backends.mps.is_available():
+            return {
+                "allocated_bytes": torch.mps.current_allocated_memory(),
+                "reserved_bytes": torch.mps.driver_allocated_memory(),
+                "limit_bytes": torch.mps.recommended_max_memory(),
+            }
+    return {}
+
+
+def total(index: int) -> int:
+    return int(api().get_device_properties(index).total_memory)
+
+
+def limit(index: int) -> int:
+    """The most that torch's allocator will take."""
+    return int(total(index) * api().get_per_process_memory_fraction(index))
+
+
+def room(index: int) -> int:
+    """What this process's tensors may take, beside what other processes hold now."""
+    return int(min(limit(index), api().mem_get_info(index)[0] + api().memory_reserved(index)))
+
+
+def is_shortage(error: BaseException) -> bool:
+    if not isinstance(error, RuntimeError) or "CPUAllocator" in str(error):
+        return False
+    return type(error).__name__ == "OutOfMemoryError" or bool(_SHORTAGE.search(str(error)))
+
+
+def holders() -> str | None:
+    """Who holds the device's memory, as sentences. None if CUDA had no room even to start."""
+    index = current()
+    if not (ours := read(index)):
+        return ""
+    reserved, tensors = (format_size(ours[f"{key}_bytes"]) for key in ("reserved", "allocated"))
+    text = f"This process holds {reserved} there ({tensors} in tensors)"
+    if index is None:
+        return f"{text}."
+    try:
+        free = api().mem_get_info(index)[0]
+    except RuntimeError:
+        return None
+    outside = max(0, total(index) - free - ours["reserved_bytes"])
+    text += (
+        f", other processes and CUDA itself hold {format_size(outside)}, and {format_size(free)} "
+        f"of {format_size(total(index))} are free."
+    )
+    if limit(index) < total(index):
+        text += f" memory.device_limit leaves it {format_size(limit(index))}."
+    if outside > 2 * CONTEXT:
+        text += " nvidia-smi lists the others, and trainer.device chooses another GPU."
+    return text

@@ -1,0 +1,310 @@
+"""A GPU for machines without one. It computes on the CPU, but torch takes it for another device.
+
+Like CUDA, it has a capacity, a generator of its own and autocast, it refuses tensors from two
+devices, and it knows which calls make the host wait. It has none of CUDA's kernels, workspaces,
+streams or NCCL. A process cannot unplug it again. It needs torch 2.10.
+"""
+
+import threading
+import weakref
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+
+import torch
+from torch.optim import optimizer
+from torch.utils import _foreach_utils, backend_registration
+
+from leanloop.memory import gpu
+
+NAME, MIB = "simulated", 2**20
+aten = torch.ops.aten
+# The host needs these results, or their shapes, before it can go on.
+WAITING = {aten._local_scalar_dense, aten.equal, aten.nonzero, aten.masked_select, aten.bincount}
+WAITING |= {aten._unique2, aten.is_nonzero, aten.repeat_interleave.Tensor}
+INDEXING = {aten.index, aten.index_put_, aten.index_put}  # which may take indices from the CPU
+UNREPEATABLE = {aten._adaptive_avg_pool2d_backward}
+_libraries = []  # a registration lasts as long as its library object
+
+
+@dataclass
+class Card:
+    free_mib: float = 4096  # for this process's tensors
+    others_mib: int = 0  # held by other processes
+    capability: tuple[int, int] = (8, 0)
+    # The call that reports a full card: "allocator", "cublas" or "runtime". "context" means that
+    # it is too full for CUDA to start.
+    fails_in: str = "allocator"
+    grabbed_mib: float = 0  # what another process takes as soon as training starts
+
+
+class Cuda:
+    """The part of `torch.cuda` that leanloop and torch's own helpers call."""
+
+    def __init__(self, card):
+        self.card, self.started = card, False
+        self.free = int(card.free_mib * MIB)
+        self.total = self.free + card.others_mib * MIB + gpu.CONTEXT
+        self.allocated = self.peak = self.reserved = self.pinned = self.sync_mode = 0
+        self.fraction, self.generator = 1.0, torch.Generator()
+        self.storages, self.lock = weakref.WeakSet(), threading.RLock()
+
+    def claim(self, storage, operation=None):
+        if self.card.fails_in == "context":
+            raise torch.AcceleratorError("CUDA error: out of memory")
+        with self.lock:
+            if operation is aten.convolution:
+                self.free, self.card.grabbed_mib = self.free - int(self.card.grabbed_mib * MIB), 0
+            if storage in self.storages:
+                return
+            size = -(-storage.nbytes() // 512) * 512
+            if self.allocated + size > min(self.free, self.fraction * self.total):
+                raise self._shortage(size)
+            self.storages.add(storage)
+            self.started, self.allocated = True, self.allocated + size
+            self.peak, self.reserved = (max(n, self.allocated) for n in (self.peak, self.reserved))
+            weakref.finalize(storage, self._release, size)
+
+    def _release(self, size):
+        with self.lock:
+            self.allocated -= size
+
+    def _shortage(self, size):
+        return {
+            "allocator": torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size}"),
+            "runtime": torch.AcceleratorError("CUDA error: out of memory\nCUDA kernel errors..."),
+            "cublas": RuntimeError(
+                "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"
+            ),
+        }[self.card.fails_in]
+
+    def host_waits(self, what):
+        if self.sync_mode:
+            raise RuntimeError(f"called a synchronizing operation: {what}")
+
+    def pin(self, tensor):
+        self.started, pinned = True, tensor.clone()
+        size = 2 ** (tensor.nbytes - 1).bit_length()
+        self.pinned = max(self.pinned, size)
+        return pinned
+
+    @contextmanager
+    def own_generator(self):
+        with torch.random.fork_rng([]):
+            torch.set_rng_state(self.generator.get_state())
+            yield
+            self.generator.set_state(torch.get_rng_state())
+
+    def is_available(self):
+        return True
+
+    def is_initialized(self):
+        return self.started
+
+    _initialized = property(is_initialized)  # as torch.utils.checkpoint asks
+
+    def _is_in_bad_fork(self):
+        return False
+
+    def device_count(self):
+        return 1
+
+    def current_device(self):
+        return 0
+
+    def set_device(self, device):
+        self.started = True
+
+    def device(self, device):
+        return nullcontext()
+
+    def synchronize(self, device=None):
+        self.host_waits("synchronize")
+
+    def set_sync_debug_mode(self, mode):
+        self.sync_mode = mode
+
+    def get_device_name(self, device=None):
+        return "simulated GPU"
+
+    def get_device_capability(self, device=None):
+        return tuple(self.card.capability)
+
+    def get_device_properties(self, device=None):
+        return SimpleNamespace(total_memory=self.total, uuid="0")
+
+    def get_arch_list(self):
+        return ["sm_60", "sm_75", "sm_80", "sm_90a", "sm_120", "compute_120"]
+
+    def is_bf16_supported(self, including_emulation=True):
+        return including_emulation or self.card.capability[0] >= 8
+
+    def get_amp_supported_dtype(self):
+        return [torch.float16, torch.bfloat16]
+
+    def manual_seed_all(self, seed):
+        self.generator.manual_seed(seed)
+
+    def get_rng_state(self, device=None):
+        return self.generator.get_state()
+
+    def set_rng_state(self, state, device=None):
+        self.generator.set_state(state)
+
+    def memory_allocated(self, device=None):
+        return self.allocated
+
+    def memory_reserved(self, device=None):
+        return self.reserved
+
+    def max_memory_allocated(self, device=None):
+        return self.peak
+
+    def reset_peak_memory_stats(self, device=None):
+        self.peak = self.allocated
+
+    def empty_cache(self):
+        self.reserved = self.allocated
+
+    def mem_get_info(self, device=None):
+        if self.card.fails_in == "context":
+            raise torch.AcceleratorError("CUDA error: out of memory")
+        return max(0, self.free - self.reserved), self.total
+
+    def host_memory_stats(self):
+        return {"allocated_bytes.current": self.pinned, "allocated_bytes.peak": self.pinned}
+
+    def get_per_process_memory_fraction(self, device=None):
+        return self.fraction
+
+    def set_per_process_memory_fraction(self, fraction, device=None):
+        self.fraction = fraction
+
+
+class OnDevice(torch.Tensor):
+    """Shows torch the simulated device, and keeps its numbers in the CPU tensor `host`."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, host, operation=None):
+        if not host.is_sparse:
+            gpu.api().claim(host.untyped_storage(), operation)
+        layout = host.shape, host.stride(), host.storage_offset()
+        device = torch.device(NAME, 0)
+        self = torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=host.dtype, device=device)
+        self.host = host
+        return self
+
+    def __init__(self, host, operation=None):
+        pass
+
+    def __repr__(self):
+        return f"OnDevice({self.host})"
+
+    def __tensor_flatten__(self):
+        return ["host"], None
+
+    @staticmethod
+    def __tensor_unflatten__(parts, *layout):
+        return OnDevice(parts["host"])
+
+    def tolist(self):
+        return self.cpu().tolist()
+
+    @classmethod
+    def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
+        return _compute(operation, *args, **kwargs or {})
+
+
+def _compute(operation, *args, **kwargs):
+    cuda, kind = gpu.api(), operation.overloadpacket
+    tensors = []
+    _each_tensor(tensors.append, (args, kwargs))
+    destination = kwargs.get("device") or torch.device(NAME)
+    _check(operation, args, kwargs, tensors, destination)
+    if destination.type == NAME and "device" in kwargs:
+        kwargs["device"] = torch.device("cpu")
+    on_host = _each_tensor(lambda tensor: getattr(tensor, "host", tensor), (args, kwargs))
+    is_random = torch.Tag.nondeterministic_seeded in operation.tags
+    with torch._C._DisableAutocast(), cuda.own_generator() if is_random else nullcontext():
+        result = operation(*on_host[0], **on_host[1])
+    if destination.type != NAME:
+        return result
+    # An operation in place returns the very tensor that it was given.
+    given = {id(getattr(t, "host", t)): t for t in tensors if operation._schema.is_mutable}
+
+    def wrap(host):
+        if (tensor := given.get(id(host))) is None:
+            return OnDevice(host, kind)
+        if isinstance(tensor, OnDevice) and _layout(tensor) != _layout(host):
+            with torch.no_grad():  # as after resize_()
+                tensor.data = OnDevice(host)
+        return tensor
+
+    return _each_tensor(wrap, result)
+
+
+def _each_tensor(change, value):
+    """Like torch's `tree_map_only`, which would take most of the simulation's time."""
+    if type(value) in (list, tuple):
+        return type(value)(_each_tensor(change, item) for item in value)
+    if type(value) is dict:
+        return {key: _each_tensor(change, item) for key, item in value.items()}
+    return change(value) if isinstance(value, torch.Tensor) else value
+
+
+def _layout(tensor):
+    return tensor.shape, tensor.stride()
+
+
+def _check(operation, args, kwargs, tensors, destination):
+    kind, on_cpu = operation.overloadpacket, [t for t in tensors if not isinstance(t, OnDevice)]
+    if kind is aten.copy_:
+        waits = on_cpu and not (args[2:] and args[2])
+    elif kind in INDEXING:
+        waits = on_cpu or any(index is not None and index.dtype == torch.bool for index in args[1])
+    else:
+        waits = {kind, operation} & WAITING or destination.type == "cpu"
+        is_written = operation._schema.is_mutable and any(args[0] is each for each in on_cpu)
+        if is_written or any(tensor.dim() for tensor in on_cpu):
+            raise RuntimeError(f"Expected all tensors to be on the same device, in {operation}")
+    if waits and not kwargs.get("non_blocking"):
+        gpu.api().host_waits(operation)
+    if kind in UNREPEATABLE and torch.are_deterministic_algorithms_enabled():
+        raise RuntimeError(f"{kind} does not have a deterministic implementation, but you set...")
+
+
+def _autocast(operation, dtype, *args, **kwargs):
+    dtype = dtype or torch.get_autocast_dtype(NAME)
+
+    def cast(tensor):
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+    with torch._C._DisableAutocast():
+        return operation(*_each_tensor(cast, args), **kwargs)
+
+
+def _copy_from(source, target, non_blocking=False):
+    return _compute(aten.copy_.default, target, source, non_blocking)
+
+
+def plug_in(card):
+    cuda = Cuda(card)
+    backend_registration._setup_privateuseone_for_python_backend(NAME, cuda)
+    gpu.KIND = NAME
+    torch.autograd.set_multithreading_enabled(False)  # its device threads need real streams
+    torch.Tensor.pin_memory = lambda tensor: cuda.pin(tensor)
+    for module in (optimizer, _foreach_utils):
+        module._foreach_supported_types.append(OnDevice)
+
+    kernels, fallback = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    _libraries.extend([kernels, fallback])
+    for factory in (aten.empty.memory_format, aten.empty_strided.default):
+        kernels.impl(factory, partial(_compute, factory), "PrivateUse1")
+    kernels.impl("_copy_from", _copy_from, "PrivateUse1")
+    fallback.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    casts = dict.fromkeys(("conv2d", "linear", "matmul", "mm", "addmm", "bmm"))
+    for name, dtype in (casts | {"cross_entropy_loss": torch.float32}).items():
+        operation = getattr(aten, name).default
+        kernels.impl(operation, partial(_autocast, operation, dtype), "AutocastPrivateUse1")

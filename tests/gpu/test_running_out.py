@@ -1,0 +1,109 @@
+"""A simulated GPU that is too small, and how its memory shows in each output."""
+
+import csv
+import re
+
+import pytest
+from running import command, settings, train
+
+from leanloop.memory import gpu
+
+MIB = 2**20
+# On the device, a step takes about 23 MiB with standard activations, and 12 with lean ones.
+LARGE = ["trainer.device=cuda", "data.image_size=64", "loader.batch_size=16", "trainer.max_steps=2"]
+STANDARD, TIGHT = "model.activations=standard", 18
+slow = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    "fails_in", ["cublas", *(pytest.param(way, marks=slow) for way in ("allocator", "runtime"))]
+)
+def test_a_full_gpu_says_who_holds_it(photos, simulate, fails_in):
+    simulate(free_mib=TIGHT, others_mib=3000, fails_in=fails_in)
+    run = train(photos, "run", *LARGE, STANDARD, "memory.fit=off", status=3)
+    message = run.summary["message"]
+    assert run.summary["status"] == "out_of_memory"
+    assert message.startswith("The GPU ran out of memory at step 0, stage forward.")
+    assert 12 < float(re.search(r"This process holds ([\d.]+) MiB", message)[1]) <= TIGHT
+    assert "other processes and CUDA itself hold 3.5 GiB" in message
+    assert "host" not in message and "num_workers" not in message
+    assert message.endswith("try model.activations=lean")
+
+
+@slow
+def test_a_gpu_too_full_to_start_on_is_not_blamed_on_the_settings(photos, simulate):
+    simulate(fails_in="context")
+    output = train(photos, "run", *LARGE, status=3).output
+    assert "CUDA cannot start" in output and "starts over" not in output
+
+
+@slow
+@pytest.mark.parametrize("verb", ["evaluate", "predict"])
+@pytest.mark.parametrize("card", [{"grabbed_mib": 4096}, {"fails_in": "context"}])
+def test_the_other_verbs_exit_with_3(photos, reference, simulate, verb, card):
+    simulate(**{"fails_in": "cublas"} | card)
+    words = [f"checkpoint={reference.folder}", f"data.root={photos}", "trainer.device=cuda"]
+    output = command(verb, "out", *words, status=3).output
+    assert "The GPU ran out of memory" in output
+    assert ("try loader.batch_size=16" in output) == ("grabbed_mib" in card)
+
+
+@slow
+@pytest.mark.parametrize("fit", ["safe", "off"])
+@pytest.mark.parametrize(
+    ("card", "way"),
+    [
+        ({}, "standard"),
+        ({"free_mib": TIGHT}, "lean"),
+        ({"free_mib": 100 + TIGHT, "grabbed_mib": 100}, "lean"),
+    ],
+)
+def test_auto_is_lean_only_where_standard_would_not_fit(photos, simulate, card, way, fit):
+    simulate(**card)
+    run = train(photos, "run", *LARGE, f"memory.fit={fit}")
+    assert (run.summary["resolved"]["model.activations"], run.summary["fitted"]) == (way, [])
+    assert run.output.count("auto takes lean") == (way == "lean")
+    assert "activations: auto" in (run.folder / "config.yaml").read_text()
+
+
+def test_an_unforeseen_shortage_moves_to_each_leaner_setting_in_turn(photos, simulate):
+    simulate(free_mib=110, grabbed_mib=100, fails_in="runtime")
+    run = train(photos, "run", *LARGE, STANDARD, "memory.fit=all")
+    assert run.output.count("so the run starts over") == 2
+    expected = ["model.activations=lean", "loader.batch_size=8", "trainer.accumulate_steps=2"]
+    assert run.summary["fitted"] == expected
+
+
+@slow
+def test_device_limit_holds_a_run_to_the_size_that_was_planned_for(photos, simulate):
+    simulate()
+    limit = f"memory.device_limit={gpu.CONTEXT + TIGHT * MIB}"
+    stopped = train(photos, "off", *LARGE, STANDARD, limit, "memory.fit=off", status=3)
+    assert "memory.device_limit leaves it 18" in stopped.output
+    planned = command("plan", "plan", *settings(photos, *LARGE, limit)).json("plan.json")["device"]
+    run = train(photos, "run", *LARGE, limit)
+    assert planned["activations"] == run.summary["resolved"]["model.activations"] == "lean"
+    measured = run.summary["device_peak_bytes"]
+    assert planned["peak_bytes"] - gpu.CONTEXT == pytest.approx(measured, rel=0.1)
+
+
+def test_the_stage_table_and_the_report_show_the_devices_peaks(photos, simulate):
+    simulate()
+    run = train(photos, "run", *LARGE, "trainer.report=true")
+    peaks = {row["stage"]: row["device"]["peak_bytes"] for row in run.rows("memory.jsonl")}
+    assert peaks["buffers"] < peaks["validation"] < peaks["backward"] / 2
+    assert peaks["train"] == run.summary["device_peak_bytes"]
+    assert "device peak" in run.output
+    assert re.search(rf"^backward .* {round(peaks['backward'] / MIB)}$", run.output, re.MULTILINE)
+    assert "device&#39;s memory over time" in (run.folder / "report.html").read_text()
+
+
+@slow
+def test_compare_measures_the_device(photos, simulate):
+    simulate()
+    ways = ["model.activations=standard,lean", "trainer.max_steps=1"]
+    result = command("compare", "out", *settings(photos, *LARGE, *ways))
+    with (result.folder / "compare.csv").open(newline="") as file:
+        standard, lean = (int(row["device_bytes"]) for row in csv.DictReader(file))
+    assert 0 < lean < 0.7 * standard
+    assert "device peak MiB" in result.output
