@@ -17,6 +17,7 @@ defaults:
 # Without data.root or data.datasets, these values replace five defaults, so that the generated demo
 # is quick. They also apply to your own data.source or data.function, unless demo.enabled=false.
 # Below, ${if_set:KEY,...,A,B} is A if any KEY is set, and otherwise B.
+# ${model_input:NAME,B} is a timm model's own value, and B for any other model.
 demo:
   enabled: ${if_set:${data.root},${data.datasets},false,true}
   image_size: 32
@@ -31,7 +32,8 @@ data:
   fields: null # the keys to take from a Dataset's samples, such as [image,label]
   root: null # class folders, or train/val/test folders of them; null is the generated demo
   labels: null # a table of file names and labels, for a flat folder
-  image_size: ${if_set:${demo.enabled},${demo.image_size},224} # the side of the model's input
+  # The side of the model's input.
+  image_size: ${if_set:${demo.enabled},${demo.image_size},${model_input:image_size,224}}
   storage: mmap # how the index is held: mmap, numpy, tensor, or list, which workers copy
   cache: none # keep reduced pixels once for all workers: none, ram or disk
   cache_dir: null # for the disk cache and the demo; null is ~/.cache/leanloop
@@ -98,7 +100,8 @@ augment:
   policy: none # trivial for TrivialAugment, rand for RandAugment
   mixup: 0.0 # mixup's alpha, such as 0.2; 0 is off
   transforms: [] # your own torchvision transforms, each with a _target_, run on the uint8 crop
-  eval_crop: 0.875 # evaluation's centre crop, as a share of the shorter side
+  eval_crop: ${model_input:eval_crop,0.875} # evaluation's centre crop, as a share of the shorter side
+  interpolation: ${model_input:interpolation,bilinear} # of every resize: bilinear or bicubic
 
 optimizer:
   _target_: null

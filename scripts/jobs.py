@@ -31,19 +31,21 @@ class Job:
     """`leanloop ARGUMENTS...` in a process group of its own."""
 
     def __init__(self, *arguments: object) -> None:
-        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._log = Path(self._folder.name, "log")
+        self._log.touch()
         words = [str(argument) for argument in arguments]
         if _CAN_FORK:
             _CONTEXT.set_forkserver_preload(["leanloop.cli", "leanloop.job", "matplotlib.figure"])
         self._process = _CONTEXT.Process(
-            target=_run, args=(words, self._log.name, dict(os.environ), os.getcwd())
+            target=_run, args=(words, str(self._log), dict(os.environ), os.getcwd())
         )
         self._process.start()
         self.pid: int = self._process.pid or 0
 
     @property
     def output(self) -> str:
-        return Path(self._log.name).read_text(errors="replace")
+        return self._log.read_text(errors="replace")
 
     @property
     def running(self) -> bool:
@@ -104,7 +106,9 @@ def _run(words: list[str], log: str, environment: dict[str, str], cwd: str) -> N
         if (startup := Path(folder, "sitecustomize.py")).exists():
             sys.path.append(folder)
             runpy.run_path(str(startup))
+            break
     # This process came from a fork server, and must be able to start one of its own.
-    forkserver._forkserver.__init__()
+    if _CAN_FORK:
+        forkserver._forkserver.__init__()
     sys.argv = ["leanloop", *words]
     sys.exit(main(words))

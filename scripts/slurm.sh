@@ -5,7 +5,7 @@
 #SBATCH --gpus-per-node=4
 #SBATCH --cpus-per-task=32
 #SBATCH --time=04:00:00
-#SBATCH --signal=USR1@120
+#SBATCH --signal=TERM@120
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -uo pipefail
@@ -16,9 +16,13 @@ first_node="$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)"
 started="$(mktemp)"
 trap 'rm -f "$started"' EXIT
 
-srun torchrun --nnodes "$SLURM_NNODES" --nproc-per-node "${RANKS_PER_NODE:-gpu}" \
-  --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "$first_node:${PORT:-29500}" \
-  --signals-to-handle SIGTERM,SIGINT,SIGUSR1,SIGUSR2 \
+# Two jobs may share a node, so each has a port of its own.
+port="${PORT:-$((20000 + SLURM_JOB_ID % 10000))}"
+
+# In some versions of Slurm, srun does not inherit --cpus-per-task.
+srun ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} \
+  torchrun --nnodes "$SLURM_NNODES" --nproc-per-node "${RANKS_PER_NODE:-gpu}" \
+  --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "$first_node:$port" \
   train.py "run_dir=$run_dir" "$@"
 exit_status=$?
 

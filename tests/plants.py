@@ -2,6 +2,7 @@
 
 import os
 import random
+import signal
 import time
 from pathlib import Path
 
@@ -100,6 +101,17 @@ class GoesBad(Counting):
             case "unrepeatable":
                 return torch.nn.functional.adaptive_avg_pool2d(loss.expand(1, 3, 3), 2).mean()
         return loss
+
+
+class FailsAsUnderNccl(GoesBad):
+    """Rank 1 fails, rank 0 notices nothing, and leaving the group would wait for both."""
+
+    def spoil(self, loss, batch):
+        torch.distributed.destroy_process_group = lambda: time.sleep(600)
+        if self.calls == 8 and os.environ["RANK"] == "0":
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # to spare the test torchrun's 30 s
+            time.sleep(600)
+        return super().spoil(loss, batch)
 
 
 class SlowTransform:

@@ -133,13 +133,17 @@ def test_the_slurm_script_requeues_only_an_interrupted_run(tmp_path, before, now
         return f"echo '{json.dumps({'status': status})}' > summary.json" if status else "true"
 
     for name, script in {
-        "srun": f"sleep 0.05; {summary(now)}",
+        "srun": f'echo "$@" > started; sleep 0.05; {summary(now)}',
         "scontrol": 'echo "$@" >> calls',
     }.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
     subprocess.run(summary(before), shell=True, check=True)
     cluster = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n", "SLURM_NNODES": "1", "RUN_DIR": "."}
+    cluster["SLURM_CPUS_PER_TASK"] = "12"
     environment = os.environ | cluster | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
     subprocess.run(["bash", ROOT / "scripts/slurm.sh"], env=environment, check=True)
     assert ("requeue 7" in (tmp_path / "calls").read_text()) == requeued
+    started = (tmp_path / "started").read_text()
+    assert started.startswith("--cpus-per-task=12 torchrun ")
+    assert ":20007 " in started and "--signals-to-handle" not in started

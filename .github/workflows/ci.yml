@@ -11,11 +11,29 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.11", "3.14"]
+        include:
+          - {python: "3.11", torch: torch==2.9.* torchvision==0.24.*} # the oldest supported
+          - {python: "3.11", torch: torch torchvision}
+          - {python: "3.14", torch: torch torchvision}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: pip install torch torchvision --index-url https://download.pytorch.org/whl/cpu
+      - run: pip install ${{ matrix.torch }} --index-url https://download.pytorch.org/whl/cpu
       - run: .ci/run
+  # The other tests need Linux: /proc, fork, signals to a process group and mount namespaces.
+  other-systems:
+    runs-on: ${{ matrix.os }}
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [macos-latest, windows-latest]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: python scripts/install.py
+      - run: python scripts/smoke_test.py
+      - run: python -m pytest -m "not slow" tests/models tests/data/test_order.py tests/test_overrides.py

@@ -23,6 +23,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from leanloop.config import PATH_KEYS
 from leanloop.errors import UserError
+from leanloop.model_input import model_input
 from leanloop.patching import patched
 
 # A wheel carries configs/ inside the package; a clone keeps it at the top.
@@ -42,6 +43,7 @@ def _if_set(*arguments: Any) -> Any:
 
 
 OmegaConf.register_new_resolver("if_set", _if_set, replace=True)
+OmegaConf.register_new_resolver("model_input", model_input, replace=True)
 
 
 @dataclass(frozen=True)

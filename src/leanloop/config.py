@@ -175,6 +175,7 @@ class AugmentConfig(Section):
     mixup: Fixed[NonNegative]
     transforms: Fixed[list[dict[str, Any]]]
     eval_crop: Fixed[Annotated[float, Field(gt=0, le=1)]]
+    interpolation: Fixed[Literal["bilinear", "bicubic"]] = "bilinear"
 
 
 class OptimizerConfig(Pluggable):
@@ -250,6 +251,7 @@ class Origin:
 
     composed: Any = field(default=None, compare=False)  # by Hydra, with its own `hydra` node
     from_demo: tuple[str, ...] = field(default=(), compare=False)  # keys with the demo's values
+    from_model: tuple[str, ...] = field(default=(), compare=False)  # and with a timm model's
     given: dict[str, Any] = field(default_factory=dict, compare=False)  # by setting; see `GIVEN`
 
     def __deepcopy__(self, memo: object) -> Self:

@@ -3,10 +3,13 @@
 import errno
 import logging
 import os
+import re
+import shlex
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from subprocess import list2cmdline
 from typing import Any
 
 from tqdm import tqdm
@@ -120,3 +123,14 @@ class _Terminal:
 
 def _rank() -> int:
     return int(os.environ.get("RANK", 0)) if "WORLD_SIZE" in os.environ else 0
+
+
+def for_shell(*words: str) -> str:
+    """As one would type them into this system's shell."""
+    if sys.platform != "win32":
+        return shlex.join(words)
+    # list2cmdline quotes only a word with a space in it, but & ( , and others need quotes too.
+    return " ".join(
+        word if re.fullmatch(r"[\w+=:./\\-]+", word) else '"' + list2cmdline([f" {word}"])[2:]
+        for word in words
+    )

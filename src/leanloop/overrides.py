@@ -17,6 +17,7 @@ from leanloop.config import PATH_KEYS, Config, Origin, leaves, with_texts
 from leanloop.console import log
 from leanloop.errors import UserError
 from leanloop.explaining import explaining_settings
+from leanloop.model_input import keep_runs_own, left_to_model
 
 # Where nobody has changed Hydra's own default, leanloop chooses a new folder.
 _HYDRAS_RUN_DIR = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"
@@ -37,10 +38,13 @@ def load_config(*overrides: str) -> Config:
             is_resumed = OmegaConf.select(composed, "resume")
             job = _on_top_of_run(str(run_dir), composed, arguments) if is_resumed else composed
             values = as_dict(job) | {"run_dir": run_dir}
+    raw = as_dict(composed, resolve=False)
+    from_model = left_to_model(raw, values)
+    keep_runs_own(values, from_model, run_dir)
     cfg = from_values(values)
     uses_demo = OmegaConf.select(composed, "demo.enabled") and not cfg.resume
-    raw = leaves(as_dict(composed, resolve=False)) if uses_demo else ()
-    cfg._origin = Origin(composed, tuple(key for key, value in raw if "${demo." in str(value)))
+    from_demo = tuple(key for key, value in leaves(raw) if uses_demo and "${demo." in str(value))
+    cfg._origin = Origin(composed, from_demo, from_model)
     return cfg
 
 

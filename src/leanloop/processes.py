@@ -32,7 +32,7 @@ def run_module(module: str, arguments: Sequence[str], output: IO[Any] | None = N
 
         def pass_on(number: int, frame: object) -> None:
             received.append(signal.Signals(number))
-            job.terminate()  # not SIGINT: after the terminal's, it would be a second Ctrl-C
+            ask_to_stop(job)
 
         with handle_stop_signals(pass_on):
             job.wait()
@@ -42,6 +42,12 @@ def run_module(module: str, arguments: Sequence[str], output: IO[Any] | None = N
     if received:
         raise Interrupted(f"Stopped by {received[0].name}.")
     return job.returncode
+
+
+def ask_to_stop(job: Any) -> None:
+    """With SIGTERM, since a SIGINT after the terminal's would be a second Ctrl-C."""
+    if sys.platform != "win32":  # where this would kill it, and the console's Ctrl-C reaches it
+        job.terminate()
 
 
 def is_among_ranks() -> bool:

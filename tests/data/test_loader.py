@@ -1,6 +1,7 @@
 import logging
 import os
 import shutil
+import sys
 from contextlib import closing
 from itertools import islice
 
@@ -170,3 +171,13 @@ def test_failed_pinning_costs_one_line_and_no_batch(photos, monkeypatch, caplog,
     assert [r.levelno for r in caplog.records if "pin_memory=false" in r.message] == [
         logging.WARNING
     ]
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_dead_pin_thread_is_reported_as_that(photos, monkeypatch):
+    cfg = load_config(*settings(photos, "loader.pin_memory=true"))
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    with closing(build_loader(cfg, build_data(cfg), torch.device("cuda"))) as loader:
+        monkeypatch.setattr(torch.Tensor, "pin_memory", sys.exit)
+        with pytest.raises(Exception, match="The pin thread has died"):
+            list(loader.batches("val", one_pass(15, 2)))

@@ -25,7 +25,7 @@ def test_a_full_gpu_says_who_holds_it(photos, simulate, fails_in):
     assert run.summary["status"] == "out_of_memory"
     assert message.startswith("The GPU ran out of memory at step 0, stage forward.")
     assert 12 < float(re.search(r"This process holds ([\d.]+) MiB", message)[1]) <= TIGHT
-    assert "other processes and CUDA itself hold 3.5 GiB" in message
+    assert "other processes and CUDA itself hold 3,600 MiB" in message
     assert "host" not in message and "num_workers" not in message
     assert message.endswith("try model.activations=lean")
 
@@ -69,7 +69,7 @@ def test_auto_is_lean_only_where_standard_would_not_fit(photos, simulate, card, 
 def test_an_unforeseen_shortage_moves_to_each_leaner_setting_in_turn(photos, simulate):
     simulate(free_mib=110, grabbed_mib=100, fails_in="runtime")
     run = train(photos, "run", *LARGE, STANDARD, "memory.fit=all")
-    assert run.output.count("so the run starts over") == 2
+    assert run.output.count("so the run starts over") == 1  # and then the prediction knows better
     expected = ["model.activations=lean", "loader.batch_size=8", "trainer.accumulate_steps=2"]
     assert run.summary["fitted"] == expected
 
@@ -107,3 +107,16 @@ def test_compare_measures_the_device(photos, simulate):
         standard, lean = (int(row["device_bytes"]) for row in csv.DictReader(file))
     assert 0 < lean < 0.7 * standard
     assert "device peak MiB" in result.output
+
+
+@slow
+def test_a_run_that_fell_short_in_backward_resumes_on_a_larger_card(photos, simulate):
+    simulate()
+    whole = train(photos, "whole", *LARGE, STANDARD)
+    peaks = {row["stage"]: row["device"]["peak_bytes"] / MIB for row in whole.rows("memory.jsonl")}
+    train(photos, "cut", *LARGE, STANDARD, "trainer.stop_after=1", status=75)
+    simulate(free_mib=peaks["train"] - 0.2)
+    stopped = command("train", "cut", "resume=cut", "memory.fit=off", status=3)
+    assert "stage backward" in stopped.output
+    simulate()
+    assert command("train", "cut", "resume=cut").weights == whole.weights

@@ -37,3 +37,10 @@ def test_gpu_check_writes_its_figures_and_its_table(simulate):
     assert checks["shortage"]["message"].startswith("The GPU ran out of memory")
     for way in checks["plan"].values():
         assert way["planned_bytes"] == pytest.approx(way["measured_bytes"], rel=0.15)
+
+
+def test_an_operation_that_cannot_be_repeated_is_named(photos, simulate, monkeypatch):
+    simulate()
+    monkeypatch.setenv("FAULT", "unrepeatable")
+    options = ["trainer.device=cuda", "task.name=plants.GoesBad", "trainer.deterministic=true"]
+    assert "pool2d_backward has no repeatable" in train(photos, "run", *options, status=2).output

@@ -29,10 +29,12 @@ def textured(name, height, width):
         ("a.png", 803, 1001, 2),
     ],
 )
-def test_evaluation_pixels_match_torchvision(name, height, width, within):
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_evaluation_pixels_match_torchvision(name, height, width, within, mode):
     path = textured(name, height, width)
-    expected = transforms.CenterCrop(224)(transforms.Resize(256)(Image.open(path)))
-    ours = center_crop(Picture(path), 224, 0.875).numpy()
+    resize = transforms.Resize(256, transforms.InterpolationMode(mode))
+    expected = transforms.CenterCrop(224)(resize(Image.open(path)))
+    ours = center_crop(Picture(path), 224, 0.875, mode).numpy()
     assert np.abs(ours.astype(int) - np.asarray(expected)).mean() <= within
 
 

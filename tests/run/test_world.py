@@ -1,6 +1,7 @@
 """Real ranks under torchrun, on the loopback interface."""
 
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -40,6 +41,7 @@ def two_ranks(photos, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
+        patch.setenv("PYTHONWARNINGS", "always::DeprecationWarning,always::FutureWarning")
         return finish(launch(settings(photos, HALVED, "run_dir=run")), folder / "run")
 
 
@@ -50,6 +52,7 @@ def test_two_ranks_share_one_run(two_ranks):
         1,
     }
     assert two_ranks.output.count("Run directory") == two_ranks.output.count("red/3.jpg") == 1
+    assert not re.search("(Deprecation|Future)Warning: (?!This process)", two_ranks.output)
     assert_scored_once(two_ranks)
 
 
@@ -125,3 +128,13 @@ def test_the_segmentation_example_under_ddp(monkeypatch):
     summary = finish(launch([*example, "loader.batch_size=16", "run_dir=run"])).summary
     assert summary["val_samples"] == 65
     assert summary["val_iou"] > 0.8
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [("bug", "a bug in the task"), ("device allocation", "The GPU ran out of memory")],
+)
+def test_a_failing_rank_says_why_and_exits_without_the_others(photos, monkeypatch, fault, reason):
+    monkeypatch.setenv("FAULT", fault)
+    job = launch(settings(photos, HALVED, "task.name=plants.FailsAsUnderNccl", "run_dir=run"))
+    assert reason in finish(job, succeeds=False).output

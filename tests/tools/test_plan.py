@@ -1,4 +1,5 @@
 import pytest
+import torch
 from running import command, settings
 
 
@@ -26,3 +27,22 @@ def test_it_names_the_costly_part_without_allocating_it(costly, part, fix):
     )
     assert max(plan["parts"], key=plan["parts"].get) == part
     assert plan["advice"] == [fix]
+
+
+def test_a_gpu_is_planned_for_without_one(photos):
+    asked = settings(photos, "trainer.device=cuda", "data.image_size=224", "loader.batch_size=2048")
+    result = command("plan", "out", *asked, "memory.device_limit=8GiB", "loader.num_workers=0")
+    plan = result.json("plan.json")
+    device, largest = plan["device"], plan["device"]["largest_batch"]
+    assert (plan["fits"], device["limit_bytes"], device["activations"]) == (False, 2**33, "lean")
+    assert device["peak_bytes"] == sum(device["parts"].values())
+    assert device["pinned_bytes"] == 3 * 2**29  # three batches of 294 MiB, each rounded up
+    assert largest["standard"] < min(largest["checkpoint"], largest["lean"])
+    for way, size in largest.items():
+        assert 0.7 < size * device["bytes_per_sample"][way] / 2**33 < 0.85
+    assert "an estimate" in result.output and "600 MiB for CUDA's context" in result.output
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_without_a_gpu_it_asks_for_the_size():
+    assert "memory.device_limit=" in command("plan", "out", "trainer.device=cuda", status=2).output

@@ -91,23 +91,15 @@ def test_predict_saves_the_same_rows_in_memory_and_in_a_file(checkpoint, photos,
     assert len(rows) == {"train": 44, "val": 15}[split]
 
 
-def test_predict_one_file_with_embeddings(checkpoint, photos):
-    result = command(
-        "predict",
-        "out",
-        checkpoint,
-        f"data.root={photos}/val/red/0.jpg",
-        "predict.save=embeddings",
-        *EXACT,
-    )
-    (row,) = predictions(result)
-    weights = torch.load("best.pt")["model"]
-    logits = (
-        torch.from_numpy(np.load("out/embeddings.npy")) @ weights["classifier.weight"].T
-        + weights["classifier.bias"]
-    )
-    assert (row["path"], row["label"]) == ("0.jpg", "red")
-    assert float(row["confidence"]) == pytest.approx(logits.softmax(1).max().item(), abs=1e-5)
+@pytest.mark.parametrize(("path", "last"), [("val/red/0.jpg", "0.jpg"), ("train", "red/9.jpg")])
+def test_each_embedding_belongs_to_its_row(checkpoint, photos, path, last):
+    words = [checkpoint, f"data.root={photos}/{path}", "predict.save=embeddings", *EXACT]
+    rows, weights = predictions(command("predict", "out", *words)), torch.load("best.pt")["model"]
+    embeddings = torch.from_numpy(np.load("out/embeddings.npy"))
+    logits = embeddings @ weights["classifier.weight"].T + weights["classifier.bias"]
+    assert (rows[-1]["path"], rows[-1]["label"]) == (last, "red")
+    confidences = [float(row["confidence"]) for row in rows]
+    assert confidences == pytest.approx(logits.softmax(1).amax(1).tolist(), abs=1e-5)
 
 
 def test_a_checkpoint_cannot_name_code_to_run(checkpoint, photos):

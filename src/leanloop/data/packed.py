@@ -13,10 +13,10 @@ import sys
 import tempfile
 import weakref
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 from typing import IO, Any, Self, TypeVar, overload
 
 import numpy as np
@@ -139,7 +139,9 @@ class MappedBytes:
             descriptor = os.open(path, os.O_RDWR | getattr(os, "O_BINARY", 0))
         self.descriptor = descriptor
         self._path = os.fspath(path)
-        weakref.finalize(self, os.close, descriptor).atexit = False
+        self._views: list[memoryview] = []  # a list, so that `_remove` can let go of the map
+        self._close = weakref.finalize(self, os.close, descriptor)
+        self._close.atexit = False
 
     @classmethod
     def temporary(cls, *, in_memory: bool = False) -> Self:
@@ -150,17 +152,23 @@ class MappedBytes:
             if descriptor < 0:
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
             return cls("", descriptor)
-        descriptor, path = tempfile.mkstemp(prefix="leanloop-")
+        if sys.platform == "win32":  # what killed runs have left; a file in use refuses to go
+            for left in Path(tempfile.gettempdir()).glob("leanloop-*.mapped"):
+                with suppress(OSError):
+                    left.unlink()
+        descriptor, path = tempfile.mkstemp(".mapped", "leanloop-")
         mapped = cls(path, descriptor)
         if sys.platform == "linux":
             os.unlink(path)
         else:
-            weakref.finalize(mapped, _remove, path, os.getpid())
+            weakref.finalize(mapped, _remove, path, os.getpid(), mapped._views, mapped._close)
         return mapped
 
-    @cached_property
+    @property
     def view(self) -> memoryview:
-        return memoryview(mmap.mmap(self.descriptor, 0))
+        if not self._views:
+            self._views.append(memoryview(mmap.mmap(self.descriptor, 0)))
+        return self._views[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """An ordinary pickle may outlive the file, so it holds a copy of the content."""
@@ -183,7 +191,10 @@ def _from_bytes(content: bytes) -> MappedBytes:
     return mapped
 
 
-def _remove(path: str, owner: int) -> None:
+def _remove(path: str, owner: int, views: list[memoryview], close: Callable[[], Any]) -> None:
+    if sys.platform == "win32":  # which deletes no file that is mapped or open
+        views.clear()
+        close()
     if os.getpid() == owner:  # not a forked worker
         with suppress(OSError):
             os.unlink(path)

@@ -20,7 +20,7 @@ READ_ELSEWHERE = (
 def watching(cfg: Config, *sections: str) -> Iterator[Callable[[], list[str]]]:
     """Gives a function that lists the changed settings which nothing has read in this block."""
     changed = changed_settings(cfg, *sections)
-    read = set(READ_ELSEWHERE)
+    read = {*READ_ELSEWHERE, *cfg.origin.from_model}
 
     def reader(section: str) -> Callable[[Section, str], Any]:
         def note(self: Section, name: str) -> Any:

@@ -34,11 +34,11 @@ class Reduced:
         return self.stored, max(self.size) / max(self.stored.shape[:2])
 
 
-def fit_area(picture: Picture, area: int) -> Reduced:
+def fit_area(picture: Picture, area: int, mode: str = "bilinear") -> Reduced:
     """The whole picture in at most `area` pixels, never enlarged."""
     shrink = max(1, math.sqrt(math.prod(picture.size) / area))
     height, width = (min(area, max(1, int(length / shrink))) for length in picture.size)
-    return Reduced(resize(picture.decode(shrink)[0], height, width).numpy(), picture.size)
+    return Reduced(resize(picture.decode(shrink)[0], height, width, mode).numpy(), picture.size)
 
 
 class PixelCache:

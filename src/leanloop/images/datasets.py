@@ -105,7 +105,8 @@ class DatasetSource:
     def _crop(self, picture: Picture, rng: np.random.Generator) -> torch.Tensor:
         if self.split == "train":
             return self._train_transform(picture, rng)
-        return center_crop(picture, self.data.image_size, self.augment.eval_crop)
+        augment = self.augment
+        return center_crop(picture, self.data.image_size, augment.eval_crop, augment.interpolation)
 
     @cached_property
     def _train_transform(self) -> TrainTransform:

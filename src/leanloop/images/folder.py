@@ -38,6 +38,7 @@ class ImageFiles:
     distinct: int = 0  # fewer than the index holds under data.repeat_to
     augment: TrainTransform | None = None
     cache: PixelCache | None = None
+    interpolation: str = "bilinear"
     is_center_cropped = True  # so `predict` can prepare other images in the same way
 
     def __len__(self) -> int:
@@ -72,15 +73,16 @@ class ImageFiles:
             kept = self.cache.get(index % self.distinct, path, lambda: self._reduce(path))
             return self.augment(kept, rng) if self.augment else torch.from_numpy(kept.stored)
         picture = Picture(path, self.value_range)
-        if self.augment:
-            return self.augment(picture, rng)
-        return center_crop(picture, self.side, self.eval_crop)
+        return self.augment(picture, rng) if self.augment else self._center(picture)
+
+    def _center(self, picture: Picture) -> torch.Tensor:
+        return center_crop(picture, self.side, self.eval_crop, self.interpolation)
 
     def _reduce(self, path: str) -> Reduced:
         picture = Picture(path, self.value_range)
         if self.augment:
-            return fit_area(picture, self.cached_area)
-        return Reduced(center_crop(picture, self.side, self.eval_crop).numpy(), picture.size)
+            return fit_area(picture, self.cached_area, self.interpolation)
+        return Reduced(self._center(picture).numpy(), picture.size)
 
 
 def open_folder(
@@ -98,6 +100,7 @@ def open_folder(
             counted.fingerprints[split],
             distinct=min(len(index), counted.counts[split].total()),
             augment=TrainTransform(augment, data.image_size) if split == "train" else None,
+            interpolation=augment.interpolation,
         )
         for split, index in indexes.items()
     }
@@ -164,7 +167,8 @@ def _cache_folder_outside(root: Path, chosen: str | None) -> Path:
 
 def _cache_file(folder: Path, split: str, source: ImageFiles) -> Path:
     """The name depends on the settings and the files. Caches of earlier file lists are removed."""
-    settings = (source.base, split, source.side, source.eval_crop, source.value_range)
+    mode = [source.interpolation] * (source.interpolation != "bilinear")  # older caches stay good
+    settings = (source.base, split, source.side, source.eval_crop, source.value_range, *mode)
     family = "pixels-v1-" + hashlib.sha256(ascii(settings).encode()).hexdigest()[:16]
     names = hashlib.sha256()
     for name, _ in islice(source.index, source.distinct):

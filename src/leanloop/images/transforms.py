@@ -33,7 +33,7 @@ class TrainTransform:
 
     def __init__(self, augment: AugmentConfig, side: int) -> None:
         self._least_area, self._flip, self._side = augment.crop_scale, augment.flip, side
-        self._extras = _extras(augment)
+        self._interpolation, self._extras = augment.interpolation, _extras(augment)
 
     def __call__(self, picture: Decodable, rng: np.random.Generator) -> Tensor:
         top, left, height, width = _random_box(*picture.size, self._least_area, rng)
@@ -41,7 +41,8 @@ class TrainTransform:
         top, left = int(top / factor), int(left / factor)
         height, width = math.ceil(height / factor), math.ceil(width / factor)
         top, left = min(top, pixels.shape[0] - 1), min(left, pixels.shape[1] - 1)
-        image = resize(pixels[top : top + height, left : left + width], self._side, self._side)
+        pixels = pixels[top : top + height, left : left + width]
+        image = resize(pixels, self._side, self._side, self._interpolation)
 
         mirror, upend = rng.random(2) < 0.5
         if mirror and self._flip != "none":
@@ -62,7 +63,7 @@ class TrainTransform:
         return out.as_subclass(Tensor).permute(1, 2, 0)
 
 
-def center_crop(picture: Decodable, side: int, crop: float) -> Tensor:
+def center_crop(picture: Decodable, side: int, crop: float, mode: str = "bilinear") -> Tensor:
     """torchvision's `Resize(side / crop)` and `CenterCrop(side)`."""
     shorter, longer = sorted(picture.size)
     target = round(side / crop)
@@ -70,19 +71,19 @@ def center_crop(picture: Decodable, side: int, crop: float) -> Tensor:
     top, left = round((height - side) / 2), round((width - side) / 2)
     pixels, factor = picture.decode(shrink=shorter / target / SHRINK_MARGIN)
     if factor == 1 and longer <= 2 * shorter:
-        return resize(pixels, height, width)[top : top + side, left : left + side]
+        return resize(pixels, height, width, mode)[top : top + side, left : left + side]
     # Slower, but it takes fractional edges and never enlarges the whole of a thin strip.
     y, x = picture.size[0] / height / factor, picture.size[1] / width / factor
     right, bottom = min((left + side) * x, pixels.shape[1]), min((top + side) * y, pixels.shape[0])
     box = (left * x, top * y, right, bottom)
-    image = Image.fromarray(pixels).resize((side, side), Image.Resampling.BILINEAR, box)
+    image = Image.fromarray(pixels).resize((side, side), Image.Resampling[mode.upper()], box)
     return torch.from_numpy(np.array(image))
 
 
-def resize(pixels: Pixels, height: int, width: int) -> Tensor:
+def resize(pixels: Pixels, height: int, width: int, mode: str = "bilinear") -> Tensor:
     """In uint8 with channels last, torch's resize is three times as fast as Pillow's."""
     batch = torch.from_numpy(np.ascontiguousarray(pixels))[None].permute(0, 3, 1, 2)
-    resized: Tensor = F.interpolate(batch, (height, width), mode="bilinear", antialias=True)
+    resized: Tensor = F.interpolate(batch, (height, width), mode=mode, antialias=True)
     return resized[0].permute(1, 2, 0)
 
 

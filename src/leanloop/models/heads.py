@@ -7,28 +7,33 @@ from torch import nn
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
-def head_name(model: Any) -> str:
-    """The submodule's name, or "" if it cannot be told. A model may say it in `head_name`."""
+def head_names(model: Any) -> list[str]:
+    """One submodule's name, or a distilled model's two. A model may say it in `head_name`."""
     if isinstance(name := getattr(model, "head_name", None), str):
-        return name
+        return [name] if name else []
     if hasattr(model, "get_classifier"):  # timm
-        head = model.get_classifier()
-        return next((name for name, module in model.named_modules() if module is head), "")
-    return next((name for name in ("classifier", "head", "fc") if hasattr(model, name)), "")
+        heads = _flattened(model.get_classifier())
+        return [name for name, module in model.named_modules() if any(module is h for h in heads)]
+    return [name for name in ("classifier", "head", "fc") if hasattr(model, name)][:1]
 
 
-def settle_head(model: Any, num_classes: int) -> str:
+def settle_head(model: Any, num_classes: int) -> list[str]:
     """In a model of one's own, `fc` may be a hidden layer. The head has an output a class."""
-    name = head_name(model)
+    prefixes = tuple(f"{name}." for name in head_names(model))
     outputs = [key for key, width in _layers(model).items() if width == num_classes]
-    if outputs and not any(f"{key}.".startswith(f"{name}.") for key in outputs):
-        name = model.head_name = outputs[-1]
-    return name
+    if outputs and not any(f"{key}.".startswith(prefixes) for key in outputs):
+        model.head_name = outputs[-1]
+    return head_names(model)
 
 
 def last_layer(model: nn.Module) -> str:
     """The name of the last linear or convolutional layer, which is most likely the head."""
     return ["", *_layers(model)][-1]
+
+
+def _flattened(head: Any) -> list[Any]:
+    is_several = isinstance(head, tuple | list | nn.ModuleList)
+    return [each for part in head for each in _flattened(part)] if is_several else [head]
 
 
 def _layers(model: nn.Module) -> dict[str, int]:

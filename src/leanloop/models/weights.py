@@ -24,7 +24,7 @@ _COUNTERS = re.compile(r"(.*\.)?(num_batches_tracked|n_averaged)$")
 def load_weights(
     model: nn.Module,
     path: Path,
-    head: str,
+    heads: list[str],
     classes: list[str] | None,
     spare: re.Pattern[str] = _COUNTERS,
 ) -> None:
@@ -35,7 +35,7 @@ def load_weights(
     """
     saved, own = read_saved(path, skip_objects=True), model.state_dict()
     names = {_bare(key): key for key in own}
-    in_head = f"{_bare(head)}." if head else "."
+    in_head = tuple(f"{_bare(head)}." for head in heads)
     body = [name for name in names if not (name.startswith(in_head) or _COUNTERS.match(name))]
 
     def fits(state: State, name: str) -> bool:
@@ -69,7 +69,7 @@ def load_weights(
     new_head = not (same_classes and all(fits(state, name) for name in head_names))
     kept = {name for name in names if fits(state, name)}
     if new_head:  # whose hidden layers know nothing of the classes
-        last = in_head + last_layer(model.get_submodule(head))
+        last = tuple(f"{_bare(head)}.{last_layer(model.get_submodule(head))}" for head in heads)
         kept -= {name for name in head_names if name.startswith(last)}
     model.load_state_dict({names[name]: state[name] for name in kept}, strict=False)
     where = f" ({plain(place)})" if len(found) > 1 and place else ""

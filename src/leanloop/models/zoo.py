@@ -31,7 +31,7 @@ def build_densenet(
     if cfg.pretrained and not cfg.weights:
         if name == "densenet_small":
             raise UserError("densenet_small has no pretrained weights. Use model.pretrained=false.")
-        load_weights(model, fetch_pretrained(f"timm/{name}.tv_in1k"), "classifier", None)
+        load_weights(model, fetch_pretrained(f"timm/{name}.tv_in1k"), ["classifier"], None)
     return model
 
 
@@ -52,7 +52,9 @@ def build_timm(cfg: ModelConfig, num_classes: int, image_size: int) -> nn.Module
     if pretrained:
         if not (source and source.hf_hub_id):
             raise UserError(f"{name} has no pretrained weights. Use model.pretrained=false.")
-        options["pretrained_cfg_overlay"] = {"file": str(fetch_pretrained(source.hf_hub_id))}
+        # With `custom_load`, timm up to 1.0.22 would read the file as the authors' own .npz.
+        file = str(fetch_pretrained(source.hf_hub_id))
+        options["pretrained_cfg_overlay"] = {"file": file, "custom_load": False}
     if source and source.fixed_input_size:
         options.setdefault("img_size", image_size)
     if cfg.dropout:
@@ -84,7 +86,7 @@ def build_torchvision(cfg: ModelConfig, num_classes: int, image_size: int) -> nn
     head = model.head_name = last_layer(model)  # type: ignore[assignment]
     if cfg.pretrained and not cfg.weights:
         file = _download(torchvision.models.get_model_weights(name).DEFAULT.url)
-        load_weights(model, file, head, None, spare=re.compile(r"aux\d|AuxLogits"))
+        load_weights(model, file, [head], None, spare=re.compile(r"aux\d|AuxLogits"))
     return model
 
 

@@ -19,7 +19,7 @@ from leanloop.data.unread import warn_of_no_effect
 from leanloop.errors import UserError
 from leanloop.images.normalize import Normalize
 from leanloop.models import zoo
-from leanloop.models.heads import head_name, last_layer, settle_head
+from leanloop.models.heads import head_names, last_layer, settle_head
 from leanloop.models.recompute import recompute_blocks
 from leanloop.models.weights import load_weights
 from leanloop.plugins import build, locate, locate_target, parameters
@@ -59,13 +59,15 @@ def build_model(
     is_recomputed = activations == "checkpoint" and cfg.model.maker != "densenet"
     if is_recomputed and not recompute_blocks(model):
         log.warning("model.activations=checkpoint does nothing: this model has no repeated blocks.")
-    head = settle_head(model, num_classes) if cfg.model.target else head_name(model)
+    heads = settle_head(model, num_classes) if cfg.model.target else head_names(model)
     if cfg.model.weights:
-        load_weights(model, checkpoint_in(cfg.model.weights), head or last_layer(model), classes)
+        load_weights(model, checkpoint_in(cfg.model.weights), heads or [last_layer(model)], classes)
     if cfg.model.freeze:
-        if not head:
+        if not heads:
             raise UserError("model.freeze needs a model with a `classifier`, `head` or `fc`.")
-        model.requires_grad_(False).get_submodule(head).requires_grad_(True)
+        model.requires_grad_(False)
+        for head in heads:
+            model.get_submodule(head).requires_grad_(True)
     return model.to(memory_format=torch.channels_last) if is_channels_last(cfg) else model
 
 
@@ -147,6 +149,7 @@ def describe_model(cfg: Config, model: nn.Module, data: Data) -> dict[str, Any]:
         "preprocessing": {
             "image_size": cfg.data.image_size,
             "eval_crop": cfg.augment.eval_crop,
+            "interpolation": cfg.augment.interpolation,
             "value_range": cfg.data.value_range,
             **input_statistics(model),
         },

@@ -11,7 +11,7 @@ from leanloop.config import OptimizerConfig, as_overrides
 from leanloop.console import log
 from leanloop.errors import UserError
 from leanloop.memory import gpu
-from leanloop.models.heads import head_name
+from leanloop.models.heads import head_names
 from leanloop.plugins import build, locate_target
 from leanloop.recipe.tasks import Task
 
@@ -19,9 +19,9 @@ Groups = list[dict[str, Any]]
 
 
 def build_optimizer(cfg: OptimizerConfig, model: nn.Module, task: Task) -> torch.optim.Optimizer:
-    groups = _parameter_groups(cfg, model, f"{head_name(model)}.")
+    groups = _parameter_groups(cfg, model, tuple(f"{name}." for name in head_names(model)))
     if isinstance(task, nn.Module):  # all of a task's parameters are as new as a head
-        groups += _parameter_groups(cfg, task, "")
+        groups += _parameter_groups(cfg, task, ("",))
     if cfg.target:
         return _own_optimizer(cfg, groups, model)
 
@@ -70,13 +70,13 @@ def _can_fuse(kind: Any, cfg: OptimizerConfig, groups: Groups, model: nn.Module)
     )
 
 
-def _parameter_groups(cfg: OptimizerConfig, module: nn.Module, head: str) -> Groups:
-    """Names that start with `head` get a higher rate. Norms and biases get no weight decay."""
+def _parameter_groups(cfg: OptimizerConfig, module: nn.Module, heads: tuple[str, ...]) -> Groups:
+    """Names that start with `heads` get a higher rate. Norms and biases get no weight decay."""
     lr, weight_decay = (cfg.options.get(key, getattr(cfg, key)) for key in ("lr", "weight_decay"))
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
     for name, parameter in module.named_parameters():
         if parameter.requires_grad:
-            rate = lr * (cfg.head_lr_factor if name.startswith(head) else 1.0)
+            rate = lr * (cfg.head_lr_factor if name.startswith(heads) else 1.0)
             decay = weight_decay if parameter.dim() > 1 else 0.0
             groups.setdefault((rate, decay), []).append(parameter)
     return [

@@ -1,7 +1,6 @@
 """Where a run came from: its command line, its git commit, and Hydra's record."""
 
 import re
-import shlex
 import subprocess
 import sys
 from contextlib import suppress
@@ -13,11 +12,12 @@ from omegaconf import OmegaConf
 
 from leanloop.composing import literal
 from leanloop.config import Config, with_texts
+from leanloop.console import for_shell
 from leanloop.files import write_text
 
 
 def command_line() -> str:
-    return shlex.join(sys.orig_argv)
+    return for_shell(*sys.orig_argv)
 
 
 def git_state() -> dict[str, Any] | None:

@@ -1,7 +1,6 @@
 """Whether a run may resume from a checkpoint, and the command that does so."""
 
 import os
-import shlex
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +11,7 @@ import psutil
 
 from leanloop import signals
 from leanloop.config import Config, Pluggable, Section, settings
-from leanloop.console import first_few, log
+from leanloop.console import first_few, for_shell, log
 from leanloop.data.source import Data
 from leanloop.errors import UserError
 from leanloop.run.checkpoints import Checkpoint
@@ -98,4 +97,4 @@ def resume_command(run_dir: Path) -> str:
     if start + arguments != words:  # called from someone's own program
         start, arguments = ["leanloop"], ["train"]
     verb = ["train"] if "train" in arguments else []
-    return shlex.join([*start, *verb, f"resume={run_dir}"])
+    return for_shell(*start, *verb, f"resume={run_dir}")

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict
 from itertools import chain, islice
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -159,7 +160,8 @@ class Session:
     def describe(self, metadata: dict[str, Any], resolved: dict[str, Any]) -> None:
         """Entries for each checkpoint's top level, and what the recipe's own `auto`s came to."""
         self.metadata = metadata
-        self.records.announce(self.hardware, resolved)
+        from_model = {key: attrgetter(key)(self.cfg) for key in self.cfg.origin.from_model}
+        self.records.announce(self.hardware, resolved | from_model)
         self.guard.announce()
 
     # Training

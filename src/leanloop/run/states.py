@@ -53,10 +53,23 @@ def load_state(name: str, kept: Stateful, state: Any) -> None:
 
 def _groups_to_load(saved: list[dict[str, Any]], optimizer: Optimizer) -> list[dict[str, Any]]:
     """Groups added since the checkpoint start afresh. The kernels stay those for this device."""
+    _join_groups(optimizer, saved)
     built = optimizer.state_dict()["param_groups"]
     for old, new in zip(saved, built, strict=False):
         old.update({key: new[key] for key in ("fused", "foreach") if key in new})
     return [*saved, *built[len(saved) :]]
+
+
+def _join_groups(optimizer: Optimizer, saved: list[dict[str, Any]]) -> None:
+    """A run that did not tell its head from the rest goes on without a group for the head."""
+    groups = optimizer.param_groups
+    for number, old in enumerate(saved[: len(groups)]):
+        for later in groups[number + 1 :]:
+            lacking = len(old["params"]) - len(groups[number]["params"])
+            is_alike = later.get("weight_decay") == old.get("weight_decay")
+            if is_alike and len(later["params"]) <= lacking:
+                groups[number]["params"] += later["params"]
+                groups[:] = [group for group in groups if group is not later]
 
 
 def _match_layouts(optimizer: Optimizer) -> None:

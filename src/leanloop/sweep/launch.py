@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shlex
 import signal
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -13,14 +12,14 @@ import psutil
 from omegaconf import OmegaConf
 
 from leanloop.composing import Arguments, as_dict, literal, quoted, resolving
-from leanloop.console import log
+from leanloop.console import for_shell, log
 from leanloop.errors import Failure, Interrupted, UserError, first_line, wants_traceback
 from leanloop.explaining import explaining_settings
 from leanloop.files import make_folder
 from leanloop.outputs import refuse_foreign
 from leanloop.overrides import load_config, sweep_choices
 from leanloop.plugins import search_working_folder
-from leanloop.processes import python_path
+from leanloop.processes import ask_to_stop, python_path
 from leanloop.signals import handle_stop_signals
 from leanloop.sweep.jobs import JobRunner
 from leanloop.sweep.ledger import COLUMNS, Ledger
@@ -61,7 +60,7 @@ def sweep(arguments: Arguments) -> int:
         log.disabled = False  # as hydra/job_logging=disabled would have left it
         ledger.report()
         if any(entry.exit_status != 0 for entry in ledger.current()):
-            again = shlex.quote(f"run_dir={folder}")
+            again = for_shell(f"run_dir={folder}")
             log.info(f"To go on with the jobs that did not finish, repeat the command with {again}")
     statuses += [entry.exit_status or int(entry.exit_status is None) for entry in ledger.current()]
     return max(status if status >= 0 else 1 for status in statuses)
@@ -89,7 +88,7 @@ def _stop(ledger: Ledger, number: int, frame: object) -> None:
         with suppress(psutil.Error):
             if _is_job(process) and not _is_job(process.parent()):  # its workers look the same
                 ledger.stop_marker.touch()
-                process.terminate()
+                ask_to_stop(process)
                 jobs.append(process)
     psutil.wait_procs(jobs)
     raise Interrupted(f"Stopped by {signal.Signals(number).name}.")

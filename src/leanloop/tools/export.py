@@ -76,8 +76,9 @@ def _description(trained: Trained) -> dict[str, Any]:
     sample = _sample(trained)
     if is_center_cropped(trained.saved):
         steps["resize"] = round(steps["image_size"] / steps["eval_crop"])
+        mode = steps.setdefault("interpolation", "bilinear")
         prepare = (
-            "Upright RGB. Resize the shorter side to `resize` (bilinear, antialiased), and crop "
+            f"Upright RGB. Resize the shorter side to `resize` ({mode}, antialiased), and crop "
             f"the centre to `image_size`. {_SCALE}; float32 NCHW."
         )
         if trained.settings.get("data.datasets"):

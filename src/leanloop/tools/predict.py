@@ -1,11 +1,11 @@
 """leanloop predict: label a file, or every image under a folder."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from leanloop.config import Config
 from leanloop.console import log, progress_bar
@@ -16,7 +16,7 @@ from leanloop.images.folder import Index
 from leanloop.images.walk import images_under
 from leanloop.memory.budget import START
 from leanloop.memory.buffers import OverBudget, allocate, require_room
-from leanloop.models.heads import head_name, last_layer
+from leanloop.models.heads import head_names, last_layer
 from leanloop.outputs import refuse_foreign
 from leanloop.overrides import load_config
 from leanloop.run.run_dir import choose_run_dir
@@ -32,16 +32,14 @@ def main(overrides: list[str]) -> None:
     out = choose_run_dir(cfg.run_dir, "predict")
     refuse_foreign(out / "predictions.csv", "path,label,confidence\r", f"{cfg.predict.save}.npy")
     vectors = _Vectors(cfg, len(index), out / f"{cfg.predict.save}.npy")
-    if cfg.predict.save == "embeddings":  # what goes into the head
-        head = trained.model.get_submodule(head_name(trained.model) or last_layer(trained.model))
-        head.register_forward_pre_hook(lambda _, inputs: vectors.add(inputs[0].flatten(1)))
+    embeddings = _watch_head(trained.model) if cfg.predict.save == "embeddings" else None
     labelled = 0
 
     def rows() -> Iterator[tuple[str, str, float]]:
         nonlocal labelled
         for batch, logits in trained.logits(source, "unlabelled", out / "predict_skipped.csv"):
-            if cfg.predict.save == "logits":
-                vectors.add(logits)
+            if cfg.predict.save != "none":
+                vectors.add(embeddings() if embeddings else logits)
             confidences, labels = (part.tolist() for part in logits.softmax(1).max(1))
             for n, label, confidence in zip(batch.indices, labels, confidences, strict=True):
                 yield index[n][0], classes[label], round(confidence, 6)
@@ -53,6 +51,27 @@ def main(overrides: list[str]) -> None:
     left_out = f"; {len(index) - labelled:,} unreadable left out" if labelled < len(index) else ""
     log.info(f"Labelled {labelled:,} images{left_out}: {out / 'predictions.csv'}")
     vectors.save()
+
+
+def _watch_head(model: nn.Module) -> Callable[[], Tensor]:
+    """Gives a function that returns what went into the head in the latest batch."""
+    latest: dict[str, Tensor] = {}
+    for name in filter(None, head_names(model) or [last_layer(model)]):
+        model.get_submodule(name).register_forward_pre_hook(
+            lambda _, inputs, name=name: latest.update({name: inputs[0].flatten(1)})
+        )
+
+    def embeddings() -> Tensor:
+        if not (parts := list(latest.values())):
+            raise UserError(
+                "This model has no head whose input could be saved. Use predict.save=logits, or "
+                "give the model a `head_name`."
+            )
+        # As timm does for a pair of heads: one vector if they are alike, and else side by side.
+        is_alike = len({part.shape for part in parts}) == 1
+        return torch.stack(parts).mean(0) if is_alike else torch.cat(parts, 1)
+
+    return embeddings
 
 
 def _find_images(cfg: Config) -> tuple[Path, Index]:

@@ -1,6 +1,5 @@
 """Preparing a new image as a run's own were prepared, or refusing if that is not known."""
 
-import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +9,8 @@ from PIL import Image
 from torch import Tensor
 
 from leanloop.composing import as_override_value
-from leanloop.config import Config
-from leanloop.console import log
+from leanloop.config import AugmentConfig, Config
+from leanloop.console import for_shell, log
 from leanloop.data.conventions import as_tensors
 from leanloop.errors import UserError
 from leanloop.images.decode import Picture
@@ -24,17 +23,17 @@ from leanloop.run.checkpoints import Checkpoint
 @dataclass
 class Preparation:
     side: int
-    eval_crop: float
+    augment: AugmentConfig
     transform: Callable[[Image.Image], Any] | None = None
     like: dict[str, Any] | None = None  # the `dtype` and `shape` of a training sample
 
     def __call__(self, picture: Picture) -> Tensor:
         if not self.transform:
-            return center_crop(picture, self.side, self.eval_crop)
+            return self._center(picture)
         with blaming("predict.transform", "The transform fails on an RGB PIL image"):
             image = as_tensors(self.transform(Image.fromarray(picture.decode(shrink=1)[0])))
         if isinstance(image, Image.Image):  # as in training
-            image = center_crop(Picture.of(image, "the image", None), self.side, self.eval_crop)
+            image = self._center(Picture.of(image, "the image", None))
         if not isinstance(image, Tensor):
             raise UserError("predict.transform must return a tensor, an array or a PIL image.")
         dtype, shape = str(image.dtype).removeprefix("torch."), list(image.shape)
@@ -47,6 +46,9 @@ class Preparation:
                 f"{self.like['dtype']} {self.like['shape']}. Give it all of the run's steps."
             )
         return image
+
+    def _center(self, picture: Picture) -> Tensor:
+        return center_crop(picture, self.side, self.augment.eval_crop, self.augment.interpolation)
 
 
 @dataclass
@@ -87,7 +89,7 @@ def preparation(
             "Images are taken to be like those that the run's Dataset returned. If it changed "
             "them, give its steps as predict.transform."
         )
-    return Preparation(cfg.data.image_size, cfg.augment.eval_crop, transform, like)
+    return Preparation(cfg.data.image_size, cfg.augment, transform, like)
 
 
 def _channels(shape: list[int]) -> tuple[int, ...]:
@@ -104,5 +106,5 @@ def _unknown(settings: dict[str, Any]) -> UserError:
     )
     if spec := ((settings.get("data.datasets") or {}).get("val") or {}).get("transform"):
         override = f"+predict.transform={as_override_value(spec)}"
-        message += f" The run's val Dataset had {shlex.quote(override)}"
+        message += f" The run's val Dataset had {for_shell(override)}"
     return UserError(message)

@@ -1,6 +1,5 @@
 """A checkpoint as a model that is ready to use. Nothing that the file names is ever imported."""
 
-import shlex
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -14,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from leanloop.composing import as_override_value
 from leanloop.config import GIVEN, Config, Pluggable
-from leanloop.console import progress_bar
+from leanloop.console import for_shell, progress_bar
 from leanloop.data.batch import Batch
 from leanloop.data.loader import Loader, first_sample
 from leanloop.data.order import one_pass
@@ -134,6 +133,7 @@ def load_trained(cfg: Config, any_task: bool = False) -> Trained:
         "data.image_size": preprocessing["image_size"],
         "data.value_range": cfg.data.value_range or preprocessing["value_range"],
         "augment.eval_crop": preprocessing["eval_crop"],
+        "augment.interpolation": preprocessing.get("interpolation", "bilinear"),
     }
     cfg = without_weights(cfg.replace(changes))
     model = build_model(cfg, len(saved["classes"]))
@@ -195,7 +195,7 @@ def _as_saved(
     if wanted:
         raise UserError(
             f"{path} was made by your own code, which a checkpoint is not trusted to name. To run "
-            f"it, add the run's experiment, or {shlex.join(wanted)}"
+            f"it, add the run's experiment, or {for_shell(*wanted)}"
         )
     return named.with_arguments(saved)
 

@@ -47,7 +47,7 @@ class Cuda:
         self.free = int(card.free_mib * MIB)
         self.total = self.free + card.others_mib * MIB + gpu.CONTEXT
         self.allocated = self.peak = self.reserved = self.pinned = self.sync_mode = 0
-        self.fraction, self.generator = 1.0, torch.Generator()
+        self.fraction, self.generator, self.postponed = 1.0, torch.Generator(), []
         self.storages, self.lock = weakref.WeakSet(), threading.RLock()
 
     def claim(self, storage, operation=None):
@@ -60,7 +60,7 @@ class Cuda:
                 return
             size = -(-storage.nbytes() // 512) * 512
             if self.allocated + size > min(self.free, self.fraction * self.total):
-                raise self._shortage(size)
+                self.fail(self._shortage(size))
             self.storages.add(storage)
             self.started, self.allocated = True, self.allocated + size
             self.peak, self.reserved = (max(n, self.allocated) for n in (self.peak, self.reserved))
@@ -81,7 +81,20 @@ class Cuda:
 
     def host_waits(self, what):
         if self.sync_mode:
-            raise RuntimeError(f"called a synchronizing operation: {what}")
+            self.fail(RuntimeError(f"called a synchronizing operation: {what}"))
+
+    def fail(self, error):
+        """An exception inside autograd's engine would abort a process with a device like this."""
+        if torch._C._current_graph_task_id() == -1:
+            raise error
+        self.postponed.append(error)
+
+    def run_backward(self, engine, *args, **kwargs):
+        gradients = engine(*args, **kwargs)
+        del self.postponed[1:]
+        if self.postponed:
+            raise self.postponed.pop()
+        return gradients
 
     def pin(self, tensor):
         self.started, pinned = True, tensor.clone()
@@ -259,7 +272,8 @@ def _layout(tensor):
 
 
 def _check(operation, args, kwargs, tensors, destination):
-    kind, on_cpu = operation.overloadpacket, [t for t in tensors if not isinstance(t, OnDevice)]
+    cuda, kind = gpu.api(), operation.overloadpacket
+    on_cpu = [t for t in tensors if not isinstance(t, OnDevice)]
     if kind is aten.copy_:
         waits = on_cpu and not (args[2:] and args[2])
     elif kind in INDEXING:
@@ -268,11 +282,11 @@ def _check(operation, args, kwargs, tensors, destination):
         waits = {kind, operation} & WAITING or destination.type == "cpu"
         is_written = operation._schema.is_mutable and any(args[0] is each for each in on_cpu)
         if is_written or any(tensor.dim() for tensor in on_cpu):
-            raise RuntimeError(f"Expected all tensors to be on the same device, in {operation}")
+            cuda.fail(RuntimeError(f"Expected all tensors to be on the same device: {operation}"))
     if waits and not kwargs.get("non_blocking"):
-        gpu.api().host_waits(operation)
+        cuda.host_waits(operation)
     if kind in UNREPEATABLE and torch.are_deterministic_algorithms_enabled():
-        raise RuntimeError(f"{kind} does not have a deterministic implementation, but you set...")
+        cuda.fail(RuntimeError(f"{kind} does not have a deterministic implementation, but..."))
 
 
 def _autocast(operation, dtype, *args, **kwargs):
@@ -294,6 +308,8 @@ def plug_in(card):
     backend_registration._setup_privateuseone_for_python_backend(NAME, cuda)
     gpu.KIND = NAME
     torch.autograd.set_multithreading_enabled(False)  # its device threads need real streams
+    engine = torch.autograd._engine_run_backward
+    torch.autograd._engine_run_backward = partial(cuda.run_backward, engine)
     torch.Tensor.pin_memory = lambda tensor: cuda.pin(tensor)
     for module in (optimizer, _foreach_utils):
         module._foreach_supported_types.append(OnDevice)

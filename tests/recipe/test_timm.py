@@ -1,0 +1,97 @@
+"""timm's models get the input that they were trained on, and their heads are found."""
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from PIL import Image
+from running import command, put_image, train
+from safetensors.torch import load_file, save_file
+from torchvision import transforms
+
+from leanloop import build_model, load_config
+from leanloop.models import zoo
+from leanloop.recipe.optimizer import build_optimizer
+from leanloop.run.states import load_state
+
+timm = pytest.importorskip("timm")
+DISTILLED = ["model=timm", "model.name=deit_tiny_distilled_patch16_224", "model.pretrained=false"]
+
+
+def input_of(*overrides):
+    cfg = load_config("data.root=.", *overrides)
+    return cfg.data.image_size, cfg.augment.eval_crop, cfg.augment.interpolation
+
+
+def test_the_models_own_input_applies_unless_it_is_set():
+    b3 = ["model=timm", "model.name=efficientnet_b3.ra2_in1k"]
+    assert input_of(*b3) == (288, 0.875, "bicubic")
+    assert input_of("model=timm") == (224, 0.95, "bicubic")
+    own = ["data.image_size=224", "augment.eval_crop=1", "augment.interpolation=bilinear"]
+    assert input_of(*b3, *own) == (224, 1, "bilinear")
+    assert input_of() == input_of("model=timm", "model.name=unknown") == (224, 0.875, "bilinear")
+
+
+@pytest.mark.parametrize("again", ["resume=run", "run_dir=run model=timm"])
+def test_a_run_from_before_keeps_its_input(tmp_path, again):
+    values = load_config("data.root=.", "model=timm", "augment.eval_crop=0.875").as_dict()
+    del values["augment"]["interpolation"]
+    (tmp_path / "run/checkpoints").mkdir(parents=True)
+    (tmp_path / "run/checkpoints/last.pt").touch()
+    (tmp_path / "run/config.yaml").write_text(yaml.safe_dump(values))
+    assert input_of(*again.split()) == (224, 0.875, "bilinear")
+
+
+@pytest.mark.slow
+def test_a_distilled_models_embeddings_are_timms_own(photos, tmp_path):
+    options = ["data.image_size=32", "model.freeze=true", "trainer.max_steps=1", "data.cache=ram"]
+    run = train(photos, "run", *DISTILLED, *options)
+    assert "augment.eval_crop=0.9 augment.interpolation=bicubic" in run.output
+    photo = put_image(tmp_path / "photo.png", size=(60, 90))
+    common = ["checkpoint=run", "trainer.device=cpu", "trainer.precision=fp32"]
+    command("predict", "out", *common, f"data.root={photo}", "predict.save=embeddings")
+    about = command("export", "out", *common, "export.onnx=false").json("model.json")
+    assert "bicubic" in about["input"]
+
+    model = timm.create_model(about["architecture"]["name"], num_classes=3, img_size=32).eval()
+    model.load_state_dict(load_file("out/model.safetensors"))
+    steps = about["preprocessing"]
+    prepare = transforms.Compose(
+        [
+            transforms.Resize(steps["resize"], transforms.InterpolationMode.BICUBIC),
+            transforms.CenterCrop(32),
+            transforms.ToTensor(),
+            transforms.Normalize(steps["mean"], steps["std"]),
+        ]
+    )
+    with torch.no_grad():
+        features = model.forward_features(prepare(Image.open(photo))[None])
+        expected = model.forward_head(features, pre_logits=True).numpy()
+    np.testing.assert_allclose(np.load("out/embeddings.npy"), expected, atol=0.02)
+
+
+def test_both_heads_are_new_and_a_run_without_their_groups_resumes():
+    torch.save(build_model(load_config(*DISTILLED), 5).state_dict(), "five.pt")
+    cfg = load_config(*DISTILLED, "model.weights=five.pt", "optimizer.head_lr_factor=10")
+    model = build_model(cfg, 3)
+    optimizer = build_optimizer(cfg.optimizer, model, None)
+    fast = [p for g in optimizer.param_groups if g["lr"] > cfg.optimizer.lr for p in g["params"]]
+    assert set(fast) == {*model.head.parameters(), *model.head_dist.parameters()}
+
+    model.head_name = ""
+    earlier = build_optimizer(cfg.optimizer, model, None)
+    model(torch.randn(2, 3, 32, 32)).sum().backward()
+    earlier.step()
+    load_state("optimizer", optimizer, earlier.state_dict())
+    assert {group["lr"] for group in optimizer.param_groups} == {cfg.optimizer.lr}
+    for parameter in model.parameters():
+        assert optimizer.state[parameter]["exp_avg"].equal(earlier.state[parameter]["exp_avg"])
+
+
+def test_a_pretrained_vit_loads(monkeypatch, tmp_path):
+    name = "vit_tiny_patch16_224"
+    state = timm.create_model(name).state_dict()
+    save_file(state, tmp_path / "model.safetensors")
+    monkeypatch.setattr(zoo, "fetch_pretrained", lambda _: tmp_path / "model.safetensors")
+    model = build_model(load_config("data.root=.", "model=timm", f"model.name={name}"), 3)
+    assert model.pos_embed.equal(state["pos_embed"])
