@@ -12,7 +12,8 @@ import jobs  # noqa: F401  (puts this clone's src/ first)
 from benchmarks.harness import Options, describe_hardware, fresh
 
 DEFAULT = ("model", "loader")
-SECTIONS = (*DEFAULT, "compiled", "recompute", "index", "monitor", "diagnosis", "plan", "predict")
+SECTIONS = (*DEFAULT, "compiled", "recompute", "index", "monitor", "diagnosis", "predict")
+SECTIONS += ("plan", "device_plan")
 
 
 def main() -> None:

@@ -39,7 +39,8 @@ def step(contender: str, batch: int, precision: str, keep_freed: bool) -> Step:
         if contender.endswith("recomputed"):
             recompute_blocks(model)
     else:
-        model = densenet(6, "densenet121", "lean" if contender == "lean" else "standard")
+        way = contender if contender in ("lean", "checkpoint") else "standard"
+        model = densenet(6, "densenet121", way)
     layout = torch.channels_last if tuned else torch.contiguous_format
     model = model.to(device, memory_format=layout)
     if tuned:

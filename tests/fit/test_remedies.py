@@ -73,3 +73,18 @@ def test_what_is_chosen_fits_and_keeps_the_global_batch(size, accumulate, limit,
 def test_a_workers_problem_is_not_told_to_halve_the_batch():
     assert remedies.next_leaner(BASE, "workers", 8) == [{"loader.num_workers": 4}]
     assert remedies.next_leaner(BASE, "workers", 1) == []
+
+
+@pytest.mark.parametrize(
+    ("device", "way", "leaner"),
+    [
+        ("cuda", "standard", "lean"),
+        ("cuda", "lean", "checkpoint"),
+        ("cuda", "checkpoint", None),
+        ("cpu", "checkpoint", "lean"),
+        ("cpu", "lean", None),
+    ],
+)
+def test_the_next_way_of_holding_activations(device, way, leaner):
+    cfg = BASE.replace({"trainer.device": device, "model.activations": way})
+    assert remedies.next_leaner(cfg, "device", 0)[0].get("model.activations") == leaner

@@ -113,9 +113,8 @@ def test_compare_measures_the_device(photos, simulate):
 def test_a_run_that_fell_short_in_backward_resumes_on_a_larger_card(photos, simulate):
     simulate()
     whole = train(photos, "whole", *LARGE, STANDARD)
-    peaks = {row["stage"]: row["device"]["peak_bytes"] / MIB for row in whole.rows("memory.jsonl")}
     train(photos, "cut", *LARGE, STANDARD, "trainer.stop_after=1", status=75)
-    simulate(free_mib=peaks["train"] - 0.2)
+    simulate(grabbed_mib=4096, grabbed_at="convolution_backward")
     stopped = command("train", "cut", "resume=cut", "memory.fit=off", status=3)
     assert "stage backward" in stopped.output
     simulate()

@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from leanloop.config import Config
+from leanloop.config import Activations, Config
 from leanloop.fit.footprint import Footprint
 from leanloop.memory.machine import usable_cores
 from leanloop.memory.sizes import format_size
 from leanloop.recipe.model import choose_activations
+from leanloop.run.devices import on_gpu
 
 Changes = dict[str, Any]
 CAUTION = 1.1  # a changed run should also fit if the prediction is this much too low
@@ -32,7 +33,6 @@ def remedies(cfg: Config, workers: int, may_split: bool) -> list[Changes]:
     fewer = [{WORKERS: count} for count in range(workers - 1, -1, -1)]
     idle = max(0, workers - usable_cores())
     smaller = list(splits(cfg)) if may_split else []
-    lean = choose_activations(cfg.replace({ACTIVATIONS: _leanest(cfg)}))
 
     options: list[Changes] = []
     if cfg.data.storage != "mmap":
@@ -43,8 +43,7 @@ def remedies(cfg: Config, workers: int, may_split: bool) -> list[Changes]:
         options.append({"memory.keep_freed": False})
     if cfg.data.cache == "ram":
         options.append({"data.cache": "disk"})
-    if choose_activations(cfg) != lean:
-        options.append({ACTIVATIONS: lean})
+    options += [{ACTIVATIONS: way} for way in _leaner_ways(cfg)]
     options += [split for split in smaller if split[BATCH] >= AMPLE_BATCH]
     options += fewer[idle:-1]
     options += [split for split in smaller if split[BATCH] < AMPLE_BATCH]
@@ -135,8 +134,14 @@ def one_by_one(changes: Changes) -> list[Changes]:
     return [*others, batch] if batch else others
 
 
-def _leanest(cfg: Config) -> str:
-    return "lean" if cfg.model.maker == "densenet" else "checkpoint"
+def _leaner_ways(cfg: Config) -> list[Activations]:
+    """`checkpoint` keeps less than `lean`, but on a CPU the holes in the heap make up for that."""
+    asked = (cfg.replace({ACTIVATIONS: way}) for way in ("lean", "checkpoint"))
+    ways: list[Activations] = list(dict.fromkeys(map(choose_activations, asked)))
+    ways = [way for way in ways if way != "standard"]
+    ways = ways if on_gpu(cfg.trainer.device) else ways[:1]
+    now = choose_activations(cfg)
+    return ways[ways.index(now) + 1 :] if now in ways else ways
 
 
 def _giving_back(

@@ -36,7 +36,8 @@ class Card:
     # The call that reports a full card: "allocator", "cublas" or "runtime". "context" means that
     # it is too full for CUDA to start.
     fails_in: str = "allocator"
-    grabbed_mib: float = 0  # what another process takes as soon as training starts
+    grabbed_mib: float = 0  # what another process takes,
+    grabbed_at: str = "convolution"  # when this operation first runs
 
 
 class Cuda:
@@ -54,7 +55,7 @@ class Cuda:
         if self.card.fails_in == "context":
             raise torch.AcceleratorError("CUDA error: out of memory")
         with self.lock:
-            if operation is aten.convolution:
+            if operation is getattr(aten, self.card.grabbed_at):
                 self.free, self.card.grabbed_mib = self.free - int(self.card.grabbed_mib * MIB), 0
             if storage in self.storages:
                 return
