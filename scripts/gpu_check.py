@@ -1,6 +1,7 @@
 """Test and measure leanloop on this machine's GPU: make gpu-check
 
-It needs no network and no data. Run it on an idle card. docs/gpu.md explains each figure.
+It needs no network and no data. It measures the first visible card, which should be idle.
+docs/gpu.md explains each figure.
 """
 
 import argparse
@@ -44,7 +45,7 @@ class Checks:
         self._steps: dict[str, Any] = {}
         self._run = (
             f"data=stream model={work.model} model.pretrained=false data.image_size={work.side} "
-            f"loader.batch_size={work.batch} data.val_samples={work.batch} trainer.device=cuda "
+            f"loader.batch_size={work.batch} data.val_samples={work.batch} trainer.device=cuda:0 "
             "trainer.max_steps=6 trainer.log_every=3 loader.num_workers=2 trainer.report=false"
         )
 
@@ -112,7 +113,7 @@ class Checks:
         return Outcome(fitted == ["model.activations=lean"], figures, lines)
 
     def plan(self) -> Outcome:
-        """It passes if the measured peak is within the prediction and the room for workspaces."""
+        """The prediction leaves out cuDNN's workspaces, so it may be somewhat too low."""
         figures, lines = {}, []
         for way in WAYS[:2]:
             settings = f"{self._run} model.activations={way}"

@@ -84,7 +84,7 @@ def pinning_trap(wrong: bool) -> str:
     if not wrong:
         cuda.set_device(last)
     torch.zeros(33 * MIB, dtype=torch.uint8).pin_memory()
-    took = f"33 MiB pinned took {cuda.host_memory_stats()['allocated_bytes.peak'] / MIB:.0f}"
+    took = f"33 MiB pinned took {gpu.pinned('peak') / MIB:.0f}"
     if not last:
         return f"{took}; one GPU cannot show a stray context"
     contexts = [n for n in range(last + 1) if torch._C._cuda_hasPrimaryContext(n)]
@@ -116,7 +116,7 @@ class Crowded(Classification):
 
 
 def _hardware(precision: str) -> Hardware:
-    return set_up_hardware(load_config("trainer.device=cuda", f"trainer.precision={precision}"))
+    return set_up_hardware(load_config("trainer.device=cuda:0", f"trainer.precision={precision}"))
 
 
 def _problem(work: Workload, way: str, device: torch.device, batch: int) -> tuple[Any, ...]:

@@ -251,7 +251,7 @@ class Origin:
 
     composed: Any = field(default=None, compare=False)  # by Hydra, with its own `hydra` node
     from_demo: tuple[str, ...] = field(default=(), compare=False)  # keys with the demo's values
-    from_model: tuple[str, ...] = field(default=(), compare=False)  # and with a timm model's
+    from_model: dict[str, Any] = field(default_factory=dict, compare=False)  # what timm decided
     given: dict[str, Any] = field(default_factory=dict, compare=False)  # by setting; see `GIVEN`
 
     def __deepcopy__(self, memo: object) -> Self:

@@ -1,13 +1,14 @@
 """`${model_input:...}` in config.yaml: how the chosen timm model's images were prepared."""
 
 from contextlib import suppress
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
-from leanloop.config import leaves
+from leanloop.config import Config, leaves
 
 
 def model_input(name: str, default: Any, *, _root_: DictConfig) -> Any:
@@ -17,31 +18,31 @@ def model_input(name: str, default: Any, *, _root_: DictConfig) -> Any:
             import timm
 
             if own := timm.get_pretrained_cfg(str(_root_.model.name)):
+                side = OmegaConf.select(_root_, "model.options.img_size")
                 return {
-                    "image_size": own.input_size[-1],
+                    "image_size": side if isinstance(side, int) else own.input_size[-1],
                     "eval_crop": min(1.0, float(own.crop_pct)),
                     "interpolation": "bilinear" if own.interpolation == "bilinear" else "bicubic",
                 }[name]
     return default
 
 
-def left_to_model(raw: dict[str, Any], values: dict[str, Any]) -> tuple[str, ...]:
-    """The keys that nobody has set, and that a timm model therefore decides."""
-    keys = tuple(key for key, text in leaves(raw) if "${model_input:" in str(text))
-    return keys if _is_timm(values.get("model", {})) else ()
+def left_to_model(raw: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+    """The settings that nobody has given, and that a timm model therefore decides."""
+    keys = [key for key, text in leaves(raw) if "${model_input:" in str(text)]
+    is_timm = _is_timm(values.get("model"))
+    return {key: value for key, value in leaves(values) if is_timm and key in keys}
 
 
-def keep_runs_own(values: dict[str, Any], keys: tuple[str, ...], run_dir: str | None) -> None:
+def input_of_run(cfg: Config, run: Path) -> dict[str, Any]:
     """A run goes on with the input that it began with, whatever timm's defaults are now."""
-    run = Path(run_dir or "").expanduser()
-    if not (keys and run_dir and any(run.glob("checkpoints/*.pt"))):
-        return
+    unset = [key for key, value in cfg.origin.from_model.items() if attrgetter(key)(cfg) == value]
+    if not (unset and any(run.glob("checkpoints/*.pt"))):
+        return {}
     saved: dict[str, Any] = {"augment.interpolation": "bilinear"}  # before it was a setting
     with suppress(OSError, AttributeError, ValueError, yaml.YAMLError):
         saved |= leaves(yaml.safe_load((run / "config.yaml").read_text("utf-8")))
-    for key in saved.keys() & keys:
-        section, _, name = key.partition(".")
-        values[section][name] = saved[key]
+    return {key: saved[key] for key in unset if key in saved}
 
 
 def _is_timm(model: Any) -> bool:

@@ -17,7 +17,7 @@ from leanloop.config import PATH_KEYS, Config, Origin, leaves, with_texts
 from leanloop.console import log
 from leanloop.errors import UserError
 from leanloop.explaining import explaining_settings
-from leanloop.model_input import keep_runs_own, left_to_model
+from leanloop.model_input import input_of_run, left_to_model
 
 # Where nobody has changed Hydra's own default, leanloop chooses a new folder.
 _HYDRAS_RUN_DIR = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"
@@ -39,12 +39,10 @@ def load_config(*overrides: str) -> Config:
             job = _on_top_of_run(str(run_dir), composed, arguments) if is_resumed else composed
             values = as_dict(job) | {"run_dir": run_dir}
     raw = as_dict(composed, resolve=False)
-    from_model = left_to_model(raw, values)
-    keep_runs_own(values, from_model, run_dir)
     cfg = from_values(values)
     uses_demo = OmegaConf.select(composed, "demo.enabled") and not cfg.resume
     from_demo = tuple(key for key, value in leaves(raw) if uses_demo and "${demo." in str(value))
-    cfg._origin = Origin(composed, from_demo, from_model)
+    cfg._origin = Origin(composed, from_demo, left_to_model(raw, values))
     return cfg
 
 
@@ -72,7 +70,7 @@ def from_values(values: Mapping[str, Any]) -> Config:
 
 def in_run_dir(cfg: Config, folder: Path) -> Config:
     """Hydra's `output_dir` was a forecast. Only a run that has claimed its folder knows it."""
-    changes: dict[str, Any] = {}
+    changes = input_of_run(cfg, folder)
     if cfg.origin.composed and (told := cfg.origin.composed.hydra.runtime.output_dir) != str(
         folder
     ):

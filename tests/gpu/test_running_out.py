@@ -16,7 +16,7 @@ slow = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    "fails_in", ["cublas", *(pytest.param(way, marks=slow) for way in ("allocator", "runtime"))]
+    "fails_in", ["cublas", *(pytest.param(way, marks=slow) for way in ("allocator", "cudnn"))]
 )
 def test_a_full_gpu_says_who_holds_it(photos, simulate, fails_in):
     simulate(free_mib=TIGHT, others_mib=3000, fails_in=fails_in)
@@ -28,6 +28,12 @@ def test_a_full_gpu_says_who_holds_it(photos, simulate, fails_in):
     assert "other processes and CUDA itself hold 3,600 MiB" in message
     assert "host" not in message and "num_workers" not in message
     assert message.endswith("try model.activations=lean")
+
+
+@slow
+def test_a_refusal_before_the_first_step_names_the_other_processes_too(photos, simulate):
+    simulate(free_mib=0.5, others_mib=7000)
+    assert "CUDA itself hold 7,600 MiB" in train(photos, "run", *LARGE, status=3).output
 
 
 @slow

@@ -1,5 +1,7 @@
 """timm's models get the input that they were trained on, and their heads are found."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torchvision import transforms
 
 from leanloop import build_model, load_config
 from leanloop.models import zoo
+from leanloop.overrides import in_run_dir
 from leanloop.recipe.optimizer import build_optimizer
 from leanloop.run.states import load_state
 
@@ -19,7 +22,7 @@ DISTILLED = ["model=timm", "model.name=deit_tiny_distilled_patch16_224", "model.
 
 
 def input_of(*overrides):
-    cfg = load_config("data.root=.", *overrides)
+    cfg = in_run_dir(load_config("data.root=.", *overrides), Path("run").absolute())
     return cfg.data.image_size, cfg.augment.eval_crop, cfg.augment.interpolation
 
 
@@ -32,7 +35,7 @@ def test_the_models_own_input_applies_unless_it_is_set():
     assert input_of() == input_of("model=timm", "model.name=unknown") == (224, 0.875, "bilinear")
 
 
-@pytest.mark.parametrize("again", ["resume=run", "run_dir=run model=timm"])
+@pytest.mark.parametrize("again", ["resume=run", "model=timm"])
 def test_a_run_from_before_keeps_its_input(tmp_path, again):
     values = load_config("data.root=.", "model=timm", "augment.eval_crop=0.875").as_dict()
     del values["augment"]["interpolation"]

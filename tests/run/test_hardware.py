@@ -191,6 +191,8 @@ def test_nccl_is_asked_for_only_where_it_exists(cards, monkeypatch, has_nccl, ba
         ("CUDA error: out of memory\nCUDA kernel errors might be asynchronously reported", True),
         ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True),
         ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", True),
+        ("NCCL error in: ProcessGroupNCCL.cpp\nLast error:\nCuda failure 2 'out of memory'", True),
+        ("FIND was unable to find an engine to execute this computation", False),
         ("MPS backend out of memory (MPS allocated: 9.02 GB)", True),
         ("DefaultCPUAllocator: can't allocate memory: you tried to allocate 8 bytes", False),
         ("CUDA error: device-side assert triggered", False),

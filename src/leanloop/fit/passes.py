@@ -30,7 +30,8 @@ def fitted_pass(cfg: Config, footprint: Footprint, stage: str) -> Iterator[tuple
     changes: Changes = {}
     if any(footprint.excess(cfg)):
         # If nothing is sure to fit, the leanest settings have the best chance.
-        leanest = {key: value for each in options for key, value in each.items()}
+        useful = options if footprint.excess(cfg)[0] else halves
+        leanest = {key: value for each in useful for key, value in each.items()}
         changes = remedies.least_change(cfg, footprint, options, remedies.CAUTION) or leanest
     if changes and cfg.memory.fit != "off":
         overrides = " ".join(as_overrides(changes))
@@ -43,7 +44,8 @@ def fitted_pass(cfg: Config, footprint: Footprint, stage: str) -> Iterator[tuple
         if not shortage.part:
             raise
         if shortage.part == "device" and not changes:
-            changes = {BATCH: max(1, cfg.loader.batch_size // 2)}
+            half = cfg.loader.batch_size // 2
+            changes = {BATCH: half} if half else {"trainer.device": "cpu"}
         fix = "Lower loader.batch_size or loader.num_workers."
         if changes:
             fix = f"To make room, try {' '.join(as_overrides(changes))}"

@@ -119,10 +119,10 @@ def shortfall(cfg: Config, footprint: Footprint, on_device: bool = False) -> str
     ranks, limit = footprint.ranks, footprint.room.ceiling
     if not on_host:
         ranks, limit = 1, footprint.device_room
-    largest = max(parts, key=parts.__getitem__)
+    largest, room = max(parts, key=parts.__getitem__), format_size(limit)
+    room = f"host's {room}" if on_host else f"{room} that are free on the GPU"
     return (
-        f"This would take about {format_size(ranks * sum(parts.values()))} of the "
-        f"{'host' if on_host else 'device'}'s {format_size(limit)} "
+        f"This would take about {format_size(ranks * sum(parts.values()))} of the {room} "
         f"({largest.replace('_', ' ')}: {format_size(ranks * parts[largest])})"
     )
 

@@ -16,6 +16,7 @@ from leanloop.errors import Aborted, OutOfMemory, Stop
 from leanloop.fit import remedies
 from leanloop.fit.footprint import Footprint, Snapshot, training_footprint
 from leanloop.fit.remedies import BATCH, Changes
+from leanloop.memory import gpu
 from leanloop.memory.sizes import format_size
 from leanloop.run.progress import Phase
 from leanloop.run.session import Session
@@ -127,6 +128,8 @@ class Attempt:
             options = remedies.remedies(cfg, footprint.workers(cfg).count, may_split)
             changes = remedies.least_change(cfg, footprint, options, DOUBT)
         if changes is None:
+            if footprint.excess(cfg)[1] and (holders := gpu.holders()):
+                reason += f". {holders.rstrip('.')}"
             return Proposal(excess, reason, remedies.advice(cfg, footprint), is_advice=True)
         return Proposal(excess, reason, changes, is_advice=False) if changes else None
 

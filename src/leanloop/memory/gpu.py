@@ -13,9 +13,9 @@ from .sizes import MIB, format_size
 KIND = "cuda"  # the type of a GPU's `torch.device`
 CONTEXT = 600 * MIB  # assumed for each process: the driver's state and the loaded kernels
 # Only torch's own allocator raises `torch.OutOfMemoryError`. The libraries use these words.
-_SHORTAGE = re.compile(
-    r"(CUDA|HIP|MPS)\b.*out of memory|cudaErrorMemoryAllocation|_STATUS_\w*ALLOC\w*_FAILED"
-)
+_SHORTAGE = re.compile(r"(CUDA|Cuda|HIP|MPS)\b.*out of memory|_STATUS_\w*ALLOC\w*_FAILED")
+# cuDNN and cuBLAS say this when their workspace does not fit, but also for other reasons.
+_MAY_BE_SHORTAGE = re.compile("unable to find an engine|_STATUS_(NOT_INITIALIZED|INTERNAL_ERROR)")
 
 
 def api() -> Any:
@@ -42,7 +42,7 @@ def read(index: int | None) -> dict[str, int]:
                 "allocated_bytes": cuda.memory_allocated(index),
                 "reserved_bytes": cuda.memory_reserved(index),
                 "peak_bytes": cuda.max_memory_allocated(index),
-                "pinned_bytes": cuda.host_memory_stats().get("allocated_bytes.current", 0),
+                "pinned_bytes": pinned("current"),
                 "limit_bytes": limit(index),
             }
         if torch and torch.backends.mps.is_available():
@@ -52,6 +52,12 @@ def read(index: int | None) -> dict[str, int]:
                 "limit_bytes": torch.mps.recommended_max_memory(),
             }
     return {}
+
+
+def pinned(which: str) -> int:
+    """The "current" or "peak" pinned memory, with cached blocks, which torch 2.9 lists apart."""
+    stats = api().host_memory_stats()
+    return int(stats.get(f"reserved_bytes.{which}", stats.get(f"allocated_bytes.{which}", 0)))
 
 
 def total(index: int) -> int:
@@ -71,7 +77,14 @@ def room(index: int) -> int:
 def is_shortage(error: BaseException) -> bool:
     if not isinstance(error, RuntimeError) or "CPUAllocator" in str(error):
         return False
-    return type(error).__name__ == "OutOfMemoryError" or bool(_SHORTAGE.search(str(error)))
+    if type(error).__name__ == "OutOfMemoryError" or _SHORTAGE.search(str(error)):
+        return True
+    if (index := current()) is None or not _MAY_BE_SHORTAGE.search(str(error)):
+        return False
+    try:
+        return bool(room(index) - api().memory_allocated(index) < CONTEXT)
+    except RuntimeError as refusal:
+        return bool(_SHORTAGE.search(str(refusal)))
 
 
 def holders() -> str | None:

@@ -31,9 +31,6 @@ BUILT_IN = ("densenet", "timm", "torchvision")
 CLASS_COUNT = ("num_classes", "n_classes", "num_labels", "nb_classes")  # as constructors name it
 
 
-_WHY_NOT = "trainer.compile makes its own plan, and lean needs a DenseNet that is not on MPS."
-
-
 def build_model(
     cfg: Config, num_classes: int, classes: list[str] | None = None, data: Data | None = None
 ) -> nn.Module:
@@ -44,8 +41,9 @@ def build_model(
     """
     activations = choose_activations(cfg)
     if cfg.model.activations not in ("auto", activations):
-        asked = f"model.activations={cfg.model.activations}"
-        log.warning(f"{asked} cannot be had, so it is {activations}. {_WHY_NOT}")
+        why = "needs a DenseNet that is not on MPS"
+        why = "does nothing under trainer.compile" if cfg.trainer.compile else why
+        log.warning(f"model.activations={cfg.model.activations} {why}, so it is {activations}.")
     make = _maker(cfg, num_classes)  # before the seed, since an import may draw random numbers
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(cfg.seed)

@@ -15,7 +15,7 @@ from leanloop.console import log
 from leanloop.errors import UserError
 from leanloop.memory import gpu
 from leanloop.memory.machine import memory_room, usable_cores
-from leanloop.memory.sizes import parse_size
+from leanloop.memory.sizes import format_size, parse_size
 from leanloop.run.devices import choose_device
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -47,7 +47,10 @@ class Hardware:
 
 
 def set_up_hardware(
-    cfg: Config, ranks_on_machine: int = 1, undo: ExitStack | None = None
+    cfg: Config,
+    ranks_on_machine: int = 1,
+    undo: ExitStack | None = None,
+    device: torch.device | None = None,
 ) -> Hardware:
     """Closing `undo` puts back what is set for the whole process."""
     trainer, undo = cfg.trainer, undo or ExitStack()
@@ -55,7 +58,7 @@ def set_up_hardware(
         raise UserError(f"Ranks cannot share {trainer.device}. Use trainer.device=auto.")
     if trainer.deterministic:
         _make_deterministic(undo)
-    device = choose_device(trainer.device)
+    device = device or choose_device(trainer.device)
     if gpu.is_gpu(device):
         _set_up_gpu(device.index, cfg.memory.device_limit, undo)
     elif cfg.memory.device_limit != "auto":
@@ -90,10 +93,14 @@ def _set_up_gpu(index: int, limit: str | int, undo: ExitStack) -> None:
     undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
     cudnn.benchmark = not torch.are_deterministic_algorithms_enabled()
     if limit != "auto":
+        if parse_size(limit) <= gpu.CONTEXT:
+            raise UserError(
+                f"Raise memory.device_limit: {format_size(gpu.CONTEXT)} of it are for CUDA itself."
+            )
         before = cuda.get_per_process_memory_fraction(index)
         undo.callback(cuda.set_per_process_memory_fraction, before, index)
         share = (parse_size(limit) - gpu.CONTEXT) / gpu.total(index)
-        cuda.set_per_process_memory_fraction(min(1.0, max(0.0, share)), index)
+        cuda.set_per_process_memory_fraction(min(1.0, share), index)
 
 
 def _make_deterministic(undo: ExitStack) -> None:

@@ -78,10 +78,11 @@ class Session:
 
     # Setting up
 
-    def open(self) -> None:
+    def open(self, device: torch.device | None = None) -> None:
         """Choose the hardware, and find the checkpoint to resume from."""
         with self.stage("start"):
-            self.hardware = set_up_hardware(self.cfg, self.world.machine.ranks, self.resources)
+            ranks = self.world.machine.ranks
+            self.hardware = set_up_hardware(self.cfg, ranks, self.resources, device)
         self.device, self.scaler = self.hardware.device, GradScaler(self.hardware)
         self._resumed = self.world.from_main(self._checkpoints.latest)
         if self._resumed:
@@ -109,7 +110,7 @@ class Session:
         if gpu.is_gpu(self.device):
             gpu.api().empty_cache()
         self.monitor.start_over()
-        self.open()
+        self.open(self.device)  # our own context would make another GPU look emptier
 
     def begin(self, data: Data) -> None:
         """Work out the run's length. A run whose data has changed is refused here."""

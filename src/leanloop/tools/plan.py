@@ -49,9 +49,9 @@ def make_plan(cfg: Config) -> dict[str, Any]:
     hardware = _imagined_gpu(cfg) if is_imagined else _this_machine(cfg)
     room = max(0, parse_size(cfg.memory.device_limit) - gpu.CONTEXT) if is_imagined else None
     footprint = _measure(cfg, hardware, room)
+    largest = _largest_batch(cfg.replace(leaner_auto(cfg)), footprint)
     if footprint.excess(cfg)[1]:
         cfg = cfg.replace(leaner_auto(cfg))
-    largest = _largest_batch(cfg, footprint)
     return _account(footprint.host(cfg), footprint.room.ceiling) | {
         "fits": not any(footprint.excess(cfg)),
         "device": _device(cfg, footprint, hardware) if gpu.is_gpu(hardware.device) else None,
@@ -107,6 +107,7 @@ def _device(cfg: Config, footprint: Footprint, hardware: Hardware) -> dict[str, 
     ways = {way: cfg.replace({ACTIVATIONS: way}) for way in map(choose_activations, asked)}
     room, parts = footprint.device_room, {"context": gpu.CONTEXT} | footprint.on_device(cfg)
     return _account(parts, room + gpu.CONTEXT) | {
+        "fits": not footprint.excess(cfg)[1],
         "activations": choose_activations(cfg),
         "precision": hardware.precision,
         "workspace_bytes": int(room * (1 - USABLE_ON_DEVICE)),
@@ -154,15 +155,20 @@ def _sentences(cfg: Config, plan: dict[str, Any]) -> Iterator[str]:
             yield tabulate(lines, (name, "MiB"), intfmt=",") + "\n"
     if plan["device"]:
         yield from _about_device(plan["device"])
+    if plan["device"] and plan["device"]["fits"] and not plan["fits"]:
+        yield "It fits the GPU. The rest is about this machine's own memory, or memory.limit."
     if plan["fits"]:
         yield "It fits."
     elif plan["advice"]:
         yield f"It does not fit. It would with: {' '.join(plan['advice'])}"
     else:
-        yield "It cannot fit. Raise the limit, or shrink the model or data.image_size."
+        is_device = plan["device"] and not plan["device"]["fits"]
+        more = "Use a larger GPU" if is_device else "Raise memory.limit"
+        yield f"It cannot fit. {more}, or shrink the model or data.image_size."
     if largest := plan["largest_batch"]:
         same = " ".join(f"{key}={value}" for key, value in plan["same_global_batch"].items())
-        yield f"The largest batch that fits is {largest:,}. For your global batch: {same}"
+        way = ", where auto takes lean" if plan["device"] and leaner_auto(cfg) else ""
+        yield f"The largest batch that fits is {largest:,}{way}. For your global batch: {same}"
     shared = plan["shared_memory"]
     if shared["free_bytes"] is not None:
         needed, free = format_size(shared["needed_bytes"]), format_size(shared["free_bytes"])

@@ -33,8 +33,8 @@ class Card:
     free_mib: float = 4096  # for this process's tensors
     others_mib: int = 0  # held by other processes
     capability: tuple[int, int] = (8, 0)
-    # The call that reports a full card: "allocator", "cublas" or "runtime". "context" means that
-    # it is too full for CUDA to start.
+    # The call that reports a full card: "allocator", "cublas", "cudnn" or "runtime". "context"
+    # means that it is too full for CUDA to start.
     fails_in: str = "allocator"
     grabbed_mib: float = 0  # what another process takes,
     grabbed_at: str = "convolution"  # when this operation first runs
@@ -75,6 +75,7 @@ class Cuda:
         return {
             "allocator": torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size}"),
             "runtime": torch.AcceleratorError("CUDA error: out of memory\nCUDA kernel errors..."),
+            "cudnn": RuntimeError("FIND was unable to find an engine to execute this computation"),
             "cublas": RuntimeError(
                 "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"
             ),
