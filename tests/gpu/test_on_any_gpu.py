@@ -1,6 +1,7 @@
 """Each of these runs on the simulated GPU, and with `make gpu-test` on a real one."""
 
 import csv
+import shutil
 
 import numpy as np
 import pytest
@@ -99,8 +100,10 @@ def test_a_frozen_body_stays_as_it_was(photos, reference):
 
 
 def test_the_other_verbs_agree_with_the_cpu(photos, reference):
+    shutil.copy(reference.folder / "checkpoints/best.pt", ".")  # evaluate would add to the run
+
     def outputs(device):
-        common = [f"checkpoint={reference.folder}", f"trainer.device={device}"]
+        common = ["checkpoint=best.pt", f"trainer.device={device}"]
         common += ["trainer.precision=fp32", "loader.num_workers=1"]
         scores = command("evaluate", device, *common).json("evaluation.json")
         out = command("predict", device, *common, f"data.root={photos}", "predict.save=embeddings")
