@@ -50,6 +50,11 @@ def remedies(cfg: Config, workers: int, may_split: bool) -> list[Changes]:
     return options + fewer[-1:]
 
 
+def possible_ways(cfg: Config, *ways: Activations) -> list[Activations]:
+    """Those ways of holding activations that this model can take on this device."""
+    return [way for way in ways if choose_activations(cfg.replace({ACTIVATIONS: way})) == way]
+
+
 def leaner_auto(cfg: Config) -> Changes:
     """What `model.activations=auto` comes to where standard would not fit, if that differs."""
     lean = {ACTIVATIONS: "lean"}
@@ -136,9 +141,7 @@ def one_by_one(changes: Changes) -> list[Changes]:
 
 def _leaner_ways(cfg: Config) -> list[Activations]:
     """`checkpoint` keeps less than `lean`, but on a CPU the holes in the heap make up for that."""
-    asked = (cfg.replace({ACTIVATIONS: way}) for way in ("lean", "checkpoint"))
-    ways: list[Activations] = list(dict.fromkeys(map(choose_activations, asked)))
-    ways = [way for way in ways if way != "standard"]
+    ways = possible_ways(cfg, "lean", "checkpoint")
     ways = ways if on_gpu(cfg.trainer.device) else ways[:1]
     now = choose_activations(cfg)
     return ways[ways.index(now) + 1 :] if now in ways else ways

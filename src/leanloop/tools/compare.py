@@ -40,6 +40,7 @@ def main(overrides: list[str]) -> None:
     cfg = load_config(*common)
     out = choose_run_dir(cfg.run_dir, "compare")
     combinations = list(product(*varied))
+    # A file from the first release lacks the last column, and is ours all the same.
     refuse_foreign(out / "compare.csv", ",".join(COLUMNS[:-1]), "compare.png")
     trials = []
     for number, combination in enumerate(combinations, 1):

@@ -13,7 +13,7 @@ from leanloop.data.workers import wanted_workers
 from leanloop.errors import UserError
 from leanloop.files import write_json
 from leanloop.fit.footprint import USABLE_ON_DEVICE, Footprint, Snapshot, training_footprint
-from leanloop.fit.remedies import ACTIVATIONS, BATCH, CAUTION, advice, leaner_auto
+from leanloop.fit.remedies import ACTIVATIONS, BATCH, CAUTION, advice, leaner_auto, possible_ways
 from leanloop.memory import gpu
 from leanloop.memory.allocator import release_freed_memory
 from leanloop.memory.budget import Room
@@ -103,8 +103,8 @@ def _device(cfg: Config, footprint: Footprint, hardware: Hardware) -> dict[str, 
     def peak(way: Config, size: int) -> int:
         return sum(footprint.on_device(way.replace({BATCH: size})).values())
 
-    asked = (cfg.replace({ACTIVATIONS: way}) for way in ("standard", "checkpoint", "lean"))
-    ways = {way: cfg.replace({ACTIVATIONS: way}) for way in map(choose_activations, asked)}
+    names = possible_ways(cfg, "standard", "checkpoint", "lean")
+    ways = {name: cfg.replace({ACTIVATIONS: name}) for name in names}
     room, parts = footprint.device_room, {"context": gpu.CONTEXT} | footprint.on_device(cfg)
     return _account(parts, room + gpu.CONTEXT) | {
         "fits": not footprint.excess(cfg)[1],
