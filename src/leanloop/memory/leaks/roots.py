@@ -1,0 +1,159 @@
+"""Where a walk starts: the variables of live frames and of modules."""
+
+import os
+import site
+import sys
+import sysconfig
+import types
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import islice
+from typing import Any, NamedTuple
+
+from . import objects, threads
+
+_PATHS = (sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts"))
+_LIBRARIES = (*_PATHS, *site.getsitepackages(), site.getusersitepackages(), "<frozen")
+_MONITOR = os.path.dirname(os.path.dirname(__file__))
+_OPTIMIZED = 1  # the flag of a function's code, whose variables are not kept in a dict
+_CODE = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
+# A name from the user's code is preferred to one from a library's, unless it is this much longer.
+LIBRARY_COST = 4
+
+
+class Root(NamedTuple):
+    name: str
+    value: Any
+    file: str
+    line: int  # from which to look for the name
+    scope: str  # the function's name, or "" in a module
+    cost: int = 0
+
+
+@cache
+def is_users(file: str) -> bool:
+    return bool(file) and not file.startswith((*_LIBRARIES, _MONITOR))
+
+
+def file_of(module: str) -> str:
+    return _file_in(_variables(sys.modules.get(module)))
+
+
+def own_roots() -> Iterator[Root]:
+    """The user's modules and classes, and the variables of every running function."""
+    for name in sorted(_known_modules().users, key=lambda name: name != "__main__"):
+        variables = _variables(sys.modules.get(name))
+        prefix = "" if name in ("__main__", "__mp_main__") else f"{name}."
+        yield from _module_roots(name, variables, _file_in(variables), prefix)
+    for frame in threads.frames():
+        code = frame.f_code
+        if code.co_flags & _OPTIMIZED and not code.co_filename.startswith(_MONITOR):
+            place = code.co_filename, code.co_firstlineno, code.co_name
+            for name, value in _locals(frame).items():
+                yield Root(name, value, *place, 0 if is_users(place[0]) else LIBRARY_COST)
+
+
+def library_containers(only: Collection[str] | None = None) -> Iterator[tuple[str, Root, int]]:
+    """Each registry and cache of the libraries, or of `only` these, with its module and length."""
+    for name in list(sys.modules) if only is None else only:
+        file = _file_in(variables := _variables(sys.modules.get(name)))
+        if not (is_users(file) or file.startswith(_MONITOR)):
+            for root in _module_roots(name, variables, file, f"{name}.", with_functions=False):
+                if count := objects.length(root.value):
+                    yield name, root._replace(cost=LIBRARY_COST), count
+
+
+class GrowingRegistries:
+    """Libraries hold too much to walk, so only their containers that get longer are walked."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, int] | None = None
+        self._modules: set[str] = set()
+
+    def search(self) -> None:
+        """This reads every module, which takes about a quarter of a second."""
+        found = list(library_containers())
+        self._first = self._first or {root.name: count for _, root, count in found}
+        self._modules = {module for module, root, count in found if self._has_grown(root, count)}
+
+    def roots(self) -> Iterator[Root]:
+        found = library_containers(self._modules) if self._modules else ()
+        return (root for _, root, count in found if self._has_grown(root, count))
+
+    def _has_grown(self, root: Root, count: int) -> bool:
+        return count > (self._first or {}).get(root.name, 0)
+
+
+def running_code() -> list[tuple[str, int]]:
+    """The user's functions that are running, with their lines. Each thread's innermost is last."""
+    codes = ((frame.f_code, frame.f_lineno) for frame in threads.frames())
+    return [(code.co_name, line) for code, line in codes if is_users(code.co_filename)]
+
+
+def module_dicts() -> set[int]:
+    return _known_modules().dicts
+
+
+@dataclass
+class _Modules:
+    count: int = 0
+    users: dict[str, None] = field(default_factory=dict)  # the names of the user's own
+    dicts: set[int] = field(default_factory=set)  # the addresses of all their variables
+
+
+_MODULES = _Modules()
+
+
+def _known_modules() -> _Modules:
+    """Only the newest are read. After a fork, touching them all would copy 30 MiB of pages."""
+    count = len(sys.modules)
+    # A module moves to the end once it is imported, so a few more than the new ones are read.
+    newest = list(islice(reversed(sys.modules.items()), max(0, count - _MODULES.count) + 50))
+    for name, module in newest:
+        variables = _variables(module)
+        _MODULES.dicts |= {id(variables)} if variables else set()
+        if is_users(_file_in(variables)) or name == "__main__":
+            _MODULES.users[name] = None
+    _MODULES.count = count
+    return _MODULES
+
+
+def _variables(module: Any) -> dict[str, Any]:
+    """A lazy module would import itself on `vars()`."""
+    is_module = objects.is_a(module, types.ModuleType)
+    return vars(types.ModuleType)["__dict__"].__get__(module) if is_module else {}
+
+
+def _file_in(variables: dict[str, Any]) -> str:
+    file = variables.get("__file__")
+    return file if type(file) is str else ""
+
+
+def _module_roots(
+    module: str, variables: dict[str, Any], file: str, prefix: str, with_functions: bool = True
+) -> Iterator[Root]:
+    def is_wanted(name: Any, value: Any) -> bool:
+        is_code = not with_functions and objects.is_a(value, _CODE)
+        return type(name) is str and not is_code and not name.endswith("__")
+
+    for name, value in list(variables.items()):
+        if not objects.is_a(value, type):
+            if is_wanted(name, value):
+                yield Root(prefix + name, value, file, 1, "")
+        elif objects.class_module(value) == variables.get("__name__", module):
+            for key, member in list(objects.class_attributes(value).items()):
+                if is_wanted(key, member) or (with_functions and type(member) is _CODE[0]):
+                    yield Root(f"{prefix}{name}.{key}", member, file, 1, "")
+
+
+def _locals(frame: types.FrameType) -> dict[str, Any]:
+    snapshot = frame.f_locals
+    variables = dict(snapshot)
+    # Before Python 3.13 the frame keeps this snapshot, and with it every value. It is left alone
+    # if a debugger or a call of locals() has it too.
+    if type(snapshot) is dict and frame.f_trace is None and sys.getrefcount(snapshot) <= 3:
+        code = frame.f_code
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            snapshot.pop(name, None)
+    return variables
