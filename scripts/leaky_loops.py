@@ -187,6 +187,34 @@ def array_of_objects():
     collections.deque(steps(batches=DataLoader(dataset, 256, True, num_workers=2)), 0)
 
 
+@loop("figs")
+def figures_beside_workers():
+    import matplotlib.pyplot as plt
+
+    for n, _ in enumerate(steps(batches=DataLoader(Photos(), 8, num_workers=2))):
+        if n % 6 == 0:
+            plt.figure().canvas.draw()
+
+
+@loop("opened")
+def cache_in_a_forkservers_workers():
+    loader = DataLoader(Caching(), 8, num_workers=2, multiprocessing_context="forkserver")
+    collections.deque(steps(batches=loader), 0)
+
+
+@loop("")
+def fragmentation():
+    """Each block is cut down to its start, which leaves a hole too small for the later ones."""
+    libc, recent = ctypes.CDLL(None), collections.deque([None] * 16)
+    libc.malloc.restype = ctypes.c_void_p
+    libc.mallopt(-3, 2**23)  # M_MMAP_THRESHOLD, so that these blocks come from the heap
+    for n, _ in enumerate(steps()):
+        address = libc.malloc(size := 500_000 + 1000 * n)
+        ctypes.memset(address, 1, size)
+        libc.realloc(ctypes.c_void_p(recent.popleft()), 64)
+        recent.append(address)
+
+
 @loop("")
 def native():
     malloc, names = ctypes.CDLL(None).malloc, []

@@ -21,6 +21,12 @@ LEAK = """
         kept.append(os.urandom(2**20))
         time.sleep(0.03)
 """
+SAID = {
+    "native": "native memory that is in use",
+    "fragmentation": "fragmented heap",
+    "figures_beside_workers": "plt.close",
+    "at_each_validation": "only during validate()",
+}
 slow = pytest.mark.slow
 
 
@@ -102,7 +108,9 @@ def test_another_python_gets_the_part_without_a_name():
 @slow
 def test_it_follows_the_ranks_of_torchrun():
     put_text("leaky.py", LEAK.format(steps=150))
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun = [Path(sys.executable).with_name("torchrun"), "--nproc-per-node=2"]
+    if not torchrun[0].exists():  # the console script is installed elsewhere
+        torchrun[:1] = [sys.executable, "-m", "torch.distributed.run"]
     address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     python(*QUIET[1:], *torchrun, *address, "leaky.py")
     assert summary()["findings"][0]["culprit"] == "kept"
@@ -112,7 +120,8 @@ def test_it_follows_the_ranks_of_torchrun():
 @pytest.mark.parametrize(
     "names",
     [
-        "library_registry array_of_objects native",
+        "figures_beside_workers array_of_objects cache_in_a_forkservers_workers",
+        "library_registry native fragmentation",
         "at_each_validation cache_of_the_first_epoch exceptions",
         "bounded_cache evicting_dict preloading",
     ],
@@ -128,3 +137,4 @@ def test_leaks_are_named_and_healthy_loops_are_not(names):
         culprits, right = [f["culprit"] or "" for f in summary(name)["findings"]], LOOPS[name][1]
         assert len(culprits) == (right is not None), name
         assert all(right in culprit and bool(right) == bool(culprit) for culprit in culprits), name
+        assert SAID.get(name, "") in str(summary(name)["findings"])

@@ -24,10 +24,10 @@ BRIEF, MOST = 0.15, 0.5  # shares of a process's life
 _PARTS = {"shared": "shared", "device": "device", "files": "open_files"}
 _WHOSE = {"shared": "shared memory's", "device": "the device's", "files": "the open files'"}
 
-# The first of these traits that a culprit has decides the advice.
+# The first of these traits that a culprit has, or begins with, decides the advice.
 ADVICE = {
     "cycle": "itertools.cycle keeps every item to replay it. Loop over the loader again instead.",
-    "Figure": "pyplot keeps each figure until plt.close(figure).",
+    "FigureManager": "pyplot keeps each figure until plt.close(figure).",
     "traceback": "An exception keeps the variables of all its frames. Keep str(error) instead.",
     "graph": "A tensor keeps its graph. Keep its item() or detach(), or use torch.no_grad().",
     "hook": "A hook fills it. Call remove() on the hook's handle, or clear it after each use.",
@@ -199,7 +199,7 @@ def _growing(
         trend += f" It grows only during {suspect['during']}."
     traits += ["batch"] * (measure in ("shared", "files") and "Storage" in traits)
     traits += ["worker"] * report["is_worker"] + [measure, ""]
-    fix = next(text for trait, text in ADVICE.items() if trait in traits)
+    fix = next(text for trait, text in ADVICE.items() if any(t.startswith(trait) for t in traits))
     is_large = sum(each["gain"] for each in peers) >= LEAST[measure]
     is_sure = is_large and share_of_life >= BRIEF and not suspect["shrank"]
     finding = _finding(part, suspect, f"{_subject(suspect)} {trend} {fix}")

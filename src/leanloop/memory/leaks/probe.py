@@ -22,6 +22,7 @@ from .. import gpu
 from ..measure import glance, open_files
 from . import copies, roots
 from .census import Census
+from .registries import GrowingRegistries
 from .threads import InBackward, paused, refuse_during_backward
 from .trends import Tick, Trends
 
@@ -49,7 +50,7 @@ class Probe:
         self._lows: dict[str, int] = {}  # since the last census
         self._heap: list[tuple[int, int]] = []  # the level and the holes, at the first and the last
         self._census_at, self._cost, self._unexplained = 0.0, 0.0, 0
-        self._registries, self._next_search = roots.GrowingRegistries(), UNEXPLAINED
+        self._registries, self._next_search = GrowingRegistries(), UNEXPLAINED
         self._next_copy_check = 0.0
 
     def run(self) -> None:
@@ -122,9 +123,9 @@ class Probe:
             time.sleep(0.02)
 
     def _take_census(self, now: Tick, floors: dict[str, int], least_rises: int = 2) -> None:
-        if self._unexplained >= self._next_search:  # twice in a row, and then ever more rarely
+        if self._unexplained >= self._next_search:  # a few times in a row, then ever more rarely
             self._registries.search()
-            self._next_search = 1 << self._unexplained.bit_length()
+            self._next_search = self._unexplained * 4 // 3
         holes, began = _holes_in_heap(), time.thread_time()
         is_high = any(floors[key] > self._highs[key] + GROWTH[key] for key in GROWTH)
         starts = chain(roots.own_roots(), self._registries.roots())

@@ -1,11 +1,13 @@
 """Where a walk starts: the variables of live frames and of modules."""
 
+import linecache
 import os
+import re
 import site
 import sys
 import sysconfig
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import islice
@@ -54,35 +56,23 @@ def own_roots() -> Iterator[Root]:
                 yield Root(name, value, *place, 0 if is_users(place[0]) else LIBRARY_COST)
 
 
-def library_containers(only: Collection[str] | None = None) -> Iterator[tuple[str, Root, int]]:
-    """Each registry and cache of the libraries, or of `only` these, with its module and length."""
-    for name in list(sys.modules) if only is None else only:
-        file = _file_in(variables := _variables(sys.modules.get(name)))
-        if not (is_users(file) or file.startswith(_MONITOR)):
-            for root in _module_roots(name, variables, file, f"{name}.", with_functions=False):
-                if count := objects.length(root.value):
-                    yield name, root._replace(cost=LIBRARY_COST), count
+def library_containers(module: str) -> Iterator[tuple[Root, int]]:
+    """Each registry and cache of a library's module, with its length."""
+    file = _file_in(variables := _variables(sys.modules.get(module)))
+    if not (is_users(file) or file.startswith(_MONITOR)):
+        for root in _module_roots(module, variables, file, f"{module}.", with_functions=False):
+            if count := objects.length(root.value):
+                yield root._replace(cost=LIBRARY_COST), count
 
 
-class GrowingRegistries:
-    """Libraries hold too much to walk, so only their containers that get longer are walked."""
-
-    def __init__(self) -> None:
-        self._first: dict[str, int] | None = None
-        self._modules: set[str] = set()
-
-    def search(self) -> None:
-        """This reads every module, which takes about a quarter of a second."""
-        found = list(library_containers())
-        self._first = self._first or {root.name: count for _, root, count in found}
-        self._modules = {module for module, root, count in found if self._has_grown(root, count)}
-
-    def roots(self) -> Iterator[Root]:
-        found = library_containers(self._modules) if self._modules else ()
-        return (root for _, root, count in found if self._has_grown(root, count))
-
-    def _has_grown(self, root: Root, count: int) -> bool:
-        return count > (self._first or {}).get(root.name, 0)
+def library_modules() -> Iterator[str]:
+    """The packages that the user imports come first, and small ones before large ones."""
+    known = _known_modules()
+    lines = (line for name in list(known.users) for line in linecache.getlines(file_of(name)))
+    imported = {word for line in lines if "import " in line for word in re.findall(r"\w+", line)}
+    packages = known.packages
+    for package in sorted(packages, key=lambda name: (name not in imported, len(packages[name]))):
+        yield from list(packages[package])
 
 
 def running_code() -> list[tuple[str, int]]:
@@ -99,6 +89,7 @@ def module_dicts() -> set[int]:
 class _Modules:
     count: int = 0
     users: dict[str, None] = field(default_factory=dict)  # the names of the user's own
+    packages: dict[str, dict[str, None]] = field(default_factory=dict)  # the others' names
     dicts: set[int] = field(default_factory=set)  # the addresses of all their variables
 
 
@@ -115,6 +106,8 @@ def _known_modules() -> _Modules:
         _MODULES.dicts |= {id(variables)} if variables else set()
         if is_users(_file_in(variables)) or name == "__main__":
             _MODULES.users[name] = None
+        else:
+            _MODULES.packages.setdefault(name.partition(".")[0], {})[name] = None
     _MODULES.count = count
     return _MODULES
 
