@@ -3,10 +3,12 @@
 import collections
 import functools
 import gc
+import itertools
 import threading
 import time
 import weakref
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -193,3 +195,17 @@ def test_no_graph_is_read_during_a_backward_that_is_written_in_python():
     x = torch.ones(1, requires_grad=True)
     (loss := Walking.apply(x)).backward()
     assert x.grad == 1
+
+
+@pytest.mark.slow
+def test_walking_beside_training_crashes_nothing():
+    steps, walks = map(
+        int, python(Path(__file__).with_name("walked_without_pause.py"), "15").split()
+    )
+    assert steps and walks
+
+
+def test_an_iterator_with_empty_slots_inside_is_walked():
+    pairs = itertools.zip_longest([1], [bytes(MIB), bytes(MIB)])
+    next(pairs), next(pairs)
+    assert walk(pairs=pairs)["pairs"][0] > MIB

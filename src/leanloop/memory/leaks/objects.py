@@ -190,10 +190,10 @@ class Inspector:
         """By its storage, so that a slice counts for all that it keeps alive."""
         base, trait = self._torch.TensorBase, ""  # type: ignore[union-attr]
         with suppress(RuntimeError), self._torch.DisableTorchFunction():  # type: ignore[union-attr]
-            if base.requires_grad.__get__(tensor):
+            # Never `grad`: zero_grad() lets go of the GIL while that points to a freed tensor.
+            if not base.is_leaf.__get__(tensor):
                 refuse_during_backward()
-                is_leaf = base.is_leaf.__get__(tensor)
-                children.append((None, (base.grad if is_leaf else base.grad_fn).__get__(tensor)))
+                children.append((None, base.grad_fn.__get__(tensor)))
             storage = base.untyped_storage(tensor)
             size, device = storage.nbytes(), storage.device.type
             sizes = {"device": size} if device != "meta" else {}
@@ -258,7 +258,13 @@ class _Class:
         """What its C code holds, as `itertools.cycle`, a generator or a traceback does."""
         known = {id(type(value)), *map(id, attributes.values())}
         known |= {id(self._dict.__get__(value))} if self._dict else set()
-        return [each for each in gc.get_referents(value) if id(each) not in known]
+        held = [each for each in gc.get_referents(value) if id(each) not in known]
+        # A tuple that only C code sees may have empty slots, and reading one would crash.
+        return [
+            part
+            for each in held
+            for part in (gc.get_referents(each) if _is_short_tuple(each) else (each,))
+        ]
 
     def graph(self, node: Any) -> list[tuple[Label, Any]]:
         refuse_during_backward()
@@ -270,6 +276,10 @@ class _Class:
                     # `_saved_*` would run the hooks, which may recompute. torch 2.9 has no `data`.
                     found.append(each[0] if type(each) is tuple else getattr(each, "data", None))
         return [(None, each) for each in found if each is not None]
+
+
+def _is_short_tuple(value: Any) -> bool:
+    return type(value) is tuple and len(value) < 10_000
 
 
 def _held_by_function(function: Any) -> Iterator[tuple[Label, Any]]:

@@ -10,7 +10,7 @@ LONGEST_PAUSE = 0.9  # seconds
 
 
 class InBackward(Exception):
-    """Autograd frees gradients and saved tensors without the GIL, so they must not be read now."""
+    """Autograd frees a graph's saved tensors without the GIL, so they must not be read now."""
 
 
 @contextmanager
