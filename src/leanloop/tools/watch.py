@@ -80,8 +80,8 @@ def _watch(command: list[str], settings: dict[str, str], folder: Path, reports: 
     for name in ("memory.jsonl", "summary.json"):
         (folder / name).unlink(missing_ok=True)
     (folder / "memory.jsonl").touch()
-    if wants_report:  # on another core, so that the end need not wait for matplotlib
-        preload = threading.Timer(2, import_module, ["leanloop.tools.report"])
+    if wants_report:  # while the command imports on one core, so that its end need not wait
+        preload = threading.Timer(0.5, import_module, ["leanloop.tools.report"])
         preload.daemon = True
         preload.start()
     measured = _follow(job, settings["memory.limit"], folder, reports)
