@@ -202,6 +202,23 @@ def cache_in_a_forkservers_workers():
     collections.deque(steps(batches=loader), 0)
 
 
+@loop("outputs")
+def beside_a_list_of_references():
+    items, visited, outputs = [block() for _ in range(STEPS)], [], []
+    for n, _ in enumerate(steps()):
+        visited.append(items[n])
+        outputs.append(block(300))
+
+
+@loop("kept_")
+def three_lists():
+    kept_inputs, kept_scores, kept_targets = [], [], []
+    for _ in steps():
+        for kept in (kept_inputs, kept_scores, kept_targets):
+            kept.append(block(200))
+        del kept
+
+
 @loop("")
 def fragmentation():
     """Each block is cut down to its start, which leaves a hole too small for the later ones."""
@@ -299,6 +316,20 @@ def new_workers_each_epoch():
 def list_that_workers_leave_alone():
     names = [f"photos/{n}.jpg" for n in range(2_000_000)]
     collections.deque(steps(batches=DataLoader(Photos(len(names)), 64, num_workers=2)), 0)
+
+
+@loop()
+def references_alone():
+    items, chosen = [block() for _ in range(STEPS)], []
+    for n, _ in enumerate(steps()):
+        chosen.append(items[n])
+
+
+@loop()
+def filling_a_buffer():
+    buffer = np.zeros((STEPS, 2**17), np.float32)
+    for n, loss in enumerate(steps()):
+        buffer[n] = loss.item()
 
 
 @loop()

@@ -4,6 +4,7 @@ import collections
 import functools
 import gc
 import itertools
+import sys
 import threading
 import time
 import weakref
@@ -209,3 +210,62 @@ def test_an_iterator_with_empty_slots_inside_is_walked():
     pairs = itertools.zip_longest([1], [bytes(MIB), bytes(MIB)])
     next(pairs), next(pairs)
     assert walk(pairs=pairs)["pairs"][0] > MIB
+
+
+def walking(seconds):
+    """A thread that walks the whole program again and again."""
+
+    def repeat():
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            with paused(), closing(Census(roots.own_roots())) as census:
+                census.take()
+            time.sleep(0.005)
+
+    (thread := threading.Thread(target=repeat)).start()
+    return thread
+
+
+def test_what_locals_gave_is_not_rewritten():
+    def configure(rate):
+        settings = locals()
+        walking(0.05).join()
+        return settings
+
+    assert configure(0.1) == {"rate": 0.1}
+
+
+def test_a_profilers_hook_unbinds_no_variable():
+    def work(kept):
+        sys.setprofile(
+            lambda frame, event, _: frame.f_code is work.__code__ and walking(0.01).join()
+        )
+        try:
+            len("")
+        finally:
+            sys.setprofile(None)
+        return kept
+
+    assert work([1]) == [1]
+
+
+def test_a_walk_holds_nothing_while_the_program_runs():
+    thread, array = walking(1), np.ones(10)
+    while thread.is_alive():
+        array.resize(21 - len(array))  # numpy refuses if anything else refers to it
+        sum(range(10_000))
+    assert len(array) in (10, 11)
+
+
+def test_an_interrupt_during_the_survey_before_a_fork_arrives():
+    script = """if True:
+        import os, signal
+        from leanloop.memory.leaks import copies, probe
+        probe.attach("reports", os.getpid())
+        copies.survey = lambda census: signal.raise_signal(signal.SIGINT)
+        try:
+            os.fork()
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    assert python("-c", script) == "interrupted\n"

@@ -58,6 +58,9 @@ def train():
 
 if __name__ == "__main__":
     faulthandler.enable()
+    sys.setswitchinterval(1e-4)
+    END = 0
+    train()  # the first step imports much
     END, WALKS = time.monotonic() + float(sys.argv[1]), []
     (walker := threading.Thread(target=walk)).start()
     print(train(), len(WALKS))

@@ -23,6 +23,7 @@ LEAK = """
 """
 SAID = {
     "native": "native memory that is in use",
+    "three_lists": "Also growing: kept_",
     "fragmentation": "fragmented heap",
     "figures_beside_workers": "plt.close",
     "at_each_validation": "only during validate()",
@@ -42,6 +43,11 @@ def test_the_command_gets_its_arguments_streams_and_status(monkeypatch):
     done = subprocess.run(words, input="typed", capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (7, "site site ['--', 'a b', '--help'] typed False\n")
     assert (summary()["status"], summary()["findings"]) == ("failed", [])
+
+
+def test_an_unnamed_signal_is_reported():
+    python(*QUIET[1:], sys.executable, "-c", "import os; os.kill(os.getpid(), 40)", status=168)
+    assert summary()["status"] == "killed"
 
 
 def test_it_does_not_import_torch_and_leaves_a_page():
@@ -123,7 +129,8 @@ def test_it_follows_the_ranks_of_torchrun():
         "figures_beside_workers array_of_objects cache_in_a_forkservers_workers",
         "library_registry native fragmentation",
         "at_each_validation cache_of_the_first_epoch exceptions",
-        "bounded_cache evicting_dict preloading",
+        "bounded_cache evicting_dict preloading filling_a_buffer",
+        "beside_a_list_of_references three_lists references_alone",
     ],
 )
 def test_leaks_are_named_and_healthy_loops_are_not(names):

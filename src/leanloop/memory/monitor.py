@@ -245,19 +245,19 @@ class MemoryMonitor:
                     found[each.finding["kind"]] = each.finding
                 if is_final or each.seconds > SETTLING_SECONDS:
                     lasting.add(each.finding["kind"])
-            if self._is_only_an_echo(found):
-                del found["workers_growth"]
+            found = {k: each for k, each in found.items() if not self._is_harmless(each, found)}
             self._found = found
             for kind in lasting & found.keys():
                 self._announce(found[kind])
 
-    def _is_only_an_echo(self, found: dict[str, Finding]) -> bool:
-        """Each shared page that a growing main process writes to is left to its workers alone."""
-        main, workers = found.get("main_growth"), found.get("workers_growth")
-        if not (self.diagnosis and main and workers):
+    def _is_harmless(self, finding: Finding, found: dict[str, Finding]) -> bool:
+        if finding["culprit"] or not self.diagnosis:
             return False
-        is_explained = workers["culprit"] or self.diagnosis.without_a_name("workers")
-        return bool(main["culprit"]) and not is_explained
+        part, main = finding["kind"].removesuffix("_growth"), found.get("main_growth")
+        # Each shared page that a growing main process writes to is left to its workers alone.
+        if part == "workers" and main and main["culprit"]:
+            return not self.diagnosis.without_a_name(part)
+        return self.diagnosis.only_fills(part, self.limit_bytes - self.held_bytes)
 
     def _explanations(self) -> list["Explanation"]:
         if not self.diagnosis:

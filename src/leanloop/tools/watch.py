@@ -97,7 +97,7 @@ def _watch(command: list[str], settings: dict[str, str], folder: Path, reports: 
         "versions": {"leanloop": __version__},
     }
     if code < 0:
-        summary["message"] = f"The command was ended by {signal.Signals(-code).name}."
+        summary["message"] = f"The command was ended by signal {-code} ({signal.strsignal(-code)})."
     try:
         write_json(folder / "summary.json", summary)
         if wants_report:

@@ -66,6 +66,7 @@ class Census:
     """Use it inside `paused()`, and close it: until then it keeps its objects alive."""
 
     def __init__(self, starts: Iterable[Root]) -> None:
+        self.is_late = False  # whether the time ran out
         self._nodes: list[Node] = []
         self._aliases: list[tuple[Node, Node]] = []  # a second name, and the node of its object
         self._seen: dict[int, Node | None] = dict.fromkeys(roots.module_dicts())
@@ -84,6 +85,7 @@ class Census:
             if self._is_new(node):
                 with suppress(TypeError, ValueError, AttributeError, LookupError, RuntimeError):
                     self._open(node, inspector.contents(node.value), cost)
+        self.is_late = time.monotonic() >= deadline
         for node in self._nodes:
             _scale_up(node)
         for node in reversed(self._nodes):

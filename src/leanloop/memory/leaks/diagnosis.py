@@ -24,7 +24,7 @@ BRIEF, MOST = 0.15, 0.5  # shares of a process's life
 _PARTS = {"shared": "shared", "device": "device", "files": "open_files"}
 _WHOSE = {"shared": "shared memory's", "device": "the device's", "files": "the open files'"}
 
-# The first of these traits that a culprit has, or begins with, decides the advice.
+# The first of these that is in one of a culprit's traits decides the advice.
 ADVICE = {
     "cycle": "itertools.cycle keeps every item to replay it. Loop over the loader again instead.",
     "FigureManager": "pyplot keeps each figure until plt.close(figure).",
@@ -33,12 +33,13 @@ ADVICE = {
     "hook": "A hook fills it. Call remove() on the hook's handle, or clear it after each use.",
     "batch": "Each kept tensor from a worker holds shared memory and a file. Keep a clone() of it.",
     "slice": "A slice keeps its whole storage alive. Keep a clone() or a copy() of it.",
+    "Handler": "A logger keeps each handler until removeHandler(). Add it once.",
     "FileIO": "Close each file when it has been read.",
     "_lru_cache_wrapper": "Use functools.lru_cache with a maxsize that fits.",
-    "Queue": "It is filled faster than it is emptied. Give it a maxsize.",
+    "Queue": "It is filled faster than it is emptied. Give it a maxsize, or wait for its work.",
     "worker": "Each worker fills a copy of its own. Bound it, or keep one cache in a mapped file.",
     "device": "Move what you keep to the CPU, or keep running totals.",
-    "": "Keep running totals instead, clear it once it is used, or bound its length.",
+    "": "Keep running totals instead, clear or reset it once it is used, or bound its length.",
 }
 
 
@@ -136,21 +137,35 @@ class Diagnosis:
 
     def without_a_name(self, part: str) -> str | None:
         """What the heap says of growth that a search has found no variable for."""
-        of_part = (
-            r for r in self._reports.values() if (r["pid"] == self._main) == (part == "main")
-        )
-        heaps = [r["heap"] for r in of_part if r.get("heap")]
-        if part not in ("main", "workers") or not heaps:
+        if not (heap := self._heap_of(part)):
             return None
-        heap = max(heaps, key=lambda each: each["gain"])
+        if heap["untouched"]:
+            return (
+                "Memory that was reserved earlier, as by np.zeros or torch.empty, is being filled."
+            )
         if heap["holes"] > heap["gain"] / 2:
             return (
                 "No Python object explains it. Most of it is free memory in a fragmented heap, "
                 "which MALLOC_MMAP_THRESHOLD_=65536 or another allocator gives back."
             )
         return (
-            "No Python object explains it. It is native memory that is in use, as when a C library "
-            "leaks. An allocation profiler such as memray shows the call."
+            "No Python object that can be seen explains it, so it is probably native memory that "
+            "is in use, as when a C library leaks. A profiler such as memray shows the call."
+        )
+
+    def only_fills(self, part: str, room: int) -> bool:
+        """Whether a part grows only into what it has reserved, and all of that fits."""
+        return 0 < self._heap_of(part).get("untouched", 0) < room
+
+    def _heap_of(self, part: str) -> dict[str, int]:
+        is_main, reports = part == "main", self._reports.values()
+        heaps = [
+            r["heap"] for r in reports if r.get("heap") and (r["pid"] == self._main) == is_main
+        ]
+        return (
+            max(heaps, key=lambda each: each["gain"])
+            if heaps and part in ("main", "workers")
+            else {}
         )
 
 
@@ -193,13 +208,15 @@ def _growing(
     else:
         trend = f"grows{where} by {amount_of(part, rate)} a minute{in_all}, {of_growth}, "
         trend += f"and {forecast(part, rate / share)}."
+    if suspect["others"]:
+        trend += f" Also growing: {', '.join(suspect['others'])}."
     if suspect["holes"] > suspect["gain"]:
         trend += " The rest is holes in the heap between its items."
     if suspect["during"] and not report["is_worker"]:
         trend += f" It grows only during {suspect['during']}."
     traits += ["batch"] * (measure in ("shared", "files") and "Storage" in traits)
     traits += ["worker"] * report["is_worker"] + [measure, ""]
-    fix = next(text for trait, text in ADVICE.items() if any(t.startswith(trait) for t in traits))
+    fix = next(text for trait, text in ADVICE.items() if any(trait in each for each in traits))
     is_large = sum(each["gain"] for each in peers) >= LEAST[measure]
     is_sure = is_large and share_of_life >= BRIEF and not suspect["shrank"]
     finding = _finding(part, suspect, f"{_subject(suspect)} {trend} {fix}")

@@ -12,6 +12,7 @@ from typing import Any
 from . import objects, roots
 from .census import Node
 
+_HERE = os.path.join(os.getcwd(), "")
 _MODULE_DICTS = ("_modules", "_parameters", "_buffers")  # whose items nn.Module shows as attributes
 
 
@@ -98,8 +99,7 @@ def _locate(file: str, start: int | str, name: str) -> str | None:
     binds = re.compile(rf"(?<![\w.]){name}\b(\s*,\s*[\w.]+)*\s*(:[^=]+)?=(?!=)|def {name}\b")
     candidates = lines[:-start][::-1] if start < 0 else lines[start - 1 :]
     number = next((n for n, line in candidates if binds.search(line)), abs(start))
-    is_below = file.startswith(os.path.join(os.getcwd(), ""))
-    return f"{os.path.relpath(file) if is_below else file}:{number}" if lines else None
+    return f"{file.removeprefix(_HERE)}:{number}" if lines else None
 
 
 def _inside(node: Node | None) -> Iterator[Node]:

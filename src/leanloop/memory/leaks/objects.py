@@ -20,6 +20,7 @@ from .threads import refuse_during_backward
 
 SAMPLE, SAMPLE_OF_INSTANCES = 16, 5
 WHOLE_IF_MIXED, WHOLE_IF_NAMED = 64, 512  # so many items may each have a role of their own
+LONG = 20_000
 GRAPH_NODE_BYTES = 400
 CONTAINERS = (list, tuple, deque, dict, set, frozenset)
 ATOMS = (str, bytes, int, float, complex, bool, type(None))
@@ -153,6 +154,8 @@ class Inspector:
             return self._tensor(value, named)
         if issubclass(kind, self._array):
             return self._numpy(value, size, named)
+        if is_cache(value) and is_bounded(value) and (count := length(value) or 0) > LONG:
+            return Contents({"bytes": 200 * count}, [])  # it can only be listed whole
         if about.is_graph_node:
             return Contents({"bytes": GRAPH_NODE_BYTES}, named + about.graph(value), trait="graph")
         sizes: dict[str, float] = {"bytes": size + _pixels(attributes), "files": _is_open(value)}
@@ -166,6 +169,11 @@ class Inspector:
         count = base.__len__(value)
         items = sample_of(value, SAMPLE, id(value)) if count > SAMPLE_OF_INSTANCES else []
         values = [item[1] for item in items] if base is dict else items
+        # A list of references to what exists anyway can grow without taking any memory.
+        is_borrowed = 2 * sum(n > 3 + (base is dict) for n in map(sys.getrefcount, values)) > len(
+            values
+        )
+        trait = "borrowed" * is_borrowed
         is_mixed = len({id(type(each)) for each in values}) > 1 and count <= WHOLE_IF_MIXED
         is_named = (
             base is dict and count <= WHOLE_IF_NAMED and all(type(k) is str for k, _ in items)
@@ -175,12 +183,14 @@ class Inspector:
             pairs = list(dict.items(value) if base is dict else enumerate(base.__iter__(value)))
             children: list[tuple[Label, Any]] = [(("item", key), item) for key, item in pairs]
             keys = [(None, key) for key, _ in pairs if not is_atom(key)]
-            return Contents({"bytes": size}, named + children + keys)
+            return Contents({"bytes": size}, named + children + keys, trait=trait)
         if is_heavy:
             items = sample_of(value, SAMPLE_OF_INSTANCES + 1, id(value))
         if base is dict and issubclass(type(value), OrderedDict):
             size += 50 * count
-        return Contents({"bytes": size}, [(None, item) for item in items], count / len(items))
+        return Contents(
+            {"bytes": size}, [(None, item) for item in items], count / len(items), trait
+        )
 
     def _is_light(self, value: Any) -> bool:
         light = (*ATOMS, *CONTAINERS, self._array, getattr(self._torch, "TensorBase", ()))
@@ -194,6 +204,9 @@ class Inspector:
             if not base.is_leaf.__get__(tensor):
                 refuse_during_backward()
                 children.append((None, base.grad_fn.__get__(tensor)))
+            children.append(
+                (("attribute", "_backward_hooks"), base._backward_hooks.__get__(tensor))
+            )
             storage = base.untyped_storage(tensor)
             size, device = storage.nbytes(), storage.device.type
             sizes = {"device": size} if device != "meta" else {}
@@ -239,7 +252,7 @@ class _Class:
         self._may_be_buffer = self._sizeof is object.__sizeof__ and not is_python
 
     def attributes(self, value: Any) -> dict[str, Any]:
-        found = dict.copy(self._dict.__get__(value)) if self._dict else {}
+        found = dict(dict.items(self._dict.__get__(value))) if self._dict else {}
         for name, slot in self._slots.items():
             with suppress(AttributeError):
                 found[name] = slot.__get__(value)
@@ -279,7 +292,7 @@ class _Class:
 
 
 def _is_short_tuple(value: Any) -> bool:
-    return type(value) is tuple and len(value) < 10_000
+    return type(value) is tuple and len(value) < LONG
 
 
 def _held_by_function(function: Any) -> Iterator[tuple[Label, Any]]:

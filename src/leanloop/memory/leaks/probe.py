@@ -5,7 +5,6 @@ It writes what it finds to a file at once, so that nothing is lost with a worker
 
 import _thread
 import atexit
-import ctypes
 import json
 import os
 import signal
@@ -22,6 +21,7 @@ from .. import gpu
 from ..measure import glance, open_files
 from . import copies, roots
 from .census import Census
+from .heap import Heap, HeapHistory
 from .registries import GrowingRegistries
 from .threads import InBackward, paused, refuse_during_backward
 from .trends import Tick, Trends
@@ -48,7 +48,7 @@ class Probe:
         self.trends, self._modules = Trends(), len(sys.modules)
         self._highs: dict[str, int] = {}
         self._lows: dict[str, int] = {}  # since the last census
-        self._heap: list[tuple[int, int]] = []  # the level and the holes, at the first and the last
+        self._heap: HeapHistory | None = None
         self._census_at, self._cost, self._unexplained = 0.0, 0.0, 0
         self._registries, self._next_search = GrowingRegistries(), UNEXPLAINED
         self._next_copy_check = 0.0
@@ -77,13 +77,14 @@ class Probe:
 
     def _tick(self) -> None:
         with self.lock:
-            if self.is_stopped:
+            profiler = sys.modules.get("torch.autograd.profiler")  # it would record this thread
+            if self.is_stopped or getattr(profiler, "_is_profiler_enabled", False):
                 return
             now = Tick(time.time(), _levels(), roots.running_code())
         self.trends.ticks.append(now)
         if self.is_setting_up or len(sys.modules) > self._modules + MANY_IMPORTS:
             self._modules, self._censuses = len(sys.modules), 0
-            self._highs, self._lows, self._heap, self._unexplained = {}, {}, [], 0
+            self._highs, self._lows, self._heap, self._unexplained = {}, {}, None, 0
             if self.is_setting_up or now.seconds < self.report["settled"] + START_UP_PAUSE:
                 self._publish(settled=now.seconds)
             return
@@ -126,24 +127,29 @@ class Probe:
         if self._unexplained >= self._next_search:  # a few times in a row, then ever more rarely
             self._registries.search()
             self._next_search = self._unexplained * 4 // 3
-        holes, began = _holes_in_heap(), time.thread_time()
+        roots.source_lines()  # reading a file during the walk would let the other threads run
+        heap, began = Heap.now(floors["bytes"]), time.thread_time()
         is_high = any(floors[key] > self._highs[key] + GROWTH[key] for key in GROWTH)
         starts = chain(roots.own_roots(), self._registries.roots())
         with paused(), closing(Census(starts)) as census:
             census.take()
-            self.trends.add(census, now, floors, holes)
+            self.trends.add(census, now, floors, heap.holes)
         self._census_at, self._cost = time.time(), time.thread_time() - began
         self._highs, self._lows = {k: max(floors[k], self._highs[k]) for k in GROWTH}, floors
         self._censuses += 1
-        self._heap[1:] = [(floors["bytes"], holes)]
-        suspects = self.trends.suspects(least_rises)
-        (level, free), (last_level, last_free) = self._heap[0], self._heap[-1]
-        gain, holes = last_level - level, last_free - free
-        self._unexplained += is_high and not suspects and holes < gain / 2
-        is_searched = self._unexplained >= 2 * UNEXPLAINED  # the libraries too
-        heap = {"gain": gain, "holes": holes} if is_searched or 0 < gain < 2 * holes else None
-        if suspects or self.report["suspects"] or (heap and self._censuses > UNEXPLAINED):
-            self._publish(suspects=suspects, heap=heap)
+        self._heap = self._heap or HeapHistory(heap)
+        self._heap.add(heap)
+        suspects, grown = self.trends.suspects(least_rises), self._heap.growth()
+        is_explained = grown["untouched"] or 0 < grown["gain"] < 2 * grown["holes"]
+        self._unexplained += is_high and not (suspects or is_explained)
+        is_known = is_explained or self._unexplained >= 2 * UNEXPLAINED  # after the libraries too
+        if (
+            suspects
+            or self.report["suspects"]
+            or self.report.get("heap")
+            or (is_known and self._censuses > UNEXPLAINED)
+        ):
+            self._publish(suspects=suspects, heap=grown if is_known else None)
 
     def _check_copies(self) -> None:
         """Containers that were built in one loop share their pages, so a Dataset's comes first."""
@@ -203,10 +209,17 @@ def _stop() -> None:
             probe.is_stopped, _probe = True, None
 
 
+def _fork_after_a_survey() -> int:
+    """In a hook of `os.register_at_fork`, a Ctrl-C during the survey would be lost."""
+    if probe := _probe:
+        with probe.lock:
+            probe.survey()
+    return _fork()
+
+
 def _before_fork() -> None:
     if _probe:
         _probe.lock.acquire()
-        _probe.survey()
 
 
 def _in_parent() -> None:
@@ -231,19 +244,7 @@ def _levels() -> dict[str, int]:
     }
 
 
-class _MallInfo(ctypes.Structure):
-    _fields_ = [("figures", ctypes.c_size_t * 10)]
-
-
-def _holes_in_heap() -> int:
-    """Memory that glibc has got back and keeps, mostly because blocks in use lie above it."""
-    with suppress(AttributeError, OSError, TypeError):
-        mallinfo = ctypes.CDLL(None).mallinfo2
-        mallinfo.restype = _MallInfo
-        return int(mallinfo().figures[8])  # fordblks
-    return 0
-
-
 atexit.register(_stop)  # a thread that is inside torch while Python exits would abort the process
 if hasattr(os, "register_at_fork"):
+    _fork, os.fork = os.fork, _fork_after_a_survey
     os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -10,7 +10,7 @@ import types
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from . import objects, threads
@@ -52,7 +52,7 @@ def own_roots() -> Iterator[Root]:
         code = frame.f_code
         if code.co_flags & _OPTIMIZED and not code.co_filename.startswith(_MONITOR):
             place = code.co_filename, code.co_firstlineno, code.co_name
-            for name, value in _locals(frame).items():
+            for name, value in threads.variables_of(frame).items():
                 yield Root(name, value, *place, 0 if is_users(place[0]) else LIBRARY_COST)
 
 
@@ -65,12 +65,16 @@ def library_containers(module: str) -> Iterator[tuple[Root, int]]:
                 yield root._replace(cost=LIBRARY_COST), count
 
 
+def source_lines() -> Iterator[str]:
+    """Of the user's modules. `linecache` keeps them."""
+    users = list(_known_modules().users)
+    return chain.from_iterable([linecache.getlines(file_of(name)) for name in users])
+
+
 def library_modules() -> Iterator[str]:
     """The packages that the user imports come first, and small ones before large ones."""
-    known = _known_modules()
-    lines = (line for name in list(known.users) for line in linecache.getlines(file_of(name)))
-    imported = {word for line in lines if "import " in line for word in re.findall(r"\w+", line)}
-    packages = known.packages
+    imports = (line for line in source_lines() if "import " in line)
+    imported, packages = set(re.findall(r"\w+", "".join(imports))), _known_modules().packages
     for package in sorted(packages, key=lambda name: (name not in imported, len(packages[name]))):
         yield from list(packages[package])
 
@@ -138,15 +142,3 @@ def _module_roots(
             for key, member in list(objects.class_attributes(value).items()):
                 if is_wanted(key, member) or (with_functions and type(member) is _CODE[0]):
                     yield Root(f"{prefix}{name}.{key}", member, file, 1, "")
-
-
-def _locals(frame: types.FrameType) -> dict[str, Any]:
-    snapshot = frame.f_locals
-    variables = dict(snapshot)
-    # Before Python 3.13 the frame keeps this snapshot, and with it every value. It is left alone
-    # if a debugger or a call of locals() has it too.
-    if type(snapshot) is dict and frame.f_trace is None and sys.getrefcount(snapshot) <= 3:
-        code = frame.f_code
-        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
-            snapshot.pop(name, None)
-    return variables

@@ -12,10 +12,11 @@ from . import objects
 from .census import Census, Node
 from .naming import Name, name_of
 
-# The least that is worth following in each measure. A rise must be as large, too.
+# The least that is worth following in each measure. A rise must be that and 2% more.
 NOTICEABLE = {"bytes": 2**18, "shared": 2**18, "device": 2**18, "files": 4}
 MOST_VARIABLES = 64  # in each measure
 ENOUGH = 0.4  # of the process's growth. Sampling is rough, and so is the measured floor.
+A_PART = 0.15  # the same for one of several variables, which together must explain twice as much
 
 
 class Tick(NamedTuple):
@@ -50,6 +51,10 @@ class Series:
     checked_at: float = 0
 
     @property
+    def is_borrowed(self) -> bool:
+        return bool(self.name and "borrowed" in self.name.traits)
+
+    @property
     def gain(self) -> float:
         return self.last_rise.size - self.first.size
 
@@ -71,7 +76,8 @@ class Trends:
                 if (key := (measure, *variable.key)) not in seen:
                     seen.add(key)
                     self._update(key, point, variable, node)
-        for key in self._series.keys() - seen:  # freed, or its function has returned
+        gone = () if census.is_late else self._series.keys() - seen
+        for key in gone:  # freed, or its function has returned
             series = self._series[key]
             series.shrank = True
             if not series.name:
@@ -82,12 +88,26 @@ class Trends:
         found = []
         for measure in NOTICEABLE:
             rising = [s for key, s in self._series.items() if key[0] == measure and s.name]
-            rising = [s for s in rising if s.rises >= least_rises]
-            rising = [s for s in rising if s.gain >= ENOUGH * _unexplained_by_holes(s, measure)]
+            rising = [s for s in rising if s.rises >= least_rises and _share(s, measure) >= A_PART]
+            parts = _innermost([s for s in rising if not (s.shrank or s.is_borrowed)])
+            is_explained = sum(_share(s, measure) for s in parts) >= 2 * ENOUGH
+            rising = (
+                parts
+                if is_explained and len(parts) > 1
+                else [s for s in rising if _share(s, measure) >= ENOUGH]
+            )
             held = [s for s in rising if not s.shrank] or rising
-            largest = [s for s in held if s.gain >= 0.7 * max(each.gain for each in held)]
-            if largest:
-                found.append(self._describe(_most_exact(largest), measure))
+            held = [s for s in held if not s.is_borrowed] or held
+            if largest := [s for s in held if s.gain >= 0.7 * max(each.gain for each in held)]:
+                best = _innermost(largest)[0]
+                others = [
+                    s.name.culprit
+                    for s in parts
+                    if s.name
+                    and s.address not in (best.address, *best.around)
+                    and best.address not in s.around
+                ]
+                found.append(self._describe(best, measure) | {"others": others[:4]})
         return found
 
     def _update(self, key: tuple[Any, ...], point: Point, variable: Node, node: Node) -> None:
@@ -166,18 +186,25 @@ def _growing_in(
     return max(names, key=lambda name: (gains[name], times[name]), default=None)
 
 
-def _unexplained_by_holes(series: Series, measure: str) -> float:
-    """Small objects that are kept can pin many times their size in holes between them."""
+def _share(series: Series, measure: str) -> float:
+    """Of its process's growth. It is 0 for mere references, if the process has not grown."""
     start, end = series.first, series.last_rise
-    growth, holes = end.level - start.level, end.holes - start.holes
-    return max(growth - holes, growth / 10) if measure == "bytes" else growth
+    growth = end.level - start.level
+    # Small objects that are kept can pin many times their size in holes between them.
+    in_use = max(growth - (end.holes - start.holes), growth / 10) if measure == "bytes" else growth
+    if series.is_borrowed and series.gain > 3 * max(growth, in_use):
+        return 0
+    return series.gain / max(in_use, series.gain)
 
 
-def _most_exact(largest: list[Series]) -> Series:
-    """Whatever holds the culprit grows with it. Of the innermost, the shortest name is best."""
-    around = {address for series in largest for address in series.around}
-    innermost = [series for series in largest if series.address not in around] or largest
-    return min(innermost, key=lambda series: (series.is_librarys, len(series.around)))
+def _innermost(growing: list[Series]) -> list[Series]:
+    """Whatever holds a culprit grows with it. Each object comes once, the shortest names first."""
+    around = {address for series in growing for address in series.around}
+    inner = [series for series in growing if series.address not in around] or growing
+    by_address: dict[int, Series] = {}
+    for series in sorted(inner, key=lambda each: (each.is_librarys, len(each.around))):
+        by_address.setdefault(series.address, series)
+    return list(by_address.values())
 
 
 def _digest(node: Node) -> int:
