@@ -134,6 +134,8 @@ class Census:
 
 
 def _cost_of(label: Label) -> int:
+    if label and label[0] == "attribute" and str(label[1]) in objects.MODULE_DICTS:
+        return 0
     is_private = label and label[0] == "attribute" and str(label[1]).startswith("_")
     return 2 if is_private or not label else 1
 

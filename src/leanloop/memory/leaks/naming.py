@@ -13,7 +13,6 @@ from . import objects, roots
 from .census import Node
 
 _HERE = os.path.join(os.getcwd(), "")
-_MODULE_DICTS = ("_modules", "_parameters", "_buffers")  # whose items nn.Module shows as attributes
 
 
 @dataclass
@@ -46,7 +45,7 @@ def _path(lineage: list[Node]) -> tuple[str, tuple[str, Any, str], str]:
         file = roots.file_of(objects.class_module(type(holder)))
         if kind == "closure" and roots.is_users((code := holder.__code__).co_filename):
             path, place, is_inside = name, (code.co_filename, -code.co_firstlineno, name), False
-        elif kind == "attribute" and name in _MODULE_DICTS:
+        elif kind == "attribute" and name in objects.MODULE_DICTS:
             continue
         elif kind == "attribute" and _is_own_attribute(holder, name, file):
             class_name = objects.class_name(type(holder))
@@ -54,9 +53,9 @@ def _path(lineage: list[Node]) -> tuple[str, tuple[str, Any, str], str]:
             place, owner = (file, f"class {class_name}", f"self.{name}"), f"; class {class_name}"
         elif is_inside or not kind or kind == "closure" or _attribute(node).startswith("_"):
             is_inside = True
-        elif kind == "attribute" or (before in _MODULE_DICTS and str.isidentifier(name)):
+        elif kind == "attribute" or (before in objects.MODULE_DICTS and str.isidentifier(name)):
             path += f".{name}"
-        elif before in _MODULE_DICTS and str.isdecimal(name):  # of an nn.Sequential
+        elif before in objects.MODULE_DICTS and str.isdecimal(name):  # of an nn.Sequential
             path += f"[{name}]"
         else:
             path += f"[{_key(holder, name, {place[0], root.file})}]"

@@ -20,6 +20,7 @@ from .threads import refuse_during_backward
 
 SAMPLE, SAMPLE_OF_INSTANCES = 16, 5
 WHOLE_IF_MIXED, WHOLE_IF_NAMED = 64, 512  # so many items may each have a role of their own
+MODULE_DICTS = ("_modules", "_parameters", "_buffers")  # whose items nn.Module shows as attributes
 LONG = 20_000
 GRAPH_NODE_BYTES = 400
 CONTAINERS = (list, tuple, deque, dict, set, frozenset)
