@@ -31,15 +31,28 @@ data:
   datasets: {} # any torch Datasets instead: train, and perhaps val and test, each with a _target_
   fields: null # the keys to take from a Dataset's samples, such as [image,label]
   root: null # class folders, or train/val/test folders of them; null is the generated demo
-  labels: null # a table of file names and labels, for a flat folder
-  # The side of the model's input.
+  # A table of file names and labels, a list of them, or {train: FILE, val: FILE}. null finds them,
+  # and false reads none.
+  labels: null
+  file_column: null # the heading of the file names; null finds it
+  label_column: null # the heading of the labels, or a list of headings; null finds it
+  split_column: null # the heading of the split; null finds it, and false reads none
+  group_column: null # images with the same value here stay on one side of the split
+  label_separator: null # between several labels in one cell, such as "|"
+  label_pattern: null # a regular expression whose first group takes the label from the path
+  exclude: [] # globs of files and folders to leave out, such as ["*_mask.png"]
+  encoding: auto # of the tables, such as shift_jis; auto is UTF-8, UTF-16 or Windows-1252
+  # The side of the model's input, or [height,width].
   image_size: ${if_set:${demo.enabled},${demo.image_size},${model_input:image_size,224}}
+  channels: 3 # 1 trains on grey images
   storage: mmap # how the index is held: mmap, numpy, tensor, or list, which workers copy
   cache: none # keep reduced pixels once for all workers: none, ram or disk
   cache_dir: null # for the disk cache and the demo; null is ~/.cache/leanloop
   repeat_to: null # repeat the training index to this many entries, to imitate a large data set
   val_fraction: 0.1 # the share held out when there is no val folder
   split_seed: 0 # with each file's path, decides which files are held out
+  folds: null # cross-validate: divide the training images into this many parts
+  fold: 0 # the part that is held out as val, counted from 0
   value_range: null # [black,white] for 16-bit and float images; null is 0 to 65535, or 0 to 1
   on_error: skip # an unreadable image: skip it, or fail
   max_skipped: 0.2 # stop anyway when more than this share of a split is unreadable
@@ -89,11 +102,14 @@ model:
 
 task:
   _target_: null
-  name: classification # or your own package.module.Class
+  name: classification # multilabel, regression, or your own package.module.Class
   label_smoothing: 0.1 # the share of each target spread over all classes
+  metric: auto # which of the task's metrics picks best.pt
+  class_weights: null # in the loss: balanced, or a list with a weight for each class
   options: {} # anything that your own task reads
 
 augment:
+  resize: crop # or keep the whole picture: pad adds black borders, and stretch distorts it
   crop_scale: 0.35 # a random crop covers at least this share of the picture
   flip: horizontal # none, horizontal or both
   color_jitter: 0.0 # how far brightness, contrast and saturation vary

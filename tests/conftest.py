@@ -14,7 +14,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 
 import pytest
 from hypothesis import settings
-from running import ROOT, make_photos, train
+from running import ROOT, make_lamps, make_photos, train
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -34,6 +34,11 @@ def in_scratch_folder(tmp_path, monkeypatch):
 def photos(tmp_path_factory):
     """Three classes: 45 to train on, of which one is broken; 15 val; 9 test."""
     return make_photos(tmp_path_factory.mktemp("photos"))
+
+
+@pytest.fixture(scope="session")
+def lamps(tmp_path_factory):
+    return make_lamps(tmp_path_factory.mktemp("lamps"))
 
 
 @pytest.fixture(scope="session")

@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn import functional as F
 from torchvision import transforms
 
-from leanloop.recipe.tasks import Classification
+from leanloop.recipe.tasks import Classification, Regression
 
 QUICK = [
     *("trainer.device=cpu", "trainer.precision=fp32", "trainer.report=false", "trainer.epochs=2"),
@@ -154,3 +154,31 @@ class Lines:
             raise ConnectionError("no server")
         with self.file.open("a") as file:
             print(json.dumps(metrics | {"step": step}), file=file)
+
+
+class MedianError(Regression):
+    """A metric that is not a sum."""
+
+    def totals(self, model, batch):
+        errors = self.logits(model, batch)[:, 0] * self.std[0] + self.mean[0] - batch[1][:, 0]
+        return super().totals(model, batch) | {"each": [errors.abs()]}
+
+    def metrics(self, totals, samples):
+        median = torch.cat(totals["each"]).median().item()
+        return super().metrics(totals, samples) | {"median_error": median}
+
+
+class Levels(torch.utils.data.Dataset):
+    """Each label is a plain number, or a flag for each colour."""
+
+    def __init__(self, flags=False):
+        self.flags = flags
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        colour = torch.tensor([index % 2, index % 3 == 0, index % 5 == 0]).float()
+        return colour[:, None, None].expand(
+            3, 16, 16
+        ), colour.tolist() if self.flags else 10.0 * index

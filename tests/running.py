@@ -51,6 +51,25 @@ def make_photos(root):
     return root
 
 
+def make_lamps(root):
+    """Pictures whose red and blue each shine or not. A table has that, and how bright they are."""
+    rng, lines = np.random.default_rng(0), ["file;tags;red;blue;patient"]
+    for n in range(120):
+        red, blue = rng.uniform(20, 90, 2) + 140 * rng.integers(0, 2, 2)
+        put_image(root / f"images/{n}.png", (red, 120, blue), n)
+        tags = "|".join(name for name, level in (("red", red), ("blue", blue)) if level > 125)
+        amount = "" if n % 10 == 3 else f"{blue / 1000:.4f}".replace(".", ",")
+        lines.append(f"{n}.png;{tags};{5000 + 10 * red:.0f};{amount};p{n // 3}")
+    put_text(root / "lamps.csv", "\n".join(lines))
+    return root
+
+
+LAMPS = {
+    "multilabel": ["task=multilabel", "data.label_column=tags", "data.label_separator=|"],
+    "regression": ["task=regression", "data.label_column=[red,blue]"],
+}
+
+
 def read_rows(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 

@@ -1,6 +1,7 @@
 """What a large index costs: in each worker, in the sampler, and while it is built."""
 
 import os
+import shutil
 import time
 import tracemalloc
 from collections.abc import Iterator
@@ -63,29 +64,63 @@ def sampler() -> tuple[float, int]:
     return seconds, tracemalloc.get_traced_memory()[1]
 
 
-def add_files(root: Path, numbers: range, flat: bool) -> None:
+def label(n: int, layout: str) -> str:
+    """Few files have the same several labels, so that sharing them cannot help."""
+    if layout == "multilabel":
+        return "|".join(f"class{n % each}" for each in (97, 101, 103, 107))
+    return f"class{n % 10}"
+
+
+def add_files(root: Path, numbers: range, layout: str) -> None:
     """Empty ones, since indexing decodes nothing: in ten class folders, or beside a table."""
-    folders = [root if flat else root / f"class{label}" for label in range(10)]
+    flat = layout != "classes"
+    folders = [root if flat else root / f"class{n}" for n in range(10)]
     for folder in folders:
         folder.mkdir(parents=True, exist_ok=True)
     for n in numbers:
         os.mknod(folders[n % 10] / f"image_{n:08}.jpg")
     if flat:
         with (root / "labels.csv").open("a") as table:
-            table.writelines(f"image_{n:08}.jpg,class{n % 10}\n" for n in numbers)
+            table.writelines(f"image_{n:08}.jpg,{label(n, layout)}\n" for n in numbers)
 
 
-def build(root: Path) -> tuple[float, int]:
+def build(root: Path, overrides: list[str]) -> tuple[float, int, int]:
+    """The seconds, the peak, and a forked worker's private memory once it has read every label."""
     import torchvision  # noqa: F401  (or its import would be counted as the index's memory)
 
     from leanloop import load_config
+    from leanloop.data.pool import WorkerPool
+    from leanloop.data.workers import WorkerSettings
     from leanloop.recipe.data import build_data
 
-    cfg = load_config(f"data.root={root}")
+    cfg = load_config(f"data.root={root}", *overrides)
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     before, began = proc_bytes("self", "status", "VmRSS"), time.perf_counter()
-    build_data(cfg)
-    return time.perf_counter() - began, proc_bytes("self", "status", "VmHWM") - before
+    index = build_data(cfg).indexes[0]
+    seconds, peak = time.perf_counter() - began, proc_bytes("self", "status", "VmHWM") - before
+    with closing(WorkerPool(Reader(index), WorkerSettings(1, 2, "fork"), 600).start()) as pool:
+        assert sum(pool.map([range(len(index))])) == len(index)
+        return seconds, peak, private_anonymous(pool.pids[0])
+
+
+def building(options: Options) -> None:
+    several = ["task=multilabel", "data.label_separator=|"]
+    for layout, settings in {
+        "classes": [[]],
+        "table": [[]],
+        "multilabel": [several, [*several, "data.folds=5"]],
+    }.items():
+        root = options.scratch / layout
+        for start, count in pairwise((0, 100_000, 1_000_000)):
+            add_files(root, range(start, count), layout)
+            for overrides in settings:
+                seconds, peak, worker = fresh(build, root, overrides)
+                print(
+                    f"Indexing {count:,} files, {' '.join([layout, *overrides[2:]])}: {seconds:.1f} s, "
+                    f"{peak / count:.0f} bytes a file at peak, {worker / MIB:.1f} MiB in a worker",
+                    flush=True,
+                )
+        shutil.rmtree(root)
 
 
 def run(options: Options) -> None:
@@ -110,13 +145,4 @@ def run(options: Options) -> None:
         f"InfiniteSampler(2**40): first index in {seconds * 1e3:.2f} ms, peak {size / 1024:.0f} KiB"
     )
 
-    for layout in ("classes", "table"):
-        root = options.scratch / layout
-        for start, count in pairwise((0, 100_000, 1_000_000)):
-            add_files(root, range(start, count), flat=layout == "table")
-            seconds, peak = fresh(build, root)
-            print(
-                f"Indexing {count:,} files, {layout}: {seconds:.1f} s, "
-                f"{peak / count:.0f} bytes a file at peak",
-                flush=True,
-            )
+    building(options)

@@ -32,6 +32,7 @@ CONFIG_DIR = (
     _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parents[1] / "configs"
 )
 _ONE_FOLDER = ("run_dir", "hydra.run.dir", "hydra.sweep.dir")  # a comma in these starts no sweep
+TEXT_KEYS = ("data.label_separator", "data.label_pattern")  # these are taken as they are typed
 # Hydra refuses a plus before a group that has a default, and these had none in the first release.
 _NEEDLESS_PLUS = re.compile(r"^\+(?=(optimizer|schedule|task|logger)=[^{])")
 _NO_LOGGER = re.compile(r"^(logger=)(null|false)$", re.IGNORECASE)
@@ -152,10 +153,13 @@ def quote_path(override: str, *, sweeping: bool = False) -> str:
     """Hydra's grammar trips on `~ , = (` and accents, and reads 2024_01 as a number."""
     key, equals, value = override.partition("=")
     name = key.lstrip("+")
+    if name in TEXT_KEYS and not re.fullmatch(r"null|'.+'|\".+\"|\$\{.*\}|", value):
+        return f"{key}={quoted(literal(value))}"
     if not equals or name not in (*PATH_KEYS, *_ONE_FOLDER) or value == "null":
         return override
     exists = os.path.exists(os.path.expanduser(value))
-    if not exists and re.fullmatch(r"'.*'|\".*\"", value):
+    is_no_path = name == "data.labels" and re.fullmatch(r"(?i)false|\[.*\]|\{.*\}", value)
+    if not exists and (is_no_path or re.fullmatch(r"'.*'|\".*\"", value)):
         return override
     if exists:
         value = literal(value)

@@ -4,6 +4,7 @@ A setting marked `Fixed` decides what a run learns and cannot change when it res
 others are free.
 """
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 from pydantic_core import PydanticCustomError
@@ -26,6 +29,9 @@ FIXED = "fixed on resume"
 Fixed = Annotated[T, FIXED]
 Auto = Literal["auto"]
 Activations = Literal["lean", "checkpoint", "standard"]
+TaskKind = Literal["classification", "multilabel", "regression"]
+Split = Literal["train", "val", "test"]
+Heading = str | int  # of a table's column, or its number from 1
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
@@ -59,6 +65,27 @@ def _low_then_high(pair: list[float]) -> list[float]:
     if len(pair) != 2 or pair[0] >= pair[1]:
         raise ValueError("give [low,high], such as [0,4095]")
     return pair
+
+
+def _height_and_width(pair: list[int]) -> list[int]:
+    if len(pair) != 2:
+        raise ValueError("give one number, or [height,width]")
+    return pair
+
+
+def _pattern(text: str) -> str:
+    try:
+        return re.compile(text).pattern
+    except re.error as error:
+        raise ValueError(f"it is no regular expression ({error})") from None
+
+
+def _codec(name: str) -> str:
+    try:
+        "a".encode("utf-8" if name == "auto" else name)
+    except LookupError:
+        raise ValueError("give auto, or a codec such as utf-8, cp1252 or shift_jis") from None
+    return name
 
 
 class Section(BaseModel):
@@ -102,25 +129,67 @@ class Pluggable(Section):
 
 class DataConfig(Section):
     source: Fixed[str]
-    datasets: Fixed[dict[Literal["train", "val", "test"], Target | None]] = {}
+    datasets: Fixed[dict[Split, Target | None]] = {}
     fields: Fixed[list[str | int] | None] = None
     root: str | None  # free, so that a moved folder resumes; its fingerprint must match
-    labels: str | None
-    image_size: Fixed[Count]
+    # These decide the labels and the split, so the fingerprint covers them too.
+    labels: str | list[str] | dict[Split, str] | Literal[False] | None
+    file_column: Heading | None = None
+    label_column: Heading | list[Heading] | None = None
+    split_column: Heading | Literal[False] | None = None
+    group_column: Heading | None = None
+    label_separator: Annotated[str, Field(min_length=1)] | None = None
+    label_pattern: Annotated[str, AfterValidator(_pattern)] | None = None
+    exclude: list[str] = []
+    encoding: Annotated[str, AfterValidator(_codec)] = "auto"
+    image_size: Fixed[Count | Annotated[list[Count], AfterValidator(_height_and_width)]]
+    channels: Fixed[Literal[3, 1]] = 3
     storage: Literal["mmap", "numpy", "tensor", "list"]
     cache: Literal["none", "ram", "disk"]
     cache_dir: str | None
     repeat_to: Fixed[Count | None]
     val_fraction: Fixed[Fraction]
     split_seed: Fixed[Seed]
+    folds: Fixed[Annotated[int, Field(ge=2)] | None] = None
+    fold: Fixed[Annotated[int, Field(ge=0)]] = 0
     value_range: Fixed[Annotated[list[float], AfterValidator(_low_then_high)] | None]
     on_error: Literal["skip", "fail"]
     max_skipped: Share
     function: Fixed[str]
-    num_classes: Fixed[Annotated[int, Field(ge=2)] | None]
+    num_classes: Fixed[Count | None]
     train_samples: Fixed[Count]
     val_samples: Fixed[Count]
     options: Fixed[dict[str, Any]]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """`image_size` as height and width."""
+        size = self.image_size
+        return (size, size) if isinstance(size, int) else (size[0], size[1])
+
+    @property
+    def tables(self) -> list[tuple[str, str]]:
+        """Each path in `labels`, after its split if that is given."""
+        if isinstance(self.labels, dict):
+            return list(self.labels.items())
+        return [("", path) for path in _as_list(self.labels or None)]
+
+    @property
+    def label_columns(self) -> list[Heading]:
+        return _as_list(self.label_column)
+
+    @field_validator("fold")
+    @classmethod
+    def _is_one_of_the_folds(cls, fold: int, known: ValidationInfo) -> int:
+        if fold >= ((folds := known.data.get("folds")) or 1):
+            raise ValueError(
+                f"folds count from 0 to {folds - 1}" if folds else "set data.folds too"
+            )
+        return fold
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 class LoaderConfig(Section):
@@ -161,6 +230,8 @@ class ModelConfig(Pluggable):
 class TaskConfig(Pluggable):
     name: Fixed[str]
     label_smoothing: Fixed[Fraction]
+    metric: Fixed[str] = "auto"
+    class_weights: Fixed[Literal["balanced"] | list[NonNegative] | None] = None
 
     @property
     def maker(self) -> str:
@@ -168,6 +239,7 @@ class TaskConfig(Pluggable):
 
 
 class AugmentConfig(Section):
+    resize: Fixed[Literal["crop", "pad", "stretch"]] = "crop"
     crop_scale: Fixed[Annotated[float, Field(gt=0, le=1)]]
     flip: Fixed[Literal["none", "horizontal", "both"]]
     color_jitter: Fixed[Fraction]

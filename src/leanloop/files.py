@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import io
 import json
 import os
 import re
@@ -62,13 +63,21 @@ def read_rows(path: Path) -> Iterator[dict[str, Any]]:
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     with replacing(path) as file:
         writer = csv.writer(codecs.getwriter("utf-8")(file, "surrogateescape"))
-        writer.writerow(header)
+        writer.writerow(map(csv_cell, header))
         writer.writerows(map(csv_cell, row) for row in rows)
+
+
+def csv_header(header: Sequence[str]) -> str:
+    """How a file from `write_csv` begins."""
+    csv.writer(line := io.StringIO()).writerow(map(csv_cell, header))
+    return line.getvalue()[:200]
 
 
 def csv_cell(value: Any) -> Any:
     """Put an apostrophe before text that a spreadsheet would run as a formula."""
-    is_formula = isinstance(value, str) and re.match(r"(?![+-]\d+$)(\s*[=+\-@]|[\t\r])", value)
+    is_formula = isinstance(value, str) and re.match(
+        r"(?![+-]\d+(\.\d+)?(e[+-]\d+)?$)(\s*[=+\-@]|[\t\r])", value
+    )
     return "'" + value if is_formula else value
 
 

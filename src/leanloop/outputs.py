@@ -15,7 +15,7 @@ def refuse_foreign(path: Path, signature: str, *companions: str) -> None:
     which have no such mark, may exist only then.
     """
     with suppress(OSError), path.open("rb") as file:
-        if re.match(signature.encode(), file.read(2**16), re.DOTALL):
+        if re.match(signature.encode(errors="surrogateescape"), file.read(2**16), re.DOTALL):
             return
     files = (path.parent / name for name in (path.name, *companions))
     # A killed run can leave an empty file, and replacing one loses nothing.

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +64,7 @@ def from_values(values: Mapping[str, Any]) -> Config:
         *section, name = key.split(".")
         owner = getattr(cfg, section[0]) if section else cfg
         if (path := getattr(owner, name)) is not None:
-            setattr(owner, name, _checked_path(key, path, cfg))
+            setattr(owner, name, with_texts(path, partial(_checked_path, key, cfg)))
     return cfg
 
 
@@ -175,6 +175,8 @@ def _on_top_of_run(folder: str, composed: DictConfig, arguments: Arguments) -> D
 def _without_paths(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _without_paths(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [*map(_without_paths, value)]
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
@@ -182,7 +184,7 @@ def _absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
 
-def _checked_path(key: str, typed: str, cfg: Config) -> str:
+def _checked_path(key: str, cfg: Config, typed: str) -> str:
     if not typed:
         raise UserError(f"{key} is empty. Give a path, or null.")
     path = Path(_absolute(typed))

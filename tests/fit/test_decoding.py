@@ -7,12 +7,12 @@ from leanloop.fit.decoding import sample_decoding
 MEASURE = """
 import os, sys, numpy, leanloop
 from leanloop.images.decode import Picture
-from leanloop.images.transforms import center_crop
+from leanloop.images.framing import Framing
 from leanloop.memory.measure import glance
-center_crop(Picture(sys.argv[1]), 64, 0.875)
+Framing((64, 64), "crop", 0.875)(Picture(sys.argv[1]))
 if not os.fork():
     before = glance(os.getpid()).rss
-    center_crop(Picture(sys.argv[2]), 64, 0.875)
+    Framing((64, 64), "crop", 0.875)(Picture(sys.argv[2]))
     print(glance(os.getpid()).highest_rss - before, flush=True)
     os._exit(0)
 os.wait()

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from running import STEPS, command, python, settings, train
+from running import LAMPS, STEPS, command, python, settings, train
 from safetensors.torch import load_file
 
 pytestmark = pytest.mark.usefixtures("any_gpu")
@@ -134,3 +134,19 @@ leanloop.train(leanloop.load_config(*{settings(photos, "run_dir=run")!r}))
 assert not gpu.api().is_initialized()
 """
     python("-c", script)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "task",
+    [
+        [*LAMPS["multilabel"], "task.class_weights=balanced"],
+        [*LAMPS["regression"], "data.channels=1"],
+        ["data.label_column=tags", "task.class_weights=balanced", "task.metric=auroc"],
+    ],
+)
+def test_the_other_tasks_do_not_wait_for_the_device_either(lamps, task):
+    run = train(lamps, "run", "trainer.device=cuda", "trainer.max_steps=4", *task)
+    evaluation = command("evaluate", "out", "checkpoint=run", "trainer.device=cpu")
+    best = evaluation.json("evaluation.json")[run.summary["metric"]]
+    assert best == pytest.approx(run.summary["best_metric"], abs=0.05)

@@ -3,9 +3,11 @@ import io
 import os
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, PngImagePlugin
@@ -142,7 +144,7 @@ JPEG = encoded(PICTURE, "JPEG")
         (encoded(PICTURE, "PNG")[:-50], "cut short"),
         (png(60000, 60000, 8, 0, b"\0"), "268 megapixels"),
         (encoded(PICTURE, "EPS"), "supported"),
-        (encoded(PICTURE, "PPM"), "supported"),
+        (encoded(PICTURE, "PCX"), "supported"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -193,3 +195,39 @@ def test_damage_gives_pixels_or_unreadable(kind, data):
         assert problem.reason
     else:
         assert (pixels.dtype, pixels.shape[2]) == (np.uint8, 3)
+
+
+@pytest.mark.parametrize("planar", [False, True])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_colour_tiff_of_floats(planar, dtype):
+    values = np.random.default_rng(0).random((5, 7, 3)).astype(dtype)
+    stored = np.moveaxis(values, 2, 0) if planar else values
+    layout = "separate" if planar else "contig"
+    tifffile.imwrite("a.tif", stored, photometric="rgb", planarconfig=layout, compression="zlib")
+    assert np.abs(read_image("a.tif") - 255 * values).max() <= 0.51
+
+
+@pytest.mark.parametrize(
+    ("content", "pixel"),
+    [
+        (b"P6 1 1 255\n\1\2\3", [1, 2, 3]),
+        (b"P5\n# note\n1 1\n1000\n\1\xf4", [128] * 3),
+        (b"P2 1 1 15 5", [85] * 3),
+    ],
+)
+def test_netpbm(content, pixel):
+    assert read(content).tolist() == [[pixel]]
+
+
+def test_a_valid_file_without_a_decoder_is_not_called_damaged():
+    tifffile.imwrite(
+        "bands.tif", np.ones((4, 4, 9), np.uint16), photometric="minisblack", planarconfig="contig"
+    )
+    tifffile.imwrite("complex.tif", np.ones((4, 4), np.complex64))
+    Image.new("RGB", (8, 8)).save("deep.jpg")
+    Path("deep.jpg").write_bytes(
+        Path("deep.jpg").read_bytes().replace(b"\xff\xc0\0\x11\x08", b"\xff\xc1\0\x11\x0c")
+    )
+    for name in ("bands.tif", "complex.tif", "deep.jpg"):
+        with pytest.raises(ValueError, match=f"{name}: unsupported"):
+            read_image(name)

@@ -18,7 +18,9 @@ def read(root, **changes):
     """({path: (label, split)}, the warnings)"""
     listing = list_files(DATA.model_copy(update={"root": str(root), **changes}))
     count_files(listing)
-    return {f.path: (f.label, f.split) for f, _ in listing.entries()}, " ".join(listing.warnings)
+    return {f.path: (f.label, f.split) for f, _ in listing.entries()}, " ".join(
+        listing.notes.warnings
+    )
 
 
 def pets(*prefixes):

@@ -1,24 +1,30 @@
 import csv
 import io
+import json
 import tempfile
 from pathlib import Path
 
+import openpyxl
+import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from leanloop.images.layout import find_layout
-from leanloop.images.table import read_table
+from leanloop import load_config
+from leanloop.images.index import list_files
+
+DATA = load_config("data.val_fraction=0").data
 
 
-def read(root, files, content):
-    for name in files:
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).touch()
-    (root / "labels.csv").write_bytes(content.encode() if isinstance(content, str) else content)
-    layout, warnings = find_layout(root), []
-    rows = read_table(layout.table, layout.base, warnings)
-    return {path: (label, split) for path, label, split in rows}, " ".join(warnings)
+def read(root, files, content, kind="classification", name="labels.csv", **changes):
+    for file in files:
+        (root / file).parent.mkdir(parents=True, exist_ok=True)
+        (root / file).touch()
+    if content is not None:
+        (root / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    listing = list_files(DATA.model_copy(update={"root": str(root), **changes}), kind)
+    found = {path: (label, split) for path, label, split, *_ in listing.files}
+    return found, " ".join(listing.notes.warnings)
 
 
 @settings(max_examples=150)
@@ -52,7 +58,9 @@ def test_tables_as_people_save_them(
         f"images/{n + 20:03}.jpg": row for n, row in enumerate(zip(labels, splits, strict=True))
     }
     with tempfile.TemporaryDirectory() as root:
-        assert read(Path(root), expected, text.getvalue().encode(encoding)) == (expected, "")
+        found, warnings = read(Path(root), expected, content := text.getvalue().encode(encoding))
+    assert found == expected
+    assert bool(warnings) == ("utf-8" not in encoding and content != text.getvalue().encode())
 
 
 @pytest.mark.parametrize(
@@ -75,9 +83,8 @@ def test_names_and_columns(tmp_path, files, content, labels):
 
 
 def test_folders_give_the_splits(tmp_path):
-    found, warnings = read(tmp_path, ["images/test/a.jpg", "images/train/b.jpg"], "a,x\nb,y\n")
+    found, _ = read(tmp_path, ["images/test/a.jpg", "images/train/b.jpg"], "a,x\nb,y\n")
     assert list(found.values()) == [("x", "test"), ("y", "train")]
-    assert "test, train" in warnings
 
 
 def test_missing_unlisted_and_conflicting_are_reported(tmp_path):
@@ -95,7 +102,7 @@ def test_missing_unlisted_and_conflicting_are_reported(tmp_path):
 @pytest.mark.parametrize(
     ("files", "content", "said"),
     [
-        (["a.jpg"], "file,colour,shape\na.jpg,red,round\n", "Head it 'label'"),
+        (["a.jpg"], "file,colour,shape\na.jpg,red,round\n", "Set data.label_column"),
         (["a.jpg"], "file,label,split\na.jpg,x,fold3\n", "line 2: 'fold3'"),
         (["a.jpg"], "file,label,Set\na.jpg,x,holdout\n", "'holdout'"),
         (["1.jpg", "2.jpg"], "p,q,label\n1,2,b\n2,1,a\n", "Two columns"),
@@ -107,3 +114,100 @@ def test_missing_unlisted_and_conflicting_are_reported(tmp_path):
 def test_unclear_tables_are_refused(tmp_path, files, content, said):
     with pytest.raises(ValueError, match=said):
         read(tmp_path, files, content)
+
+
+AB = ["a.jpg", "b.jpg"]
+
+
+@pytest.mark.parametrize("labels", [["año", "niño"], ["it\u2019s", "5 µm"], ["Öl", "perché"]])
+def test_a_western_table_is_read_and_its_encoding_named(tmp_path, labels):
+    content = "file,label\na.jpg,{}\nb.jpg,{}\n".format(*labels).encode("cp1252")
+    found, warnings = read(tmp_path, AB, content)
+    assert [label for label, _ in found.values()] == labels
+    assert "windows-1252" in warnings
+
+
+def test_another_encoding_is_never_garbled_silently(tmp_path):
+    content = "file,label\na.jpg,猫\nb.jpg,犬\n".encode("shift_jis")
+    assert "set data.encoding" in read(tmp_path, AB, content)[1]
+    assert read(tmp_path, AB, content, encoding="shift_jis") == (
+        {"a.jpg": ("猫", ""), "b.jpg": ("犬", "")},
+        "",
+    )
+    with pytest.raises(ValueError, match=r"Change data\.encoding"):
+        read(tmp_path, AB, content, encoding="utf-8")
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "xlsx", "parquet"])
+def test_typed_formats(tmp_path, suffix):
+    records = [
+        {"id": 7, "label": 1.0, "is_valid": False},
+        {"id": 8, "label": 2.5, "is_valid": True},
+    ]
+    path = tmp_path / f"meta.{suffix}"
+    if suffix == "jsonl":
+        path.write_text("\n\n".join(map(json.dumps, records)))
+    elif suffix == "parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), path)
+    else:
+        book = openpyxl.Workbook()
+        book.active.append(["About these data"])
+        sheet = book.create_sheet("labels")
+        for row in ([], list(records[0]), *(list(each.values()) for each in records)):
+            sheet.append(row)
+        book.save(path)
+    found, _ = read(tmp_path, ["007.jpg", "008.jpg"], None)
+    assert found == {"007.jpg": ("1", "train"), "008.jpg": ("2.5", "val")}
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(ValueError, match="Cannot read"):
+        read(tmp_path, [], None)
+
+
+@pytest.mark.parametrize(
+    ("content", "changes", "labels"),
+    [
+        ("f,tags\na.jpg,z | x\nb.jpg,\n", {"label_separator": "|"}, [["x", "z"], []]),
+        ("f,tags\na.jpg,\"['z', 'x']\"\nb.jpg,[]\n", {}, [["x", "z"], []]),
+        ("f,tag\na.jpg,z\nb.jpg,z\na.jpg,x\n", {}, [["x", "z"], ["z"]]),
+        ("f,x,y,age\na.jpg,1,1.0,30\nb.jpg,-1,,41\n", {}, [["x", "y"], []]),
+        ("f,p,q\na.jpg,x,z\nb.jpg,z,\n", {"label_column": ["p", "q"]}, [["x", "z"], ["z"]]),
+    ],
+)
+def test_several_labels(tmp_path, content, changes, labels):
+    found, _ = read(tmp_path, AB, content, "multilabel", **changes)
+    assert [json.loads(label) for label, _ in found.values()] == labels
+
+
+@pytest.mark.parametrize(
+    ("rows", "values", "said"),
+    [
+        ("a.jpg;-1.5;2e3\nb.jpg;1.234;0", [[-1.5, 2000], [1.234, 0]], ""),
+        ("a.jpg;1,234;1.234,5\nb.jpg;1 234,5;7", [[1.234, 1234.5], [1234.5, 7]], "decimal commas"),
+        ("a.jpg;1,234;0.5\nb.jpg;1,234,567;7", [[1234, 0.5], [1234567, 7]], ""),
+        ("a.jpg;NA;3\nb.jpg;;", [[None, 3]], "lack a target"),
+    ],
+)
+def test_numbers(tmp_path, rows, values, said):
+    found, warnings = read(tmp_path, AB, f"f;w;h\n{rows}", "regression", label_column=["w", "h"])
+    assert [json.loads(label) for label, _ in found.values()] == values
+    assert said in warnings
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        ("f;kg\na.jpg;7\nb.jpg;1,234", "line 3: '1,234' may have a decimal comma"),
+        ("f;kg\na.jpg;7\nb.jpg;3 kg", "line 3: '3 kg' is not a number"),
+        ("f;kg\na.jpg;7\nb.jpg;inf", "not a number"),
+        ("f,kg\na.jpg,7\nb.jpg,1,5", "more cells than the header"),
+    ],
+)
+def test_a_doubtful_number_is_refused(tmp_path, content, said):
+    with pytest.raises(ValueError, match=said):
+        read(tmp_path, AB, content, "regression", label_column="kg")
+
+
+@pytest.mark.parametrize("setting", ["file_column", "label_column", "split_column", "group_column"])
+def test_a_heading_that_is_not_there(tmp_path, setting):
+    with pytest.raises(ValueError, match=f"data.{setting}: .* no column 'nope'. It has f, label"):
+        read(tmp_path, AB, "f,label\na.jpg,x\n", **{setting: "nope"})

@@ -1,13 +1,15 @@
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torchvision import transforms
 
 from leanloop import load_config
 from leanloop.images.decode import Picture
+from leanloop.images.framing import Framing
 from leanloop.images.normalize import Normalize
-from leanloop.images.transforms import TrainTransform, center_crop
+from leanloop.images.transforms import TrainTransform
+from leanloop.recipe.data import build_data
 
 
 def textured(name, height, width):
@@ -34,7 +36,7 @@ def test_evaluation_pixels_match_torchvision(name, height, width, within, mode):
     path = textured(name, height, width)
     resize = transforms.Resize(256, transforms.InterpolationMode(mode))
     expected = transforms.CenterCrop(224)(resize(Image.open(path)))
-    ours = center_crop(Picture(path), 224, 0.875, mode).numpy()
+    ours = Framing((224, 224), "crop", 0.875, mode)(Picture(path)).numpy()
     assert np.abs(ours.astype(int) - np.asarray(expected)).mean() <= within
 
 
@@ -47,7 +49,7 @@ def test_a_reduced_decode_takes_the_same_crop_and_is_never_enlarged():
 
     picture, augment = (
         Watched(textured("a.jpg", 1200, 1600)),
-        TrainTransform(load_config().augment, 128),
+        TrainTransform(load_config().augment, Framing((128, 128))),
     )
     crops = []
     for picture.may_shrink in (False, True):
@@ -59,10 +61,10 @@ def test_a_reduced_decode_takes_the_same_crop_and_is_never_enlarged():
 @pytest.mark.parametrize("size", [(1, 1), (1, 3000), (3000, 2)])
 def test_extreme_shapes(size):
     Image.new("RGB", size, (9, 99, 199)).save("a.png")
-    augment = TrainTransform(load_config().augment, 32)
+    augment = TrainTransform(load_config().augment, Framing((32, 32)))
     for crop in (
         augment(Picture("a.png"), np.random.default_rng(0)),
-        center_crop(Picture("a.png"), 32, 0.875),
+        Framing((32, 32), "crop", 0.875)(Picture("a.png")),
     ):
         assert torch.equal(crop, torch.tensor([9, 99, 199], dtype=torch.uint8).expand(32, 32, 3))
 
@@ -70,7 +72,9 @@ def test_extreme_shapes(size):
 def test_own_transforms_come_from_the_config():
     def apply(transform):
         cfg = load_config(f"augment.transforms=[{{_target_:torchvision.transforms.{transform}}}]")
-        return TrainTransform(cfg.augment, 8)(Picture("a.png"), np.random.default_rng(0))
+        return TrainTransform(cfg.augment, Framing((8, 8)))(
+            Picture("a.png"), np.random.default_rng(0)
+        )
 
     Image.new("RGB", (8, 8), (10, 20, 30)).save("a.png")
     assert apply("v2.RandomInvert,p:1.0")[0, 0].tolist() == [245, 235, 225]
@@ -101,3 +105,35 @@ def test_a_lent_batch_is_recycled_only_when_no_view_of_it_is_left():
     del view
     assert normalize(black).data_ptr() == address
     assert all(other.all() for other in others)
+
+
+@pytest.mark.parametrize("size", [(300, 400), (90, 1000), (1296, 720)])
+@pytest.mark.parametrize("channels", [3, 1])
+@pytest.mark.parametrize(
+    ("mode", "reference"),
+    [("crop", ImageOps.fit), ("pad", ImageOps.pad), ("stretch", Image.Image.resize)],
+)
+def test_any_shape_matches_pillow(size, channels, mode, reference):
+    path = textured("a.jpg", *size)
+    expected = reference(Image.open(path), (120, 50), Image.Resampling.BILINEAR)
+    expected = np.atleast_3d(expected.convert("L" if channels == 1 else "RGB"))
+    ours = Framing((50, 120), mode, channels=channels)(Picture(path)).numpy()
+    assert ours.shape == expected.shape
+    assert np.abs(ours.astype(int) - expected).mean() < 4
+
+
+@pytest.mark.parametrize("mode", ["pad", "stretch"])
+def test_training_keeps_the_whole_picture_and_a_cache_changes_nothing(photos, mode):
+    def sample(*overrides):
+        shape = [f"augment.resize={mode}", "data.image_size=[20,12]", "data.channels=1"]
+        data = build_data(
+            load_config(f"data.root={photos}", *shape, "augment.flip=none", *overrides)
+        )
+        return data, data.splits["train"].load(0, np.random.default_rng(0))[0]
+
+    (_, plain), (data, cached) = sample(), sample("data.cache=ram")
+    assert torch.equal(plain, cached)
+    assert torch.equal(
+        plain, Framing((20, 12), mode, channels=1)(Picture(f"{photos}/train/blue/0.jpg"))
+    )
+    assert data.cache_bytes == 69 * (20 * 12 + 20)

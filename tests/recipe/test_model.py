@@ -76,3 +76,17 @@ def test_timm_models_bring_their_normalisation():
     assert model(torch.zeros(1, 3, 32, 32)).shape == (1, 3)
     with pytest.raises(ValueError, match="list_models"):
         build_model(load_config("model=timm", "model.name=hf-hub:someone/resnet18"), 3)
+
+
+@pytest.mark.parametrize("model", ["densenet_small", "torchvision", "timm"])
+def test_a_grey_model_answers_as_the_colour_one_did_to_grey(model):
+    name = [f"model={model}", *["model.name=resnet18"] * (model != "densenet_small")]
+    colour = build_model(load_config(*name), 3).eval()
+    torch.save(colour.state_dict(), "colour.pt")
+    grey = build_model(
+        load_config(*name, "data.channels=1", "model.weights=colour.pt", "seed=1"), 3
+    )
+    images = torch.randn(2, 1, 40, 64)
+    torch.testing.assert_close(
+        grey.eval()(images), colour(images.expand(2, 3, 40, 64)), atol=1e-4, rtol=1e-4
+    )

@@ -15,7 +15,7 @@ T = TypeVar("T")
 class Source(Protocol):
     """One split. It is sent to the workers, so keep anything long in a `PackedList`.
 
-    The three protocols below describe the members that a source may add.
+    The protocols below describe the members that a source may add.
     """
 
     @property
@@ -32,6 +32,12 @@ class Source(Protocol):
 class SupportsLabels(Protocol):
     def labels(self) -> Iterable[int]:
         """Each sample's class, which `loader.balanced` needs."""
+
+
+@runtime_checkable
+class SupportsTargets(Protocol):
+    def targets(self) -> Iterable[Any] | None:
+        """Each sample's label as `load` gives it. Else a task's statistics come from a sample."""
 
 
 @runtime_checkable
@@ -52,6 +58,8 @@ class Data:
     # For the memory log and the plan: what the splits keep, and what a cache will come to hold.
     indexes: list[PackedList[Any]] = field(default_factory=list)
     cache_bytes: int = 0
+    # Overrides under which the first release's runs see the samples that they began with.
+    as_released: list[str] = field(default_factory=list)
     example: Any = field(default=None, init=False, repr=False, compare=False)  # the loader sets it
 
 

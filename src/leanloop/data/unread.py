@@ -12,7 +12,7 @@ from leanloop.patching import patched
 # These are read outside the source, or only together with another setting.
 READ_ELSEWHERE = (
     *("data.on_error", "data.max_skipped", "data.options", "data.root", "data.image_size"),
-    *("data.cache_dir", "data.datasets", "augment.mixup"),
+    *("data.cache_dir", "data.datasets", "data.channels", "augment.mixup"),
 )
 
 
@@ -21,6 +21,8 @@ def watching(cfg: Config, *sections: str) -> Iterator[Callable[[], list[str]]]:
     """Gives a function that lists the changed settings which nothing has read in this block."""
     changed = changed_settings(cfg, *sections)
     read = {*READ_ELSEWHERE, *cfg.origin.from_model}
+    if cfg.task.name == "regression":  # which sets these itself
+        read |= {"augment.resize", "augment.flip"}
 
     def reader(section: str) -> Callable[[Section, str], Any]:
         def note(self: Section, name: str) -> Any:

@@ -23,8 +23,8 @@ from leanloop.images.normalize import Normalize
 from leanloop.memory.allocator import allocating_at_most
 from leanloop.models.recompute import recompute_blocks
 from leanloop.patching import patched
-from leanloop.recipe.model import IMAGENET, evaluating
-from leanloop.recipe.tasks import build_task, split_loss
+from leanloop.recipe.model import evaluating
+from leanloop.recipe.tasks import TASKS, build_task, split_loss
 
 TRACE_SECONDS = 60
 _attention = F.scaled_dot_product_attention
@@ -39,7 +39,7 @@ def training_step(cfg: Config, classes: list[str], recompute: bool = False) -> W
             recompute_blocks(model)
         task = build_task(cfg.replace({}), classes, lambda images: images.to(dtype), device)
         split_loss(task.loss(model, batch))[0].backward()
-        if cfg.task.maker != "classification":  # whose evaluation takes less than its step
+        if cfg.task.maker not in TASKS:  # whose evaluation takes less than its step
             with torch.no_grad(), evaluating(model, task):
                 task.totals(model, batch)
 
@@ -86,15 +86,14 @@ def trace(
     example: Batch,
     size: int,
     dtype: torch.dtype,
-    channels_last: bool = True,
+    normalize: Normalize,
 ) -> int:
     """The peak of `work` for each sample of a batch of `size`."""
 
     def peak(device: str, size: int) -> int:
-        normalize = Normalize(IMAGENET["mean"], IMAGENET["std"], channels_last=channels_last)
         batch = tree_map_only(
             Tensor,
-            lambda t: normalize(t.to(device).repeat(size, *[1] * (t.dim() - 1))),
+            lambda t: copy.deepcopy(normalize)(t.to(device).repeat(size, *[1] * (t.dim() - 1))),
             example.data,
         )
         # Autocast does not act on the meta device. Casting the whole model comes close.

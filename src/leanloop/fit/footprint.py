@@ -21,9 +21,10 @@ from leanloop.recipe.model import (
     BUILT_IN,
     build_model,
     choose_activations,
-    is_channels_last,
+    normalizer,
     without_weights,
 )
+from leanloop.recipe.tasks import TASKS
 from leanloop.run.hardware import DTYPES, Hardware
 
 CPU_KERNELS, GPU_KERNELS = 16 * MIB, GIB  # on the host: the libraries that a first step loads
@@ -158,7 +159,10 @@ def loading_footprint(cfg: Config, data: Data, model: nn.Module, now: Snapshot) 
         runtime=now.held - weights - index - is_committed * cache_bytes,
         imports=int(now.at_start * (WITHOUT_TORCHVISION if is_plain else 1)),
         lengths={name: len(source) for name, source in data.splits.items()},
-        decoding={name: sample_decoding(f.base, f.index, f.side) for name, f in folders.items()},
+        decoding={
+            name: sample_decoding(f.base, f.index, max(f.framing.shape))
+            for name, f in folders.items()
+        },
         ranks=now.ranks,
         device=device,
         device_room=_device_room(now),
@@ -187,9 +191,9 @@ def training_footprint(cfg: Config, data: Data, model: nn.Module, now: Snapshot)
                 recompute = True
         work, dtype = training_step(cfg, data.classes, recompute), DTYPES[now.hardware.precision]
         example, size = first_sample(data, cfg.seed), max(2, cfg.loader.batch_size)
-        is_ours = cfg.model.maker in BUILT_IN and cfg.task.maker == "classification"
+        is_ours = cfg.model.maker in BUILT_IN and cfg.task.maker in TASKS
         room = None if is_ours else max(0, now.room.left(START)) // now.ranks
-        measure = partial(trace, work, traced, example, size, dtype, is_channels_last(cfg))
+        measure = partial(trace, work, traced, example, size, dtype, normalizer(cfg, None))
         return activation_bytes(measure, room)
 
     footprint.activations = activations

@@ -17,7 +17,7 @@ import numpy as np
 
 from leanloop.data.packed import MappedBytes
 from leanloop.images.decode import Picture, Pixels, with_retries
-from leanloop.images.transforms import resize
+from leanloop.images.framing import Framing
 from leanloop.memory.buffers import reserve_disk
 
 _HEADER = struct.Struct("<5I")  # the checksum, the stored size and the original size
@@ -34,17 +34,19 @@ class Reduced:
         return self.stored, max(self.size) / max(self.stored.shape[:2])
 
 
-def fit_area(picture: Picture, area: int, mode: str = "bilinear") -> Reduced:
+def fit_area(picture: Picture, area: int, framing: Framing) -> Reduced:
     """The whole picture in at most `area` pixels, never enlarged."""
     shrink = max(1, math.sqrt(math.prod(picture.size) / area))
     height, width = (min(area, max(1, int(length / shrink))) for length in picture.size)
-    return Reduced(resize(picture.decode(shrink)[0], height, width, mode).numpy(), picture.size)
+    return Reduced(framing.resize(picture.decode(shrink)[0], height, width).numpy(), picture.size)
 
 
 class PixelCache:
-    def __init__(self, slots: int, area: int, file: Path | None, preallocate: str) -> None:
-        self._slot_bytes = self.bytes_for(1, area)
-        size = self.bytes_for(slots, area)
+    def __init__(
+        self, slots: int, area: int, channels: int, file: Path | None, preallocate: str
+    ) -> None:
+        self._slot_bytes, self._channels = self.bytes_for(1, area, channels), channels
+        size = self.bytes_for(slots, area, channels)
         # Which slots this run has seen to be good, so that each is checked once.
         self._checked = _shared_zeros(slots)
         if file:
@@ -58,8 +60,8 @@ class PixelCache:
                     pages.fill(0)
 
     @staticmethod
-    def bytes_for(slots: int, area: int) -> int:
-        return slots * (_HEADER.size + 3 * area)
+    def bytes_for(slots: int, area: int, channels: int) -> int:
+        return slots * (_HEADER.size + channels * area)
 
     @property
     def is_full(self) -> bool:
@@ -70,28 +72,29 @@ class PixelCache:
         if not self._checked.view[slot]:
             status = with_retries(path, lambda: os.stat(path))
             stamp = zlib.crc32(ascii((path, status.st_size, status.st_mtime_ns)).encode())
-            if _HEADER.unpack_from(view)[0] != _checksum(view, stamp):
+            if _HEADER.unpack_from(view)[0] != _checksum(view, self._channels, stamp):
                 _store(view, make(), stamp)
             self._checked.view[slot] = 1
         _, rows, columns, height, width = _HEADER.unpack_from(view)
-        return Reduced(_pixels(view, rows, columns), (height, width))
+        return Reduced(_pixels(view, rows, columns, self._channels), (height, width))
 
 
 def _store(view: memoryview, reduced: Reduced, stamp: int) -> None:
-    rows, columns, _ = reduced.stored.shape
-    _pixels(view, rows, columns)[:] = reduced.stored
+    rows, columns, channels = reduced.stored.shape
+    _pixels(view, rows, columns, channels)[:] = reduced.stored
     # Not `pack_into`, which zeroes first: another worker may be storing or reading the same bytes.
     view[4 : _HEADER.size] = _HEADER.pack(0, rows, columns, *reduced.size)[4:]
-    view[:4] = _checksum(view, stamp).to_bytes(4, "little")
+    view[:4] = _checksum(view, channels, stamp).to_bytes(4, "little")
 
 
-def _checksum(view: memoryview, stamp: int) -> int:
+def _checksum(view: memoryview, channels: int, stamp: int) -> int:
     _, rows, columns, _, _ = _HEADER.unpack_from(view)
-    return zlib.crc32(view[4 : _HEADER.size + 3 * rows * columns], stamp) or 1  # 0 is "empty"
+    end = _HEADER.size + channels * rows * columns
+    return zlib.crc32(view[4:end], stamp) or 1  # 0 is "empty"
 
 
-def _pixels(view: memoryview, rows: int, columns: int) -> Pixels:
-    return np.frombuffer(view, np.uint8, 3 * rows * columns, _HEADER.size).reshape(rows, columns, 3)
+def _pixels(view: memoryview, *shape: int) -> Pixels:
+    return np.frombuffer(view, np.uint8, math.prod(shape), _HEADER.size).reshape(shape)
 
 
 def _shared_zeros(size: int) -> MappedBytes:

@@ -39,6 +39,17 @@ def to_rgb(
     return flat if flat.mode == "RGB" else flat.convert("RGB")
 
 
+def array_to_rgb(
+    values: NDArray[Any], value_range: Sequence[float] | None, note: Callable[[str], None]
+) -> Image.Image:
+    """For height x width x 1, 3 or 4 values that Pillow could not decode."""
+    if values.dtype != np.uint8:
+        return to_rgb(_to_8_bits(values, {}, value_range, note), b"", None, note)
+    return to_rgb(
+        Image.fromarray(values.squeeze(2) if values.shape[2] == 1 else values), b"", None, note
+    )
+
+
 def _to_8_bits(
     values: NDArray[Any],
     info: dict[Any, Any],
@@ -61,7 +72,12 @@ def _to_8_bits(
     np.nan_to_num(colours, copy=False).clip(0, 255, out=colours).round(out=colours)
     bands = [*np.moveaxis(colours.astype(np.uint8), -1, 0)]
     if values.shape[-1] == 4:
-        bands.append((values[..., 3] >> 8).astype(np.uint8))
+        alpha = values[..., 3]
+        bands.append(
+            ((255 * alpha.clip(0, 1)).round() if alpha.dtype.kind == "f" else alpha >> 8).astype(
+                np.uint8
+            )
+        )
     elif "transparency" in info:
         bands.append((values != info["transparency"]).any(-1).astype(np.uint8) * 255)
     return Image.fromarray(np.dstack(bands) if len(bands) > 1 else bands[0])

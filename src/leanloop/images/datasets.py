@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from PIL import Image
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import IterableDataset
 
-from leanloop.config import GIVEN, AugmentConfig, Config, DataConfig, Target
+from leanloop.config import GIVEN, AugmentConfig, Config, DataConfig, Target, TaskKind
 from leanloop.console import log, progress_bar
 from leanloop.data import conventions
 from leanloop.data.seeding import held_by, like_a_worker, reseed, seed_position, stored_generators
@@ -22,7 +22,8 @@ from leanloop.data.source import Data, Machine, Unreadable
 from leanloop.data.unread import warn_of_no_effect
 from leanloop.errors import UserError, first_line
 from leanloop.images.decode import Picture
-from leanloop.images.transforms import TrainTransform, center_crop
+from leanloop.images.framing import Framing
+from leanloop.images.transforms import TrainTransform
 from leanloop.plugins import build, locate_target
 
 PROBES = 50  # samples to try before giving up on finding a readable one
@@ -58,6 +59,15 @@ class DatasetSource:
 
     def labels(self) -> Iterable[int]:
         return map(int, np.unique(self.raw_labels(), return_inverse=True)[1])
+
+    def targets(self) -> Iterable[Any] | None:
+        if not self.numbers:
+            return None
+        return (
+            self._class_of(label, n)
+            for n, label in enumerate(self.raw_labels().tolist())
+            if label not in (-1, "-1")
+        )
 
     def raw_labels(self) -> np.ndarray:
         """As the Dataset gives them. An unreadable sample has -1."""
@@ -105,12 +115,11 @@ class DatasetSource:
     def _crop(self, picture: Picture, rng: np.random.Generator) -> torch.Tensor:
         if self.split == "train":
             return self._train_transform(picture, rng)
-        augment = self.augment
-        return center_crop(picture, self.data.image_size, augment.eval_crop, augment.interpolation)
+        return Framing.of(self.data, self.augment)(picture)
 
     @cached_property
     def _train_transform(self) -> TrainTransform:
-        return TrainTransform(self.augment, self.data.image_size)
+        return TrainTransform(self.augment, Framing.of(self.data, self.augment))
 
     def _class_of(self, label: Any, index: int) -> int:
         value = label.item() if getattr(label, "shape", None) in ((), (1,)) else label
@@ -133,8 +142,9 @@ class DatasetSource:
         return f"{self.split} sample {index}"
 
 
-def open_datasets(cfg: Config, machine: Machine, takes_pairs: bool) -> Data:
-    """`takes_pairs` says that the task wants (input, class number)."""
+def open_datasets(cfg: Config, machine: Machine, kind: TaskKind | None) -> Data:
+    """`kind` is None unless the task wants (input, label)."""
+    takes_pairs, are_classes = kind is not None, kind == "classification"
     specs: dict[str, Target] = {split: spec for split, spec in cfg.data.datasets.items() if spec}
     if "train" not in specs:
         raise UserError("data.datasets needs a train entry. val and test are optional.")
@@ -153,10 +163,10 @@ def open_datasets(cfg: Config, machine: Machine, takes_pairs: bool) -> Data:
     machine.once(build_all)  # one rank goes first, in case there is something to download
     build_all()
     splits = {split: _open(cfg, split, datasets[split], takes_pairs) for split in specs}
-    classes = _classes(cfg.data, splits, takes_pairs)
+    classes = _classes(cfg.data, splits, kind)
     for source in splits.values():
         # A task of one's own may take soft labels or masks.
-        if takes_pairs and (cfg.task.maker == "classification" or _is_one(source.first_label)):
+        if are_classes and (cfg.task.maker == "classification" or _is_one(source.first_label)):
             source.numbers = {name: number for number, name in enumerate(classes)}
     warn_of_no_effect(["data.root"] * ignores_root(cfg.data), "your Dataset")
     if "val" not in splits:
@@ -191,7 +201,7 @@ def _open(cfg: Config, split: str, dataset: Any, takes_pairs: bool) -> DatasetSo
             f"{what} that gives {', '.join(type(part).__name__ for part in parts)}. The task needs "
             "a tensor, an array or a PIL image, and then a label. See data.fields."
         )
-    if cfg.task.maker == "classification" and len(parts) > 2:  # the rest may not even collate
+    if cfg.task.maker in get_args(TaskKind) and len(parts) > 2:  # the rest may not even collate
         source.fields = (source.fields or [0, 1])[:2]
     source.first_label = parts[1] if takes_pairs else None
     source.is_center_cropped = isinstance(parts[0], Image.Image) and not _has_transform(dataset)
@@ -210,7 +220,9 @@ def _first_readable(source: DatasetSource) -> Any:
     raise UserError(f"No sample can be read ({last}). Check data.datasets.{source.split}.")
 
 
-def _classes(data: DataConfig, splits: dict[str, DatasetSource], are_needed: bool) -> list[str]:
+def _classes(
+    data: DataConfig, splits: dict[str, DatasetSource], kind: TaskKind | None
+) -> list[str]:
     names = {name: conventions.class_names(s.dataset, s.label_key) for name, s in splits.items()}
     train, label = splits["train"], splits["train"].first_label
     if names["train"]:
@@ -218,7 +230,9 @@ def _classes(data: DataConfig, splits: dict[str, DatasetSource], are_needed: boo
     if isinstance(label, str) and not label.isdecimal():
         return sorted(set(map(str, train.raw_labels())) - {"-1"})
     count = data.num_classes
-    if are_needed and not count:
+    if kind in ("multilabel", "regression"):
+        count = count or np.size(np.asarray(label))
+    elif kind and not count:
         if data.datasets["train"] != {"_target_": GIVEN} or not _is_one(label):
             raise UserError("The Dataset has no `classes`. Say how many: data.num_classes=N")
         count = int(train.raw_labels().astype(int).max()) + 1

@@ -2,6 +2,7 @@
 
 import errno
 import io
+import logging
 import math
 import os
 import re
@@ -20,7 +21,7 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, PngImagePlugin, Unidentifi
 
 from leanloop.data.source import DataWarning, Unreadable
 from leanloop.errors import Failure
-from leanloop.images.colour import to_rgb
+from leanloop.images.colour import array_to_rgb, to_rgb
 from leanloop.patching import patched
 
 T = TypeVar("T")
@@ -31,15 +32,20 @@ MAX_FILE_BYTES = 2**30
 RETRY_SECONDS = (0.1, 0.5, 2.0, 5.0)
 
 # Pillow knows many more formats, some of which start other programs. Only these are tried.
-_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "JPEG2000")
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "JPEG2000", "PPM")
 _HEIC = rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)"
 SIGNATURE = re.compile(
     rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|....ftypavi[fs]|BM.{12}[\x0c-\x7c]\0\0\0|GIF8[79]a"
-    rb"|II[*+]\0|MM\0[*+]|\0\0\0\x0cjP  |\xff\x4f\xff\x51|" + _HEIC,
+    rb"|II[*+]\0|MM\0[*+]|\0\0\0\x0cjP  |\xff\x4f\xff\x51|P[56]\s+(#|\d+\s+\d+\s)|" + _HEIC,
     re.DOTALL,
 )
 _END_MARKER = b"\xff\xd9"
 _PERMANENT_ERRORS = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENOTDIR)
+# What decoders say of a kind of file that they do not know, as opposed to a broken one.
+_UNSUPPORTED = re.compile(
+    r"(?i)cannot handle|not supported|not implemented|requires the 'imagecodecs'"
+    r"|unsupported (bmp (compression|pixel|bitfields)|jpeg|color)"
+)
 # What libjpeg says when it had to make pixels up. Its other warnings are harmless quirks.
 _LOST_PIXELS = re.compile(r"[Pp]remature end|bad Huffman|bad arithmetic|instead of RST")
 
@@ -65,7 +71,7 @@ class Picture:
         self._image: Image.Image | None = None
         with self._as_unreadable():
             if not self._open_as_jpeg():
-                self._image = self._decode_with_pillow()
+                self._image = self._decode_whole()
                 self.size = self._image.height, self._image.width
 
     @classmethod
@@ -121,6 +127,41 @@ class Picture:
         image.getexif()[ExifTags.Base.Orientation] = self._orientation
         return np.array(ImageOps.exif_transpose(image))
 
+    def _decode_whole(self) -> Image.Image:
+        try:
+            return self._decode_with_pillow()
+        except UnidentifiedImageError:
+            if not re.match(rb"II[*+]\0|MM\0[*+]", self.content):
+                raise
+        return self._decode_tiff()
+
+    def _decode_tiff(self) -> Image.Image:
+        """Pillow has no mode for colour in floats, or for grey in doubles."""
+        import tifffile
+
+        logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # its errors are raised as well
+        with tifffile.TiffFile(io.BytesIO(self.content)) as file:
+            page = file.pages.first
+            _check_size(page.imagelength, page.imagewidth)
+            bands = (int(page.photometric), page.samplesperpixel)
+            if (
+                bands not in ((1, 1), (2, 3), (2, 4), (1, 3))
+                or not page.dtype
+                or page.dtype.kind not in "uif"
+            ):
+                raise _Unsupported(f"a TIFF with {bands[1]} bands of {page.dtype}")
+            if len(file.pages) > 1:
+                self._note("only the first of several pages is used")
+            values = page.asarray()
+            values = (
+                np.moveaxis(values, page.axes.index("S"), -1)
+                if "S" in page.axes
+                else values[..., None]
+            )
+            image = array_to_rgb(values, self._value_range, self._note)
+            image.getexif()[ExifTags.Base.Orientation] = page.tags.valueof("Orientation", 1)
+        return ImageOps.exif_transpose(image)
+
     def _decode_with_pillow(self, factor: int = 1) -> Image.Image:
         with open_with_pillow(io.BytesIO(self.content)) as image:
             _check_size(image.height, image.width)
@@ -153,6 +194,8 @@ class Picture:
         except _TooLarge as error:
             raise Unreadable(self._path, str(error)) from None
         except Exception as error:  # decoders raise almost anything on damaged input
+            if isinstance(error, _Unsupported) or _UNSUPPORTED.search(str(error)):
+                raise Unreadable(self._path, _unsupported(error)) from None
             raise Unreadable(self._path, f"damaged or cut short ({error})") from None
 
 
@@ -190,6 +233,14 @@ def with_retries(path: str, action: Callable[[], T]) -> T:
 
 class _TooLarge(ValueError):
     pass
+
+
+class _Unsupported(ValueError):
+    pass
+
+
+def _unsupported(reason: object) -> str:
+    return f"unsupported ({reason}); convert it to PNG or JPEG"
 
 
 def _check_size(height: int, width: int) -> None:
@@ -248,4 +299,12 @@ def _why_unidentified(content: bytes) -> str:
         return "HEIC needs the heic extra: pip install pillow-heif"
     if re.match(rb"(\xef\xbb\xbf)?\s*<", content):
         return "a web page or other markup, not an image"
+    for name in _formats():  # `Image.open` does not pass on a format's own reason
+        make, accepts = Image.OPEN[name]
+        try:
+            if accepts and accepts(content[:16]):
+                make(io.BytesIO(content), "")
+        except Exception as error:
+            if _UNSUPPORTED.search(str(error)):
+                return _unsupported(error)
     return "a damaged header" if SIGNATURE.match(content) else "not in a supported image format"

@@ -1,16 +1,19 @@
 """An image folder as a source: an index of paths, decoded lazily in the workers."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import count, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from leanloop.config import AugmentConfig, DataConfig, MemoryConfig
+from leanloop.config import AugmentConfig, DataConfig, MemoryConfig, TaskKind
 from leanloop.console import log
 from leanloop.data.packed import PackedList
 from leanloop.data.source import Data, Machine, Unreadable
@@ -18,28 +21,31 @@ from leanloop.errors import UserError
 from leanloop.files import cache_folder
 from leanloop.images.cache import PixelCache, Reduced, fit_area
 from leanloop.images.decode import Picture
+from leanloop.images.framing import Framing
 from leanloop.images.index import FileCounts, count_files, list_files
-from leanloop.images.transforms import TrainTransform, center_crop
+from leanloop.images.labels import Target, target_of
+from leanloop.images.notes import Notes, as_typed
+from leanloop.images.transforms import TrainTransform
 from leanloop.memory.budget import START
 from leanloop.memory.buffers import describe_buffer, require_room
 from leanloop.memory.sizes import format_size
 
-Index = PackedList[tuple[str, int]]  # path below the base, class number
+Index = PackedList[tuple[str, Target]]  # with paths below the base
 
 
 @dataclass
 class ImageFiles:
     base: str
     index: Index
-    side: int
-    eval_crop: float
+    framing: Framing
     value_range: Sequence[float] | None
+    kind: TaskKind = "classification"
+    class_count: int = 0
     fingerprint: str = ""
     distinct: int = 0  # fewer than the index holds under data.repeat_to
     augment: TrainTransform | None = None
     cache: PixelCache | None = None
-    interpolation: str = "bilinear"
-    is_center_cropped = True  # so `predict` can prepare other images in the same way
+    is_center_cropped = True  # or framed in another known way, so `predict` can do the same
 
     def __len__(self) -> int:
         return len(self.index)
@@ -53,84 +59,113 @@ class ImageFiles:
         """Whether the cache holds every sample in its final form, so that loading only copies."""
         return self.cache is not None and not self.is_random and self.cache.is_full
 
-    def labels(self) -> Iterator[int]:
-        return (label for _, label in self.index)
+    def labels(self) -> Iterator[Any]:
+        if self.kind != "classification":
+            raise UserError("loader.balanced needs one class for each image. Set it to false.")
+        return self.targets()
 
-    def load(self, index: int, rng: np.random.Generator) -> tuple[torch.Tensor, int]:
-        name, label = self.index[index]
+    def targets(self) -> Iterator[Any]:
+        return (self._as_loaded(target) for _, target in self.index)
+
+    def load(self, index: int, rng: np.random.Generator) -> tuple[torch.Tensor, Any]:
+        name, target = self.index[index]
         try:
-            return self._image(index, f"{self.base}/{name}", rng), label
+            return self._image(index, f"{self.base}/{name}", rng), self._as_loaded(target)
         except Unreadable as problem:  # the relative path stays true if the folder moves
             raise Unreadable(name, problem.reason) from None
 
     @property
     def cached_area(self) -> int:
-        """Evaluation caches its final crop. Training caches enough of a 4:3 picture to crop."""
-        return round(self.side / self.eval_crop) ** 2 * 4 // 3 if self.augment else self.side**2
+        """A cache holds the framed image, or enough of a 4:3 picture for a random crop."""
+        framing = self.framing
+        return math.prod(framing.before_crop) * 4 // 3 if self._crops else math.prod(framing.shape)
+
+    @property
+    def _crops(self) -> bool:
+        return self.augment is not None and self.framing.mode == "crop"
+
+    def _as_loaded(self, target: Target) -> Any:
+        if isinstance(target, int):
+            return target
+        if self.kind == "regression":
+            return np.array(target, np.float32)
+        flags = np.zeros(self.class_count, np.float32)
+        flags[list(target)] = 1
+        return flags
 
     def _image(self, index: int, path: str, rng: np.random.Generator) -> torch.Tensor:
         if self.cache:
             kept = self.cache.get(index % self.distinct, path, lambda: self._reduce(path))
             return self.augment(kept, rng) if self.augment else torch.from_numpy(kept.stored)
         picture = Picture(path, self.value_range)
-        return self.augment(picture, rng) if self.augment else self._center(picture)
-
-    def _center(self, picture: Picture) -> torch.Tensor:
-        return center_crop(picture, self.side, self.eval_crop, self.interpolation)
+        return self.augment(picture, rng) if self.augment else self.framing(picture)
 
     def _reduce(self, path: str) -> Reduced:
         picture = Picture(path, self.value_range)
-        if self.augment:
-            return fit_area(picture, self.cached_area, self.interpolation)
-        return Reduced(self._center(picture).numpy(), picture.size)
+        if self._crops:
+            return fit_area(picture, self.cached_area, self.framing)
+        return Reduced(self.framing(picture).numpy(), self.framing.shape)
 
 
 def open_folder(
-    data: DataConfig, augment: AugmentConfig, memory: MemoryConfig, machine: Machine
+    data: DataConfig,
+    augment: AugmentConfig,
+    memory: MemoryConfig,
+    machine: Machine,
+    kind: TaskKind = "classification",
 ) -> Data:
-    shared = data.storage == "mmap"
-    base, counted, indexes = machine.once(lambda: _index(data)) if shared else _index(data)
+    index_all, framing = partial(_index, data, kind), Framing.of(data, augment)
+    base, counted, notes, indexes = (
+        machine.once(index_all) if data.storage == "mmap" else index_all()
+    )
     splits = {
         split: ImageFiles(
             str(base),
             index,
-            data.image_size,
-            augment.eval_crop,
+            framing,
             data.value_range,
+            kind,
+            len(counted.classes),
             counted.fingerprints[split],
-            distinct=min(len(index), counted.counts[split].total()),
-            augment=TrainTransform(augment, data.image_size) if split == "train" else None,
-            interpolation=augment.interpolation,
+            distinct=min(len(index), counted.sizes[split]),
+            augment=TrainTransform(augment, framing) if split == "train" else None,
         )
         for split, index in indexes.items()
     }
-    cache_bytes = 0 if data.cache == "none" else _attach_caches(data, memory, machine, splits)
-    return Data(splits, counted.classes, indexes=list(indexes.values()), cache_bytes=cache_bytes)
+    return Data(
+        splits,
+        counted.classes,
+        indexes=list(indexes.values()),
+        cache_bytes=0 if data.cache == "none" else _attach_caches(data, memory, machine, splits),
+        as_released=as_typed(notes.as_released),
+    )
 
 
 def cache_size(sources: Sequence[ImageFiles]) -> int:
-    return sum(PixelCache.bytes_for(source.distinct, source.cached_area) for source in sources)
+    return sum(PixelCache.bytes_for(s.distinct, s.cached_area, s.framing.channels) for s in sources)
 
 
-def _index(data: DataConfig) -> tuple[Path, FileCounts, dict[str, Index]]:
-    listing = list_files(data)
-    counted = count_files(listing)
-    for warning in listing.warnings:
-        log.warning(warning)
+def _index(data: DataConfig, kind: TaskKind) -> tuple[Path, FileCounts, Notes, dict[str, Index]]:
+    notes = Notes()
+    with notes.beside_refusals():
+        listing = list_files(data, kind, notes)
+        counted = count_files(listing)
+    notes.log()
     numbers = {name: number for number, name in enumerate(counted.classes)}
 
-    def entries(split: str) -> Iterator[tuple[str, int]]:
-        return ((f.path, numbers[f.label]) for f, _ in listing.entries() if f.split == split)
+    def entries(split: str) -> Iterator[tuple[str, Target]]:
+        files = (file for file, _ in listing.entries() if file.split == split)
+        return ((file.path, target_of(kind, file.label, numbers)) for file in files)
 
     indexes = {}
-    for split in counted.counts:
+    for split in counted.sizes:
         items = entries(split)
         if split == "train" and data.repeat_to:
             # Each repeat unpacks new objects, so a list costs what that many real files would.
             once = PackedList(items)
             items = islice((item for _ in count() for item in once), data.repeat_to)
         indexes[split] = PackedList(items, data.storage)
-    return listing.base, counted, indexes
+    return listing.base, counted, notes, indexes
 
 
 def _attach_caches(
@@ -151,7 +186,8 @@ def _attach_caches(
         log.info(f"Disk cache: {format_size(size)} in {folder}, {state}.")
     try:
         for name, split in splits.items():
-            split.cache = PixelCache(split.distinct, split.cached_area, files.get(name), strategy)
+            sizes = split.distinct, split.cached_area, split.framing.channels
+            split.cache = PixelCache(*sizes, files.get(name), strategy)
     except OSError as error:
         fix = "Change data.cache_dir, or use data.cache=none."
         raise UserError(f"Cannot make the cache: {error}. {fix}") from None
@@ -167,8 +203,12 @@ def _cache_folder_outside(root: Path, chosen: str | None) -> Path:
 
 def _cache_file(folder: Path, split: str, source: ImageFiles) -> Path:
     """The name depends on the settings and the files. Caches of earlier file lists are removed."""
-    mode = [source.interpolation] * (source.interpolation != "bilinear")  # older caches stay good
-    settings = (source.base, split, source.side, source.eval_crop, source.value_range, *mode)
+    framing = source.framing
+    size = framing.shape[0] if framing.shape[0] == framing.shape[1] else framing.shape
+    # Usual values are left out of the name, so that caches from before these settings stay good.
+    choices = (framing.interpolation, framing.mode, framing.channels)
+    rarer = [value for value in choices if value not in ("bilinear", "crop", 3)]
+    settings = (source.base, split, size, framing.eval_crop, source.value_range, *rarer)
     family = "pixels-v1-" + hashlib.sha256(ascii(settings).encode()).hexdigest()[:16]
     names = hashlib.sha256()
     for name, _ in islice(source.index, source.distinct):

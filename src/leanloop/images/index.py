@@ -1,122 +1,185 @@
 """The list of a data set's files: each one's label and split, packed as it is found."""
 
+import difflib
 import hashlib
 import os
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
-from leanloop.config import DataConfig
+from leanloop.config import DataConfig, TaskKind
 from leanloop.console import first_few, progress_bar
 from leanloop.data.packed import PackedList
 from leanloop.errors import UserError
 from leanloop.files import cache_folder
+from leanloop.images import suggestions
 from leanloop.images.demo import demo_folder
-from leanloop.images.layout import Labelled, check_known, find_layout
-from leanloop.images.table import read_table
-from leanloop.images.walk import nfc
+from leanloop.images.finding import Finder
+from leanloop.images.labels import Labelled, classes_in
+from leanloop.images.layout import Level
+from leanloop.images.notes import Notes
+from leanloop.images.splits import SPLITS, UNUSED, File, assign_splits, portable
+from leanloop.images.walk import NETPBM_SUFFIXES, Exclusions
 
-SPLITS = ("train", "val", "test")
+SAMPLED_PATHS = 2000  # for the suggestions
 
 
 @dataclass
 class Listing:
-    root: Path
+    root: Level
     base: Path  # what the paths are relative to
-    files: PackedList[tuple[str, str, str, int]]  # path, label, the folder's own split, size
+    data: DataConfig
+    kind: TaskKind
+    files: PackedList[File]
+    splits: bytes  # see `assign_splits`
     given_splits: set[str]
-    val_fraction: float
-    split_seed: int
-    warnings: list[str]
+    target_names: list[str]  # of a regression
+    notes: Notes
 
     def entries(self) -> Iterator[tuple[Labelled, int]]:
         """Each file with the split that it is used in, and its size."""
-        for path, label, split, size in self.files:
-            split = split or "train"
-            if split == "train" and "val" not in self.given_splits and self._is_held_out(path):
-                split = "val"
-            yield Labelled(path, label, split), size
-
-    def _is_held_out(self, path: str) -> bool:
-        """A hash of the path decides, so adding files moves none between train and val."""
-        digest = hashlib.blake2b(_portable(f"{self.split_seed}/{path}"), digest_size=8).digest()
-        return int.from_bytes(digest) < self.val_fraction * 2**64
+        for (path, label, _, group, size), split in zip(self.files, self.splits, strict=True):
+            if split != UNUSED:
+                yield Labelled(path, label, SPLITS[split], group), size
 
 
 @dataclass
 class FileCounts:
-    counts: dict[str, Counter[str]]  # by split, then by label
+    sizes: dict[str, int]  # by split
+    counts: dict[str, Counter[str]]  # by split, then by class
     fingerprints: dict[str, str]  # of paths, labels and sizes, so a copied folder matches
-    classes: list[str]
+    classes: list[str]  # or a regression's targets
 
 
-def list_files(data: DataConfig) -> Listing:
-    root = Path(data.root) if data.root else demo_folder(cache_folder(data.cache_dir))
-    layout = find_layout(root, Path(data.labels) if data.labels else None)
-    found = (
-        read_table(layout.table, layout.base, layout.warnings) if layout.table else layout.files()
-    )
-    given: set[str] = set()
+def list_files(
+    data: DataConfig, kind: TaskKind = "classification", notes: Notes | None = None
+) -> Listing:
+    """Pass `notes` to have them after a refusal too."""
+    notes = notes or Notes()
+    path = Path(data.root) if data.root else demo_folder(cache_folder(data.cache_dir))
+    if not path.is_dir():
+        raise UserError(f"data.root={path} is not a folder. Unpack it if it is an archive.")
+    root = Level(path, Exclusions(path, data.exclude) if data.exclude else None)
+    try:
+        base, files, given, target_names = _find(Finder(root, data, kind, notes))
+    except UserError:
+        _suggest_a_pattern(root, data, notes)
+        raise
+    if root.excluded and (unmatched := [*root.excluded.unmatched]):
+        notes.warnings.append(f"data.exclude: nothing matches {first_few(unmatched)}.")
+    splits = assign_splits(files, given, data, kind, notes)
+    return Listing(root, base, data, kind, files, splits, given - {""}, target_names, notes)
 
-    def with_sizes() -> Iterator[tuple[str, str, str, int]]:
-        for path, label, split in progress_bar("Indexing", found, unit=" files"):
+
+def _find(finder: Finder) -> tuple[Path, PackedList[File], set[str], list[str]]:
+    """The finder holds every path, so it must be gone before the next step takes its memory."""
+    given, netpbm = set[str](), set[str]()
+
+    def with_sizes(found: Iterator[Labelled]) -> Iterator[File]:
+        for path, label, split, group in progress_bar("Indexing", found, unit=" files"):
             size = -1
             with suppress(OSError):  # it keeps its place, and is reported when it is read
-                size = os.stat(f"{layout.base}/{path}").st_size
+                size = os.stat(f"{finder.base}/{path}").st_size
             given.add(split)
-            yield path, label, split, size
+            if path.lower().endswith(NETPBM_SUFFIXES):
+                netpbm.add(f"*{path[-4:]}")
+            yield path, label, split, group, size
 
-    files = PackedList(with_sizes())
-    return Listing(
-        root, layout.base, files, given - {""}, data.val_fraction, data.split_seed, layout.warnings
-    )
+    files = PackedList(with_sizes(finder.samples()))
+    if netpbm:
+        finder.notes.as_released.setdefault("data.exclude", []).extend(sorted(netpbm))
+    if not finder.tables:
+        _refuse_columns(finder.data)
+    headings = [table.heading(n) for table in finder.tables[:1] for n in table.labels]
+    names = [each if isinstance(each, str) else f"column {each}" for each in headings]
+    return finder.base, files, given, names or ["target"]
 
 
 def count_files(listing: Listing) -> FileCounts:
     """Count the files, and refuse a data set that cannot be trained on."""
-    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    sizes, counts = Counter[str](), defaultdict[str, Counter[str]](Counter)
     hashes = {split: hashlib.sha256() for split in SPLITS}
-    for (path, label, split), size in listing.entries():
-        counts[split][label] += 1
-        hashes[split].update(_portable(f"{path}\0{label}\0{size}\0"))
-    counts = {split: counts[split] for split in SPLITS if split in counts}
+    for (path, label, split, _), size in listing.entries():
+        sizes[split] += 1
+        for name in classes_in(listing.kind, label):
+            counts[split][name] += 1
+        hashes[split].update(portable(f"{path}\0{label}\0{size}\0"))
+    used = [split for split in SPLITS if sizes[split]]
+    is_held_out = listing.data.folds or "val" not in listing.given_splits
+    classes = sorted({*counts["train"], *(counts["val"] if is_held_out else [])})
+    counted = FileCounts(
+        {split: sizes[split] for split in used},
+        {split: counts[split] for split in used},
+        {split: hashes[split].hexdigest() for split in used},
+        listing.target_names if listing.kind == "regression" else classes,
+    )
+    sample = [file[0] for file in listing.files[:: max(1, sizes.total() // SAMPLED_PATHS) | 1]]
+    suggestions.other_task(classes, listing.data, listing.kind, listing.notes)
+    suggestions.masks(sample, classes, listing.data, listing.notes)
+    try:
+        _refuse_untrainable(listing, counted)
+    except UserError:
+        _suggest_a_pattern(listing.root, listing.data, listing.notes)
+        raise
+    listing.notes.warnings += _doubts(counted, classes, bool(is_held_out), listing.data)
+    return counted
 
-    held_out = list(counts.get("val", [])) if "val" not in listing.given_splits else []
-    classes = sorted({*counts.get("train", []), *held_out})
-    if "train" not in counts:
+
+def check_known(labels: Collection[str], classes: Collection[str], where: str, than: str) -> None:
+    if unknown := sorted(set(labels) - set(classes)):
+        by_case = {name.lower(): name for name in classes}
+        close = difflib.get_close_matches(unknown[0].lower(), by_case, 1, 0.8)
+        fix = f"Did you mean {by_case[close[0]]}?" if close else "Rename or remove them."
+        raise UserError(f"{where} has classes that {than} lacks: {first_few(unknown)}. {fix}")
+
+
+def _refuse_untrainable(listing: Listing, counted: FileCounts) -> None:
+    root = listing.root.path
+    if "train" not in counted.sizes:
+        raise UserError(f"{root} leaves no training images. Add some, or lower data.val_fraction.")
+    if len(counted.classes) < 2 and listing.kind == "classification":
         raise UserError(
-            f"{listing.root} leaves no training images. Add some, or lower data.val_fraction."
-        )
-    if len(classes) < 2:
-        raise UserError(
-            f"{listing.root} has a single class, {first_few(classes)}. Point data.root at the "
+            f"{root} has a single class, {first_few(counted.classes)}. Point data.root at the "
             "folder that holds two or more class folders."
         )
-    for split, labels in counts.items():
-        check_known(labels, classes, split, "train")
+    if not counted.classes:
+        raise UserError(f"No training image in {root} has a label. Check data.label_column.")
+    for split, labels in counted.counts.items():
+        check_known(labels, counted.classes, split, "train")
 
+
+def _refuse_columns(data: DataConfig) -> None:
+    for name in ("file_column", "label_column", "split_column", "group_column"):
+        if getattr(data, name) not in (None, False):
+            raise UserError(
+                f"data.{name} needs a table, and none is read. Name one with data.labels."
+            )
+
+
+def _doubts(
+    counted: FileCounts, classes: list[str], is_held_out: bool, data: DataConfig
+) -> Iterator[str]:
     spellings = Counter(map(_loose_spelling, classes))
     if lookalikes := [name for name in classes if spellings[_loose_spelling(name)] > 1]:
-        listing.warnings.append(
-            f"These count as different classes: {first_few(lookalikes)}. Rename any typo."
-        )
-    if untrained := [name for name in classes if name not in counts["train"]]:
-        listing.warnings.append(
-            f"Only val has images of {first_few(untrained)}. Add more, or change data.split_seed."
-        )
-    if "val" not in counts:
-        listing.warnings.append(
-            "There is nothing to validate on. Add a val folder or raise data.val_fraction."
-        )
-    elif unscored := [name for name in classes if name not in counts["val"]]:
-        fix = "Add some" if "val" in listing.given_splits else "Raise data.val_fraction"
-        listing.warnings.append(
-            f"There are no val images of {first_few(unscored)}, so val does not score them. {fix}."
-        )
-    return FileCounts(counts, {split: hashes[split].hexdigest() for split in counts}, classes)
+        yield f"These count as different classes: {first_few(lookalikes)}. Rename any typo."
+    if untrained := [name for name in classes if name not in counted.counts["train"]]:
+        yield f"Only val has images of {first_few(untrained)}. Add more, or change data.split_seed."
+    if "val" not in counted.counts:
+        yield "There is nothing to validate on. Add a val folder or raise data.val_fraction."
+    elif unscored := [name for name in classes if name not in counted.counts["val"]]:
+        fix = "Raise data.val_fraction" if is_held_out and not data.folds else "Add some"
+        names = first_few(unscored)
+        yield f"There are no val images of {names}, so val does not score them. {fix}."
+
+
+def _suggest_a_pattern(root: Level, data: DataConfig, notes: Notes) -> None:
+    with suppress(UserError):
+        paths = list(islice(root.images(), 100 * SAMPLED_PATHS))
+        suggestions.labels_in_names(paths[:: max(1, len(paths) // SAMPLED_PATHS)], data, notes)
 
 
 def _loose_spelling(name: str) -> str:
@@ -124,7 +187,3 @@ def _loose_spelling(name: str) -> str:
     with suppress(ValueError):
         return str(float(name))
     return unicodedata.normalize("NFKC", name).casefold().strip(" .")
-
-
-def _portable(text: str) -> bytes:
-    return nfc(text).encode(errors="surrogateescape")

@@ -38,19 +38,23 @@ class Normalize:
 
     def reserve(self, images: Tensor) -> int:
         """Make room for a batch like this one, and return its size in bytes."""
-        return self._new(images).nbytes if is_images(images) and self._preallocate != "none" else 0
+        return (
+            self._new(images).nbytes if self._takes(images) and self._preallocate != "none" else 0
+        )
 
     def __call__(self, images: Tensor) -> Tensor:
-        if not is_images(images):
+        if not self._takes(images):
             return images
-        if images.shape[3] != 3:
+        if images.shape[3] != len(self._scale):
             images = images.permute(0, 2, 3, 1)
         out = self._new(images)
         if self._scale.device != images.device:
             self._scale, self._shift = self._scale.to(images.device), self._shift.to(images.device)
 
         if not self._channels_last:
-            planes = out.view(len(out), 3, *out.shape[1:3]).copy_(images.permute(0, 3, 1, 2))
+            planes = out.view(len(out), len(self._scale), *out.shape[1:3]).copy_(
+                images.permute(0, 3, 1, 2)
+            )
             shift, scale = self._shift[:, None, None], self._scale[:, None, None]
             return torch.addcmul(shift, planes, scale, out=planes)
 
@@ -61,6 +65,9 @@ class Normalize:
             rows = target.copy_(source).flatten(2)
             torch.addcmul(shift, rows, scale, out=rows)
         return out.permute(0, 3, 1, 2)
+
+    def _takes(self, batch: object) -> bool:
+        return is_images(batch, len(self._scale))
 
     def _new(self, images: Tensor) -> Tensor:
         if self._preallocate == "none" or not images.is_cpu:  # a GPU's allocator reuses by itself
@@ -78,10 +85,10 @@ class Normalize:
         return torch.from_numpy(lent)
 
 
-def is_images(batch: object) -> bool:
+def is_images(batch: object, channels: int) -> bool:
     return (
         isinstance(batch, Tensor)
         and batch.dtype == torch.uint8
         and batch.dim() == 4
-        and 3 in (batch.shape[1], batch.shape[3])
+        and channels in (batch.shape[1], batch.shape[3])
     )

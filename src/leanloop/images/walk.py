@@ -1,10 +1,12 @@
 """Finding the images under a folder: sorted, without clutter, and without following a loop."""
 
 import os
+import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import translate
 from pathlib import Path
 
 from leanloop.data.source import Unreadable
@@ -12,10 +14,11 @@ from leanloop.errors import UserError
 from leanloop.images.decode import SIGNATURE, read_file
 
 MAX_DEPTH = 64
+NETPBM_SUFFIXES = (".ppm", ".pgm", ".pbm", ".pnm")
 # These count as images whatever they hold, so that a broken one is reported and not passed over.
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".bmp", ".gif"),
-    *(".tif", ".tiff", ".jp2", ".j2k", ".heic", ".heif"),
+    *(".tif", ".tiff", ".jp2", ".j2k", ".heic", ".heif", *NETPBM_SUFFIXES),
 )
 # Camera raw files start like a TIFF, and Pillow would read their thumbnail as the picture.
 _RAW_SUFFIXES = (".dng", ".nef", ".cr2", ".arw", ".pef", ".srw")
@@ -30,7 +33,7 @@ _CLUTTER = {
 _OWN_PICTURES = {
     "check.json": ("contact_sheet.png",),
     "compare.csv": ("compare.png",),
-    "evaluation.json": ("confusion.png", "mistakes.png"),
+    "evaluation.json": ("confusion.png", "mistakes.png", "curves.png", "scatter.png"),
 }
 
 
@@ -41,17 +44,35 @@ class Contents:
     others: list[str]
 
 
+class Exclusions:
+    """`data.exclude`. A glob may match the path below `root` from any of its folders on."""
+
+    def __init__(self, root: Path, globs: Sequence[str]) -> None:
+        self.unmatched = dict.fromkeys(globs)
+        self._start = len(os.path.join(root, ""))
+        bare = {glob: nfc(glob).removeprefix("./").removeprefix("**/").strip("/") for glob in globs}
+        self._patterns = {g: re.compile(f"(?:.*/)?{translate(text)}") for g, text in bare.items()}
+
+    def match(self, path: str) -> bool:
+        below = nfc(path[self._start :]).replace(os.sep, "/")
+        matching = [glob for glob, pattern in self._patterns.items() if pattern.match(below)]
+        for glob in matching:
+            self.unmatched.pop(glob, None)
+        return bool(matching)
+
+
 def nfc(name: str) -> str:
     """macOS spells accented names with combining marks; everyone else does not."""
     return unicodedata.normalize("NFC", name)
 
 
-def contents(folder: str | Path) -> Contents:
+def contents(folder: str | Path, excluded: Exclusions | None = None) -> Contents:
     found = Contents([], [], [])
     try:
         with os.scandir(folder) as entries:
             for entry in entries:
-                if not entry.name.startswith(".") and entry.name.lower() not in _CLUTTER:
+                is_clutter = entry.name.startswith(".") or entry.name.lower() in _CLUTTER
+                if not (is_clutter or (excluded and excluded.match(entry.path))):
                     _kind(entry, found).append(entry.name)
     except OSError as error:
         raise UserError(
@@ -64,7 +85,9 @@ def contents(folder: str | Path) -> Contents:
     return found
 
 
-def images_under(folder: Path, others: list[str] | None = None) -> Iterator[str]:
+def images_under(
+    folder: Path, excluded: Exclusions | None = None, others: list[str] | None = None
+) -> Iterator[str]:
     """Relative paths with forward slashes. The first few other files are added to `others`."""
     # A link back to the folder above, or above that, would pull in every other class.
     visited = {_identity(parent) for parent in (*folder.parents, *folder.resolve().parents)}
@@ -75,7 +98,7 @@ def images_under(folder: Path, others: list[str] | None = None) -> Iterator[str]
         visited.add(identity)
         if prefix.count("/") > MAX_DEPTH:
             raise UserError(f"{folder} is over the limit of {MAX_DEPTH} folders deep. Flatten it.")
-        found = contents(folder / prefix)
+        found = contents(folder / prefix, excluded)
         if others is not None and len(others) < 6:
             others.extend(prefix + name for name in found.others[:6])
         yield from (prefix + name for name in found.images)
@@ -83,10 +106,6 @@ def images_under(folder: Path, others: list[str] | None = None) -> Iterator[str]
             yield from walk(f"{prefix}{name}/")
 
     return walk("")
-
-
-def has_images(folder: Path) -> bool:
-    return next(images_under(folder), None) is not None
 
 
 def _kind(entry: os.DirEntry[str], found: Contents) -> list[str]:

@@ -58,7 +58,9 @@ def load_weights(
         (place, {wrapper + name: value for name, value in state.items()})
         for place, state in _state_dicts(saved, anchor.removeprefix(wrapper))
     ]
-    place, state = min(found + wrapped, key=lambda each: len(misfits(each[1])))
+    by_name = {name: own[key] for name, key in names.items()}
+    candidates = [(place, _with_grey_filters(state, by_name)) for place, state in found + wrapped]
+    place, state = min(candidates, key=lambda each: len(misfits(each[1])))
     if wrong := misfits(state):
         raise UserError(
             f"{path} is for another model ({first_few(wrong, 2)}). Change model or model.weights."
@@ -74,6 +76,27 @@ def load_weights(
     model.load_state_dict({names[name]: state[name] for name in kept}, strict=False)
     where = f" ({plain(place)})" if len(found) > 1 and place else ""
     log.info(f"Weights from {path}{where}{', with a new head' if new_head else ''}.")
+
+
+def take_grey_images(model: nn.Module) -> None:
+    """Adding up the first layer's RGB filters gives a grey image the same response as before."""
+    first = next((each for each in model.modules() if isinstance(each, nn.Conv2d)), None)
+    if first is not None and first.in_channels == 3 and first.groups == 1:
+        first.in_channels = 1
+        first.weight = nn.Parameter(first.weight.detach().sum(1, True), first.weight.requires_grad)
+        if hasattr(model, "transform_input"):  # torchvision's Inception models rescale R, G and B
+            model.transform_input = False  # type: ignore[assignment]
+
+
+def _with_grey_filters(state: State, own: State) -> State:
+    """For a model whose first layer takes one channel where the file's takes three."""
+    for name, mine in own.items():
+        theirs = state.get(name)
+        is_filter = isinstance(theirs, Tensor) and theirs.dim() == 4 and not is_lazy(mine)
+        if theirs is not None and is_filter:
+            is_grey = (theirs.shape[1], mine.shape[1:2]) == (3, (1,))
+            return state | {name: theirs.sum(1, True)} if is_grey else state
+    return state
 
 
 def _state_dicts(saved: dict[Any, Any], anchor: str, path: str = "") -> Iterator[tuple[str, State]]:

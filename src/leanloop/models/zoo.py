@@ -8,7 +8,7 @@ import torch
 import torchvision
 from torch import nn
 
-from leanloop.config import ModelConfig
+from leanloop.config import DataConfig, ModelConfig
 from leanloop.errors import UserError, first_line
 from leanloop.models.densenet import ARCHITECTURES, densenet
 from leanloop.models.heads import last_layer
@@ -16,7 +16,7 @@ from leanloop.models.weights import HUB_PATIENCE_SECONDS, fetch_pretrained, load
 
 
 def build_densenet(
-    cfg: ModelConfig, num_classes: int, image_size: int, activations: str
+    cfg: ModelConfig, num_classes: int, data: DataConfig, activations: str
 ) -> nn.Module:
     name = cfg.name
     if name not in ARCHITECTURES:
@@ -25,7 +25,7 @@ def build_densenet(
             "model=torchvision."
         )
     smallest = 2 ** (len(ARCHITECTURES[name][1]) + 1) - 3
-    if image_size < smallest:
+    if min(data.shape) < smallest:
         raise UserError(f"{name} needs data.image_size={smallest} or more.")
     model = densenet(num_classes, name, activations, cfg.dropout or 0.0)
     if cfg.pretrained and not cfg.weights:
@@ -35,7 +35,7 @@ def build_densenet(
     return model
 
 
-def build_timm(cfg: ModelConfig, num_classes: int, image_size: int) -> nn.Module:
+def build_timm(cfg: ModelConfig, num_classes: int, data: DataConfig) -> nn.Module:
     try:
         import timm
     except ImportError:
@@ -56,7 +56,11 @@ def build_timm(cfg: ModelConfig, num_classes: int, image_size: int) -> nn.Module
         file = str(fetch_pretrained(source.hf_hub_id))
         options["pretrained_cfg_overlay"] = {"file": file, "custom_load": False}
     if source and source.fixed_input_size:
-        options.setdefault("img_size", image_size)
+        options.setdefault(
+            "img_size", data.image_size if isinstance(data.image_size, int) else data.shape
+        )
+    if data.channels != 3:  # timm adapts the pretrained first layer by itself
+        options.setdefault("in_chans", data.channels)
     if cfg.dropout:
         options["drop_rate"] = cfg.dropout
     try:
@@ -66,7 +70,7 @@ def build_timm(cfg: ModelConfig, num_classes: int, image_size: int) -> nn.Module
     return model
 
 
-def build_torchvision(cfg: ModelConfig, num_classes: int, image_size: int) -> nn.Module:
+def build_torchvision(cfg: ModelConfig, num_classes: int, data: DataConfig) -> nn.Module:
     name, options = cfg.name, dict(cfg.options)
     if name not in torchvision.models.list_models(torchvision.models):
         raise UserError(
@@ -76,7 +80,11 @@ def build_torchvision(cfg: ModelConfig, num_classes: int, image_size: int) -> nn
     if name in ("googlenet", "inception_v3"):  # as their weights expect, without the extra heads
         options = {"aux_logits": False, "init_weights": True, "transform_input": True} | options
     if name.startswith("vit_"):
-        options.setdefault("image_size", image_size)
+        if len(set(data.shape)) > 1:
+            raise UserError(
+                f"torchvision's {name} takes only a square data.image_size. Try model=timm."
+            )
+        options.setdefault("image_size", data.shape[0])
     if cfg.dropout:
         options["drop_rate" if name.startswith("densenet") else "dropout"] = cfg.dropout
     try:

@@ -1,29 +1,27 @@
 """How the data and its loader are built."""
 
-from functools import partial
 from pathlib import Path
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from leanloop.config import Config, DataConfig
+from leanloop.config import Config
 from leanloop.console import log
 from leanloop.data.batch import Batch
-from leanloop.data.generated import Stream, taking_rng
 from leanloop.data.loader import CPU, Loader, first_sample
 from leanloop.data.renewal import Supervisor
 from leanloop.data.skipped import SkipLog
 from leanloop.data.source import Data, Machine
 from leanloop.data.unread import warn_of_no_effect, watching
 from leanloop.errors import UserError
-from leanloop.images import demo
 from leanloop.images.datasets import open_datasets
 from leanloop.images.folder import open_folder
 from leanloop.images.normalize import Normalize
+from leanloop.images.stream import open_stream
 from leanloop.memory.buffers import describe_buffer
 from leanloop.plugins import locate
 from leanloop.recipe.model import normalizer
-from leanloop.recipe.tasks import takes_pairs
+from leanloop.recipe.tasks import label_kind
 
 ALONE = Machine()
 
@@ -40,12 +38,16 @@ def build_data(cfg: Config, machine: Machine = ALONE) -> Data:
 
 
 def _open(cfg: Config, machine: Machine) -> Data:
+    if cfg.data.num_classes == 1 and cfg.task.maker == "classification":
+        raise UserError("data.num_classes=1 leaves nothing to classify. Use 2 or more.")
     if cfg.data.datasets:
-        return open_datasets(cfg, machine, takes_pairs(cfg))
+        return open_datasets(cfg, machine, label_kind(cfg))
     if cfg.data.source == "folder":
-        return open_folder(cfg.data, cfg.augment, cfg.memory, machine)
+        return open_folder(
+            cfg.data, cfg.augment, cfg.memory, machine, label_kind(cfg) or "classification"
+        )
     if cfg.data.source == "stream":
-        return _open_stream(cfg.data, has_labels=cfg.task.maker == "classification")
+        return open_stream(cfg)
     open_source = locate("data.source", cfg.data.source, "folder, stream")
     with cfg.editable():
         data: Data = open_source(cfg, machine)
@@ -76,21 +78,3 @@ def build_normalize(
         if size := normalize.reserve(batch):
             log.info(f"Float batch: {describe_buffer(size, cfg.memory.preallocate)}.")
     return normalize
-
-
-def _open_stream(cfg: DataConfig, has_labels: bool) -> Data:
-    if not cfg.num_classes:
-        raise UserError("data=stream needs data.num_classes.")
-    classes = [str(number) for number in range(cfg.num_classes)]
-    if cfg.function != "demo":
-        make = taking_rng(locate("data.function", cfg.function, "demo"))
-    elif cfg.num_classes == len(demo.CLASSES):
-        make, classes = partial(demo.draw_sample, size=cfg.image_size), list(demo.CLASSES)
-    else:
-        raise UserError(
-            f"The demo makes {len(demo.CLASSES)} classes. Set data.num_classes to that."
-        )
-    labels = cfg.num_classes if has_labels else None
-    lengths = {"train": cfg.train_samples, "val": cfg.val_samples}
-    splits = {name: Stream(make, length, cfg.function, labels) for name, length in lengths.items()}
-    return Data(splits, classes)

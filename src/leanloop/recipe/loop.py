@@ -8,19 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from leanloop.data.batch import Batch
+from leanloop.metadata import describe_run
 from leanloop.models.batchnorm import BatchNormGuard
 from leanloop.recipe.data import build_data, build_loader, build_normalize
 from leanloop.recipe.model import (
     build_model,
     choose_activations,
-    describe_model,
     evaluating,
     start_training,
     without_weights,
 )
 from leanloop.recipe.optimizer import build_optimizer, update_average
 from leanloop.recipe.schedule import build_schedule
-from leanloop.recipe.tasks import Task, build_task, describe_task, split_loss
+from leanloop.recipe.tasks import Supervised, Task, build_task, split_loss
 from leanloop.run.session import Session
 from leanloop.run.states import Stateful
 from leanloop.run.world import add_totals, no_sync
@@ -66,6 +66,8 @@ class Trainer:
             self.model.to(run.device)
             self.normalize = build_normalize(cfg, self.model, self.loader.example, run.device)
             self.task = build_task(cfg, classes, self.normalize, run.device)
+            if isinstance(self.task, Supervised):
+                self.task.study_labels(cfg, self.data, run.device)
             self.optimizer = build_optimizer(cfg.optimizer, self.model, self.task)
             self.schedule = build_schedule(cfg, self.optimizer, run.total_steps, run.epoch_steps)
             self.eval_model = copy.deepcopy(self.model) if cfg.trainer.ema else self.model
@@ -85,8 +87,7 @@ class Trainer:
 
         run.best_metric, run.higher_is_better = self.task.best_metric, self.task.higher_is_better
         resolved = {"model.activations": choose_activations(cfg), **self.loader.resolved()}
-        about = describe_model(cfg, self.model, self.data) | describe_task(self.task)
-        run.describe(about, resolved)
+        run.describe(describe_run(cfg, self.model, self.task, self.data), resolved)
 
     def train_step(self, batches: Iterator[tuple[Batch, bool]]) -> None:
         """One optimizer step, over `trainer.accumulate_steps` batches."""
@@ -124,7 +125,7 @@ class Trainer:
         if split not in self.data.splits:
             return {}
         run.world.share_buffers(model, task)
-        totals: dict[str, Tensor] = {}
+        totals: dict[str, Any] = {}
         samples = 0
         with evaluating(model, task):
             for batch in run.one_pass(self.loader, split):

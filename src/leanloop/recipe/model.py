@@ -1,4 +1,4 @@
-"""How the model is built, and what a checkpoint says about it."""
+"""How the model is built."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
-from torch.utils._pytree import tree_leaves
 
 from leanloop.config import GIVEN, Activations, Config, ModelConfig
 from leanloop.console import log
@@ -21,7 +20,7 @@ from leanloop.images.normalize import Normalize
 from leanloop.models import zoo
 from leanloop.models.heads import head_names, last_layer, settle_head
 from leanloop.models.recompute import recompute_blocks
-from leanloop.models.weights import load_weights
+from leanloop.models.weights import load_weights, take_grey_images
 from leanloop.plugins import build, locate, locate_target, parameters
 from leanloop.run.devices import on_gpu, on_mps
 from leanloop.saved import checkpoint_in
@@ -51,6 +50,8 @@ def build_model(
             model = make()
         if not isinstance(model, nn.Module):
             raise UserError(f"{cfg.model.maker} gave a {type(model).__name__}, not an nn.Module.")
+        if cfg.data.channels == 1:
+            take_grey_images(model)
         if data and any(map(is_lazy, model.state_dict().values())):
             with torch.no_grad(), evaluating(model):
                 model(normalizer(cfg, model)(first_sample(data, cfg.seed).data[0]))
@@ -70,19 +71,19 @@ def build_model(
 
 
 def _maker(cfg: Config, num_classes: int) -> Callable[[], Any]:
-    section, size = cfg.model, cfg.data.image_size
+    section, data = cfg.model, cfg.data
     if section.target == GIVEN and (given := cfg.origin.given.get("model")):
         return given  # type: ignore[no-any-return]
     if section.target:
-        return _target_maker(section, num_classes)
+        return _target_maker(section, num_classes, data.channels)
     if section.builder == "densenet":
-        return partial(zoo.build_densenet, section, num_classes, size, choose_activations(cfg))
+        return partial(zoo.build_densenet, section, num_classes, data, choose_activations(cfg))
     if section.builder in BUILT_IN:
-        return partial(getattr(zoo, f"build_{section.builder}"), section, num_classes, size)
+        return partial(getattr(zoo, f"build_{section.builder}"), section, num_classes, data)
     return partial(locate("model.builder", section.builder, ", ".join(BUILT_IN)), cfg, num_classes)
 
 
-def _target_maker(cfg: ModelConfig, num_classes: int) -> Callable[[], Any]:
+def _target_maker(cfg: ModelConfig, num_classes: int, channels: int) -> Callable[[], Any]:
     takes = parameters(locate_target("model", cfg.spec))
     offered = {key: value for key, value in cfg if key in ("pretrained", "dropout")}
     offered = {key: value for key, value in offered.items() if value is not None}
@@ -91,6 +92,7 @@ def _target_maker(cfg: ModelConfig, num_classes: int) -> Callable[[], Any]:
         offered["name"] = cfg.name
     is_counted = any(name in takes or name in cfg.spec for name in CLASS_COUNT)
     offered |= dict.fromkeys(CLASS_COUNT, num_classes)
+    offered |= {} if channels == 3 else dict.fromkeys(("in_chans", "in_channels"), channels)
     perhaps = {} if is_counted else {"num_classes": num_classes}
     return partial(build, "model", cfg.spec, offered=offered, perhaps=perhaps)
 
@@ -101,9 +103,9 @@ def is_channels_last(cfg: Config) -> bool:
     return not (cfg.model.target or on_mps(cfg.trainer.device)) if wanted == "auto" else wanted
 
 
-def normalizer(cfg: Config, model: nn.Module, preallocate: str = "none") -> Normalize:
+def normalizer(cfg: Config, model: nn.Module | None, preallocate: str = "none") -> Normalize:
     """From uint8 images to what this model takes."""
-    mean, std = input_statistics(model).values()
+    mean, std = input_statistics(model, cfg.data.channels).values()
     return Normalize(mean, std, preallocate, cfg.memory.limit, is_channels_last(cfg))
 
 
@@ -134,37 +136,12 @@ def evaluating(*parts: object) -> Iterator[None]:
             module.train(was_training)
 
 
-def describe_model(cfg: Config, model: nn.Module, data: Data) -> dict[str, Any]:
-    """What `evaluate`, `predict` and `export` need to find in a checkpoint."""
-    architecture = {k: getattr(cfg.model, k) for k in ("builder", "name", "dropout", "options")}
-    if cfg.model.target:
-        architecture |= {"builder": cfg.model.target, "options": cfg.model.arguments}
-    scored = data.splits.get("val") or data.splits["train"]
-    sample = tree_leaves(first_sample(data, cfg.seed).data)[0]
-    is_tensor = isinstance(sample, torch.Tensor)
-    return {
-        "architecture": architecture,
-        "preprocessing": {
-            "image_size": cfg.data.image_size,
-            "eval_crop": cfg.augment.eval_crop,
-            "interpolation": cfg.augment.interpolation,
-            "value_range": cfg.data.value_range,
-            **input_statistics(model),
-        },
-        "input": {
-            "center_crop": getattr(scored, "is_center_cropped", False),
-            "channels_last": is_channels_last(cfg),
-            "shape": list(sample.shape[1:]) if is_tensor else None,
-            "dtype": str(sample.dtype).removeprefix("torch.") if is_tensor else None,
-        },
-        "data": {"root": cfg.data.root, "labels": cfg.data.labels},
-    }
-
-
-def input_statistics(model: nn.Module) -> dict[str, list[float]]:
+def input_statistics(model: nn.Module | None, channels: int = 3) -> dict[str, list[float]]:
     """The `mean` and `std` to normalise with: a timm model's own, or ImageNet's."""
-    own = getattr(model, "pretrained_cfg", {})
-    return {key: list(own.get(key, default)) for key, default in IMAGENET.items()}
+    own = {
+        key: list(getattr(model, "pretrained_cfg", {}).get(key, v)) for key, v in IMAGENET.items()
+    }
+    return own if channels == 3 else {key: [sum(each) / len(each)] for key, each in own.items()}
 
 
 def choose_activations(cfg: Config) -> Activations:

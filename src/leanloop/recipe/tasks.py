@@ -8,8 +8,21 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.transforms.v2 import MixUp
 
-from leanloop.config import Config
+from leanloop.config import Config, TaskKind
+from leanloop.data.source import Data
+from leanloop.data.targets import class_weights, mean_and_std
+from leanloop.data.unread import warn_of_no_effect
 from leanloop.errors import UserError
+from leanloop.metrics import (
+    Ranking,
+    error_sums,
+    errors,
+    hit_counts,
+    is_higher_better,
+    log_odds,
+    macro,
+    precision_recall_f1,
+)
 from leanloop.plugins import build, locate
 
 
@@ -26,40 +39,31 @@ class Task(Protocol):
     def loss(self, model: nn.Module, batch: Any) -> Tensor | dict[str, Any]:
         """The mean over the batch, or a dict with that as "loss" and other means to log."""
 
-    def totals(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        """Sums over the batch, which are then added over batches and ranks."""
+    def totals(self, model: nn.Module, batch: Any) -> dict[str, Any]:
+        """What is added up over batches and ranks: sums, or lists for a metric that is no sum."""
 
-    def metrics(self, totals: dict[str, Tensor], samples: int) -> dict[str, float]: ...
+    def metrics(self, totals: dict[str, Any], samples: int) -> dict[str, float]: ...
 
 
-class Classification:
-    best_metric = "accuracy"
-    higher_is_better = True
+class Supervised:
+    """A task on (input, label), whose model gives an output for each class or target."""
+
+    label_kind: TaskKind = "classification"  # how an image folder's labels are read
+    metric_names: tuple[str, ...]
+    weights: Tensor | None = None
 
     def __init__(
         self, cfg: Config, classes: list[str], normalize: Callable[[Tensor], Tensor]
     ) -> None:
         self._normalize, self._classes = normalize, len(classes)
-        self._smoothing = cfg.task.label_smoothing
+        self._smoothing, self._metric = cfg.task.label_smoothing, cfg.task.metric
         alpha = cfg.augment.mixup
         self._mixup = MixUp(alpha=alpha, num_classes=len(classes)) if alpha else None
 
-    def loss(self, model: nn.Module, batch: Any) -> Tensor | dict[str, Any]:
-        images, labels = self._normalize(batch[0]), batch[1]
-        if self._mixup:
-            images, labels = self._mixup(images, labels)
-        logits = self._scores(model(images))
-        return F.cross_entropy(logits, labels, label_smoothing=self._smoothing)
-
-    def totals(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        logits, labels = self.logits(model, batch), batch[1]
-        return {
-            "loss": F.cross_entropy(logits, labels, reduction="sum"),
-            "accuracy": (logits.argmax(1) == labels).sum(),
-        }
-
-    def metrics(self, totals: dict[str, Tensor], samples: int) -> dict[str, float]:
-        return {name: total.item() / samples for name, total in totals.items()}
+    def study_labels(self, cfg: Config, data: Data, device: torch.device) -> None:
+        """Called once before training. It saves nothing, since a resumed run has the same data."""
+        weights = class_weights(cfg.task, data, self.label_kind == "multilabel")
+        self.weights = None if weights is None else weights.to(device)
 
     def logits(self, model: nn.Module, batch: Any) -> Tensor:
         return self._scores(model(self._normalize(batch[0])))
@@ -73,6 +77,114 @@ class Classification:
                 f"{found}. Change the model, or write a task for it."
             )
         return logits.float()
+
+    def _vectors(self, model: nn.Module, batch: Any, mixup: Any = None) -> tuple[Tensor, Tensor]:
+        """The outputs and the labels, both as samples x classes or targets."""
+        images, labels = self._normalize(batch[0]), batch[1].float().reshape(len(batch[1]), -1)
+        if labels.shape[1] != self._classes:
+            raise UserError(f"A label needs {self._classes} numbers. Check data.num_classes.")
+        images, labels = mixup(images, labels) if mixup else (images, labels)
+        return self._scores(model(images))[:, : self._classes], labels
+
+
+class Classification(Supervised):
+    best_metric, higher_is_better = "accuracy", True
+    metric_names = ("loss", "accuracy", "balanced_accuracy", "macro_f1", "auroc", "map")
+
+    def loss(self, model: nn.Module, batch: Any) -> Tensor | dict[str, Any]:
+        images, labels = self._normalize(batch[0]), batch[1]
+        if self._mixup:
+            images, labels = self._mixup(images, labels)
+        logits = self._scores(model(images))
+        if self.weights is not None:
+            # torch's own `weight` divides by the batch's weights, so the batch size would matter.
+            each = F.cross_entropy(
+                logits, labels, label_smoothing=self._smoothing, reduction="none"
+            )
+            weights = (
+                labels.float().mul(self.weights).sum(1)
+                if labels.dim() > 1
+                else self.weights[labels]
+            )
+            return (each * weights).mean()
+        return F.cross_entropy(logits, labels, label_smoothing=self._smoothing)
+
+    def totals(self, model: nn.Module, batch: Any) -> dict[str, Any]:
+        logits, labels = self.logits(model, batch), batch[1]
+        totals: dict[str, Any] = {
+            "loss": F.cross_entropy(logits, labels, reduction="sum"),
+            "accuracy": (logits.argmax(1) == labels).sum(),
+        }
+        if self._metric in Classification.metric_names[2:]:
+            hot = [F.one_hot(each, logits.shape[1]).bool() for each in (logits.argmax(1), labels)]
+            totals["hits"] = hit_counts(*hot)
+            totals["ranking"] = Ranking.of(log_odds(logits), hot[1])
+        return totals
+
+    def metrics(self, totals: dict[str, Any], samples: int) -> dict[str, float]:
+        scores = {k: v.item() / samples for k, v in totals.items() if k not in ("hits", "ranking")}
+        if "ranking" in totals:
+            _, recall, f1 = precision_recall_f1(totals["hits"])
+            each = {"balanced_accuracy": recall, "macro_f1": f1} | totals["ranking"].areas()
+            scores |= {name: macro(values) for name, values in each.items()}
+        return scores
+
+
+class Multilabel(Supervised):
+    """A label is a 0 or a 1 for each class."""
+
+    label_kind, best_metric, higher_is_better = "multilabel", "map", True
+    metric_names = ("loss", "macro_f1", "auroc", "map")
+
+    def loss(self, model: nn.Module, batch: Any) -> Tensor | dict[str, Any]:
+        logits, labels = self._vectors(model, batch, self._mixup)
+        labels = labels * (1 - self._smoothing) + self._smoothing / 2
+        return F.binary_cross_entropy_with_logits(logits, labels, pos_weight=self.weights)
+
+    def totals(self, model: nn.Module, batch: Any) -> dict[str, Any]:
+        logits, labels = self._vectors(model, batch)
+        return {
+            "loss": F.binary_cross_entropy_with_logits(logits, labels) * len(labels),
+            "hits": hit_counts(logits > 0, labels > 0.5),
+            "ranking": Ranking.of(logits, labels > 0.5),
+        }
+
+    def metrics(self, totals: dict[str, Any], samples: int) -> dict[str, float]:
+        each = {"macro_f1": precision_recall_f1(totals["hits"])[2]}
+        scores = {k: macro(v) for k, v in (each | totals["ranking"].areas()).items()}
+        return {"loss": totals["loss"].item() / samples} | scores
+
+
+class Regression(Supervised):
+    """A label is a number for each target, or NaN. The model predicts (number - mean) / std."""
+
+    label_kind, best_metric, higher_is_better = "regression", "r2", True
+    metric_names = ("loss", "mae", "rmse", "r2")
+    mean, std = torch.tensor(0.0), torch.tensor(1.0)
+
+    def study_labels(self, cfg: Config, data: Data, device: torch.device) -> None:
+        unread = [f"task.{k}" for k in ("class_weights", "label_smoothing") if getattr(cfg.task, k)]
+        warn_of_no_effect(unread, "regression")
+        self.mean, self.std = (each.to(device) for each in mean_and_std(data))
+
+    def loss(self, model: nn.Module, batch: Any) -> Tensor | dict[str, Any]:
+        return self._squared_errors(*self._vectors(model, batch, self._mixup)).mean()
+
+    def totals(self, model: nn.Module, batch: Any) -> dict[str, Any]:
+        outputs, targets = self._vectors(model, batch)
+        sums = error_sums(outputs * self.std + self.mean, targets)
+        return {"loss": self._squared_errors(outputs, targets).mean(1).sum(), "errors": sums}
+
+    def metrics(self, totals: dict[str, Any], samples: int) -> dict[str, float]:
+        scores = {k: macro(v) for k, v in errors(totals["errors"]).items()}
+        return {"loss": totals["loss"].item() / samples} | scores
+
+    def _squared_errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        scaled = (targets.nan_to_num() - self.mean) / self.std
+        return (outputs - scaled).square() * ~targets.isnan()
+
+
+TASKS = {"classification": Classification, "multilabel": Multilabel, "regression": Regression}
 
 
 def build_task(
@@ -89,29 +201,25 @@ def build_task(
             task = make(cfg, classes, normalize)
     if lacking := [n for n in ("loss", "best_metric", "higher_is_better") if not hasattr(task, n)]:
         raise UserError(f"{cfg.task.maker} has no {lacking[0]}. See Task in recipe/tasks.py.")
+    if cfg.task.metric not in ("auto", task.best_metric):
+        if cfg.task.maker in TASKS and cfg.task.metric not in make.metric_names:
+            raise UserError(
+                f"task.metric={cfg.task.metric}: use auto, {', '.join(make.metric_names)}."
+            )
+        task.best_metric, task.higher_is_better = cfg.task.metric, is_higher_better(cfg.task.metric)
     if isinstance(task, nn.Module):
         task.to(device)
     return task
 
 
-def takes_pairs(cfg: Config) -> bool:
-    """Whether the task reads a batch as (inputs, labels)."""
-    return Classification in getattr(_task_class(cfg), "__mro__", ())
-
-
-def describe_task(task: Task) -> dict[str, Any]:
-    """For a checkpoint. With "plain" logits, the other verbs need not import the task."""
-    is_plain = getattr(type(task), "logits", None) is Classification.logits
-    logits = "plain" if is_plain else "own" if hasattr(task, "logits") else None
-    return {"task": {"logits": logits}}
+def label_kind(cfg: Config) -> TaskKind | None:
+    """None unless the task reads a batch as (inputs, labels)."""
+    return getattr(_task_class(cfg), "label_kind", None)
 
 
 def _task_class(cfg: Config) -> Any:
-    if cfg.task.maker == "classification":
-        return Classification
-    return locate(
-        "task._target_" if cfg.task.target else "task.name", cfg.task.maker, "classification"
-    )
+    setting = "task._target_" if cfg.task.target else "task.name"
+    return TASKS.get(cfg.task.maker) or locate(setting, cfg.task.maker, ", ".join(TASKS))
 
 
 def split_loss(result: Tensor | dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:

@@ -1,5 +1,6 @@
 """How far a run has come, and which phase it is in."""
 
+import math
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -28,6 +29,8 @@ class Progress:
         gain = 1.0
         if scores and self.best:
             gain = (scores[metric] - self.best[metric]) * (1 if higher_is_better else -1)
+            if math.isnan(gain):  # an undefined score replaces only another one
+                gain = 1 if math.isnan(self.best[metric]) else -1
         self.validated_step, self.stale = self.step, 0 if gain > 0 else self.stale + 1
         if gain >= 0:
             self.best_step, self.best = self.step, scores

@@ -60,15 +60,26 @@ def check_settings(saved: Checkpoint, cfg: Config, ranks: int) -> None:
 
 
 def check_data(saved: Checkpoint, data: Data) -> None:
+    before, now = saved["training"]["fingerprints"], fingerprints(data)
+    changed = [name for name in before | now if before.get(name) != now.get(name)]
+    if changed and data.as_released and is_of_first_reader(saved):
+        raise UserError(
+            "This run cannot resume as it is, since leanloop now reads more of its folder. To read "
+            f"it as the run did, add: {for_shell(*data.as_released)}"
+        )
     if saved["classes"] != data.classes:
         differing = sorted(set(saved["classes"]) ^ set(data.classes)) or ["their order"]
         raise _refusal(f"the classes changed ({first_few(differing)})")
-    before, now = saved["training"]["fingerprints"], fingerprints(data)
-    if changed := [name for name in before | now if before.get(name) != now.get(name)]:
+    if changed:
         raise _refusal(
             f"the {first_few(changed)} data changed. Files or samples were added, removed, "
-            "renamed or rewritten"
+            "renamed, relabelled or rewritten"
         )
+
+
+def is_of_first_reader(saved: Checkpoint) -> bool:
+    """Whether it was saved before the reader's settings existed."""
+    return "data.folds" not in saved["training"]["settings"]
 
 
 def _refusal(reason: str) -> UserError:

@@ -117,7 +117,8 @@ class Session:
         self._data, self.monitor.cache_bytes = data, data.cache_bytes
         self._plan_steps()
         sizes = ", ".join(f"{len(source):,} {name}" for name, source in data.splits.items())
-        log.info(f"Data: {sizes}; {len(data.classes)} classes.")
+        outputs = "targets" if self.cfg.task.name == "regression" else "classes"
+        log.info(f"Data: {sizes}; {len(data.classes)} {outputs}.")
         if self._resumed:
             resume.check_data(self._resumed, data)
             if self.world.from_main(self.records.status) == "finished" and self.finished:
@@ -219,6 +220,11 @@ class Session:
         if not math.isfinite(scores.get("loss", 0)):
             raise Diverged.at(self.step, "The validation loss is not finite")
         scores = self._log_scores("val", scores, f"Step {self.step:,} of {self.total_steps:,}")
+        if scores and self.best_metric not in scores:
+            names = ", ".join(name for name in scores if name not in ("samples", "skipped"))
+            raise UserError(
+                f"The task gives no {self.best_metric}. Set task.metric to one of {names}."
+            )
         self.save(self.progress.add_validation(scores, self.best_metric, self.higher_is_better))
         if self.finished:
             self.monitor.diagnose()  # now, since whatever has leaked is freed when the recipe ends

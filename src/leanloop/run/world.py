@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
 
 from leanloop import signals
 from leanloop.data.source import Machine
@@ -69,9 +70,9 @@ class World:
         result: T = _unwrap(outcome[0])
         return result
 
-    def sum_totals(self, totals: dict[str, Tensor]) -> dict[str, Tensor]:
+    def sum_totals(self, totals: dict[str, Any]) -> dict[str, Any]:
         """Over all ranks, on the CPU. A rank that had no samples may lack some of the names."""
-        return reduce(add_totals, self.gather({k: v.cpu() for k, v in totals.items()}))
+        return reduce(add_totals, self.gather(tree_map_only(Tensor, Tensor.cpu, totals)))
 
     def distribute(self, module: nn.Module) -> nn.Module:
         if self.size == 1:
@@ -104,8 +105,12 @@ class _SharedMachine(Machine):
         return result
 
 
-def add_totals(totals: dict[str, Tensor], more: dict[str, Tensor]) -> dict[str, Tensor]:
-    return totals | {name: totals.get(name, 0) + value for name, value in more.items()}
+def add_totals(totals: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
+    """With `+`, which adds tensors and joins lists."""
+    first = {
+        name: 0 + value if isinstance(value, Tensor) else value for name, value in more.items()
+    }
+    return totals | first | {name: totals[name] + more[name] for name in more if name in totals}
 
 
 def no_sync(module: nn.Module, unless: bool) -> AbstractContextManager[None]:

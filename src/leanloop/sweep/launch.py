@@ -22,7 +22,7 @@ from leanloop.plugins import search_working_folder
 from leanloop.processes import ask_to_stop, python_path
 from leanloop.signals import handle_stop_signals
 from leanloop.sweep.jobs import JobRunner
-from leanloop.sweep.ledger import COLUMNS, Ledger
+from leanloop.sweep.ledger import COLUMNS, FOLD_COLUMNS, Ledger
 
 
 def sweep(arguments: Arguments) -> int:
@@ -30,6 +30,8 @@ def sweep(arguments: Arguments) -> int:
     choices = sweep_choices(arguments.overrides)
     folder = _folder(arguments, [values[0] for values in choices])
     refuse_foreign(folder / "sweep.csv", ",".join(COLUMNS))
+    if "data.fold" in arguments.keys:
+        refuse_foreign(folder / "folds.csv", ",".join(FOLD_COLUMNS))
     ledger = Ledger(folder, f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}")
 
     keyed = zip(arguments.keys, arguments.quoted(sweeping=True), strict=True)

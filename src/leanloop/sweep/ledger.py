@@ -1,11 +1,13 @@
 """What became of each job of a sweep. It is kept on disk, since jobs may run on other machines."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from itertools import count
 from pathlib import Path
+from statistics import mean, stdev
 from typing import Any
 
 from tabulate import tabulate
@@ -15,6 +17,8 @@ from leanloop.files import read_json, write_csv, write_json
 from leanloop.memory.sizes import MIB
 
 COLUMNS = ("job", "overrides", "status", "exit_status", "metric", "peak_bytes", "run_dir")
+FOLD_COLUMNS = ("overrides", "folds", "metric", "mean", "std", "min", "max")
+_FOLD = "data.fold"
 # A job goes on from an earlier one that differs only in its length or in how it is carried out.
 _SAME_JOB = re.compile(
     r"memory\.|logger\b|data\.(storage|cache)|trainer\.(?!precision|ema|accumulate_steps)"
@@ -99,10 +103,30 @@ class Ledger:
         ]
         header = ("job", "overrides", "status", summary.get("metric", "metric"), "peak MiB")
         log.info("\n" + tabulate(lines, header, floatfmt=".4f", intfmt=",", missingval="-"))
-        if scored and "higher_is_better" in summary:
+        if scored and any(_FOLD in row["swept"] for row in rows):
+            self._report_folds(rows, summary.get("metric", "metric"))
+        elif scored and "higher_is_better" in summary:
             best = (max if summary["higher_is_better"] else min)(scored, key=lambda r: r["metric"])
             log.info(f"\nThe best is job {best['job']}, in {best['run_dir']}")
         log.info(f"The table is in {self.folder / 'sweep.csv'}")
+
+    def _report_folds(self, rows: list[dict[str, Any]], metric: str) -> None:
+        """The best fold means nothing, so jobs that differ only in their fold are averaged."""
+        groups = defaultdict(list)
+        for row in rows:
+            others = re.sub(rf"\+*{re.escape(_FOLD)}=\S+ ?", "", row["overrides"]).strip()
+            groups[others].append(row["metric"])
+        lines = []
+        for others, values in groups.items():
+            if known := [value for value in values if value is not None]:
+                average, spread = mean(known), stdev(known) if len(known) > 1 else 0.0
+                lines.append((others, len(known), metric, average, spread, min(known), max(known)))
+                log.info(
+                    f"\n{others and f'{plain(others)}: '}{metric} over {len(known)} of "
+                    f"{len(values)} folds has the mean {average:.4f} and the standard deviation "
+                    f"{spread:.4f}, from {min(known):.4f} to {max(known):.4f}."
+                )
+        write_csv(self.folder / "folds.csv", FOLD_COLUMNS, lines)
 
     def _row(self, entry: Entry) -> dict[str, Any]:
         summary, code = self.summary(entry), entry.exit_status

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import numpy as np
 from tabulate import tabulate
 from torch.utils.data import Dataset
 
-from leanloop.config import Config
+from leanloop.config import Config, TaskKind
 from leanloop.console import first_few, log, plain, progress_bar
 from leanloop.data.order import one_pass
 from leanloop.data.packed import PackedList
@@ -28,13 +29,16 @@ from leanloop.fit.decoding import sample_decoding
 from leanloop.fit.footprint import Footprint
 from leanloop.fit.passes import fitted_pass
 from leanloop.images.decode import Picture
-from leanloop.images.index import FileCounts, Listing, count_files, list_files
-from leanloop.images.layout import Labelled
+from leanloop.images.framing import Framing
+from leanloop.images.index import FileCounts, count_files, list_files
+from leanloop.images.labels import Labelled, classes_in, target_of
+from leanloop.images.notes import Notes
 from leanloop.images.transforms import TrainTransform
 from leanloop.memory.budget import Room
 from leanloop.memory.tree import read_tree
 from leanloop.outputs import refuse_foreign
 from leanloop.overrides import load_config
+from leanloop.recipe.tasks import label_kind
 from leanloop.run.run_dir import choose_run_dir
 from leanloop.tools.pictures import sheet, short
 
@@ -61,63 +65,68 @@ def main(overrides: list[str]) -> None:
     out = choose_run_dir(cfg.run_dir, "check")
     refuse_foreign(out / "check.json", r'{\s*"trainable"', "contact_sheet.png")
     refuse_foreign(out / "samples.csv", "path,label,split,status,note")
-    report: dict[str, Any] = {"trainable": False, "error": None, "warnings": []}
+    notes = Notes()
+    report: dict[str, Any] = {"trainable": False, "error": None, "warnings": notes.warnings}
     try:
-        _check(cfg, out, report)
+        _check(cfg, out, report, notes)
         report["trainable"] = True
     except UserError as refusal:
         report["error"] = str(refusal)
         raise
     finally:
-        for warning in report["warnings"]:
-            log.warning(warning)
+        notes.log()
+        report |= {"origin": notes.origin, "suggestions": [s._asdict() for s in notes.suggestions]}
         write_json(out / "check.json", report)
         log.info(f"The details are in {out}")
     log.info("This folder can be trained on.")
 
 
-def _check(cfg: Config, out: Path, report: dict[str, Any]) -> None:
-    listing = list_files(cfg.data)
-    report["warnings"] = found = listing.warnings
+def _check(cfg: Config, out: Path, report: dict[str, Any], notes: Notes) -> None:
+    kind, found = label_kind(cfg) or "classification", notes.warnings
+    listing = list_files(cfg.data, kind, notes)
     counted = count_files(listing)
-    verdicts = PackedList(_inspect_all(cfg, listing))
-    prefix = "".join(f"{part}/" for part in listing.base.relative_to(listing.root).parts)
+    prefix = "".join(f"{part}/" for part in listing.base.relative_to(listing.root.path).parts)
     files = PackedList(file._replace(path=prefix + file.path) for file, _ in listing.entries())
+    verdicts = PackedList(_inspect_all(cfg, listing.root.path, files))
     copies, report["duplicates"] = _duplicates(files, verdicts, found)
 
     def rows() -> Iterator[tuple[str, ...]]:
         for n, (file, verdict) in enumerate(zip(files, verdicts, strict=True)):
-            notes = "; ".join(filter(None, (verdict.note, copies.get(n))))
-            yield *file, "ok" if verdict.ok else "skipped", notes
+            note = "; ".join(filter(None, (verdict.note, copies.get(n))))
+            yield *file[:3], "ok" if verdict.ok else "skipped", note
 
     write_csv(out / "samples.csv", ("path", "label", "split", "status", "note"), rows())
-    counts, broken = _count(files, verdicts, counted, found)
+    counts, unreadable = _count(files, verdicts, kind, counted, found)
+    broken = unreadable.total()
     report |= {"classes": counted.classes, "counts": counts, "skipped": broken}
     lines = [[plain(name), *(counts[split][name] for split in counts)] for name in counted.classes]
-    log.info(tabulate(lines, ["class", *counts], intfmt=",", disable_numparse=[0]))
+    heading = "target" if kind == "regression" else "class"
+    log.info(tabulate(lines, [heading, *counts], intfmt=",", disable_numparse=[0]))
 
-    for split, listed in counted.counts.items():
-        unreadable = listed.total() - counts[split].total()
-        refuse_many(cfg.data, unreadable, listed.total(), f"{split} images")
+    for split, size in counted.sizes.items():
+        refuse_many(cfg.data, unreadable[split], size, f"{split} images")
     if broken and cfg.data.on_error == "fail":
         raise UserError(f"{broken} images are unreadable. Fix them, or use data.on_error=skip.")
-    if sum(any(counts[split][name] for split in counts) for name in counted.classes) < 2:
+    readable = sum(any(counts[split][name] for split in counts) for name in counted.classes)
+    if readable < 2 and kind == "classification":
         raise UserError("Fewer than two classes have a readable image. Fix the broken files.")
-    found += _imbalance(counts["train"])
+    if kind != "regression" and not (cfg.loader.balanced or cfg.task.class_weights):
+        found += _imbalance(counts["train"], kind)
     report["sizes"] = _sizes(verdicts)
     for side, sizes in report["sizes"].items():
         log.info("Image {}: {min} to {max}, median {median}".format(side, **sizes))
-    (out / "contact_sheet.png").write_bytes(_contact_sheet(cfg, listing.root, files, verdicts))
+    (out / "contact_sheet.png").write_bytes(_contact_sheet(cfg, listing.root.path, files, verdicts))
 
 
 @dataclass
 class _Inspector(Dataset[list[Verdict] | Failure]):
-    listing: Listing
+    root: Path
+    files: PackedList[Labelled]
     value_range: list[float] | None
 
     def __getitem__(self, span: range) -> list[Verdict] | Failure:
         try:
-            return [self._inspect(f"{self.listing.base}/{self.listing.files[n][0]}") for n in span]
+            return [self._inspect(f"{self.root}/{self.files[n].path}") for n in span]
         except Failure as error:
             return error
 
@@ -134,9 +143,9 @@ class _Inspector(Dataset[list[Verdict] | Failure]):
         return Verdict(True, "; ".join(notes), picture.size, digest)
 
 
-def _inspect_all(cfg: Config, listing: Listing) -> Iterator[Verdict]:
-    inspector, total = _Inspector(listing, cfg.data.value_range), len(listing.files)
-    held, decoding = read_tree().held, sample_decoding(str(listing.base), listing.files, side=1)
+def _inspect_all(cfg: Config, root: Path, files: PackedList[Labelled]) -> Iterator[Verdict]:
+    inspector, total = _Inspector(root, files, cfg.data.value_range), len(files)
+    held, decoding = read_tree().held, sample_decoding(str(root), files, side=1)
     room = Room.now(cfg.memory.limit, held)
     footprint = Footprint(room, held, held, {"all": total}, {"all": decoding})
     cfg = cfg.replace({"loader.batch_size": FILES_A_VISIT})
@@ -168,7 +177,7 @@ def _duplicates(
     notes: dict[int, str] = {}
     harmful = []
     for members in groups.values():
-        paths, labels, splits = zip(*(files[n] for n in members), strict=True)
+        paths, labels, splits, _ = zip(*(files[n] for n in members), strict=True)
         notes |= dict.fromkeys(members, f"identical to {paths[0]}")
         notes[members[0]] = f"identical to {paths[1]}"
         differing = {"have conflicting labels": labels, "leak across splits": splits}
@@ -184,14 +193,22 @@ def _duplicates(
 def _count(
     files: PackedList[Labelled],
     verdicts: PackedList[Verdict],
+    kind: TaskKind,
     counted: FileCounts,
     found: list[str],
-) -> tuple[dict[str, Counter[str]], int]:
-    """Readable images by split and class, and how many are broken. Adds a warning for each note."""
+) -> tuple[dict[str, Counter[str]], Counter[str]]:
+    """Readable images by split and class, and broken ones by split. Each note is a warning."""
     counts: dict[str, Counter[str]] = {split: Counter() for split in counted.counts}
-    noted: Counter[bool] = Counter()
+    noted, broken = Counter[bool](), Counter[str]()
     for file, verdict in zip(files, verdicts, strict=True):
-        counts[file.split][file.label] += verdict.ok
+        names = classes_in(kind, file.label)
+        if kind == "regression":
+            names = list(
+                compress(counted.classes, np.isfinite(target_of(kind, file.label, {})).tolist())
+            )
+        for name in names:
+            counts[file.split][name] += verdict.ok
+        broken[file.split] += not verdict.ok
         if verdict.note:
             noted[verdict.ok] += 1
             if noted[verdict.ok] <= LISTED:
@@ -199,16 +216,17 @@ def _count(
                 found.append(plain(f"{subject}: {verdict.note}."))
     if more := sum(max(0, count - LISTED) for count in noted.values()):
         found.append(f"{more:,} more files are skipped or have a note in samples.csv.")
-    return counts, noted[False]
+    return counts, broken
 
 
-def _imbalance(per_class: Counter[str]) -> Iterator[str]:
+def _imbalance(per_class: Counter[str], kind: TaskKind) -> Iterator[str]:
     if ranked := [(name, count) for name, count in per_class.most_common() if count]:
         (common, most), (rare, least) = ranked[0], ranked[-1]
+        other = " or loader.balanced=true" * (kind == "classification")
         if most >= IMBALANCE * least:
             yield (
                 f"The classes are imbalanced: {plain(common)} has {most:,} training images and "
-                f"{plain(rare)} {least:,}. loader.balanced=true evens that out."
+                f"{plain(rare)} {least:,}. task.class_weights=balanced{other} evens that out."
             )
 
 
@@ -227,7 +245,7 @@ def _contact_sheet(
     usable = np.flatnonzero(
         [v.ok and f.split == "train" for f, v in zip(files, verdicts, strict=True)]
     )
-    augment, tiles = TrainTransform(cfg.augment, cfg.data.image_size), []
+    augment, tiles = TrainTransform(cfg.augment, Framing.of(cfg.data, cfg.augment)), []
     with like_a_worker(), warnings.catch_warnings(action="ignore"):
         for n in usable[:: max(1, -(-len(usable) // SHEET_TILES))].tolist():
             picture = Picture(str(root / files[n].path), cfg.data.value_range)

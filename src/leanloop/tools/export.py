@@ -13,6 +13,7 @@ from torch import Tensor
 from leanloop.console import log
 from leanloop.errors import UserError, first_line
 from leanloop.files import read_json, replacing, write_json
+from leanloop.images.framing import Framing
 from leanloop.images.normalize import is_images
 from leanloop.models.densenet import ARCHITECTURES
 from leanloop.outputs import not_ours, refuse_foreign
@@ -23,6 +24,12 @@ from leanloop.tools.preparing import is_center_cropped
 from leanloop.tools.trained import Trained, load_trained
 
 _SCALE = "Scale uint8 to 0..1 and normalise by `mean` and `std`"
+_OUTPUTS = {
+    "classification": "A logit for each of `classes`. Softmax gives the probabilities.",
+    "multilabel": "A logit for each of `classes`. Sigmoid gives each one's probability.",
+    "regression": "A value for each target in `classes`. model.onnx gives them in their own units. "
+    "With model.safetensors, multiply the outputs by `target_std` and add `target_mean`.",
+}
 
 
 def main(overrides: list[str]) -> None:
@@ -75,12 +82,7 @@ def _description(trained: Trained) -> dict[str, Any]:
         del architecture["name"]  # a fork's builder need not have read it
     sample = _sample(trained)
     if is_center_cropped(trained.saved):
-        steps["resize"] = round(steps["image_size"] / steps["eval_crop"])
-        mode = steps.setdefault("interpolation", "bilinear")
-        prepare = (
-            f"Upright RGB. Resize the shorter side to `resize` ({mode}, antialiased), and crop "
-            f"the centre to `image_size`. {_SCALE}; float32 NCHW."
-        )
+        prepare = _framing_steps(Framing.of(trained.cfg.data, trained.cfg.augment), steps)
         if trained.settings.get("data.datasets"):
             prepare = f"Start from an image like those that the run's Dataset returned. {prepare}"
     else:
@@ -91,11 +93,11 @@ def _description(trained: Trained) -> dict[str, Any]:
         prepare = f"As {source} makes it, by steps that leanloop does not know."
         if sample is None:  # the checkpoint does not tell
             prepare += f" If that is uint8 RGB: {_SCALE}; float32 NCHW."
-        elif is_images(sample):
+        elif is_images(sample, trained.cfg.data.channels):
             prepare += f" {_SCALE}; float32 NCHW."
         else:
             prepare += " The model takes a batch of those as they are."
-        is_scaled = sample is None or is_images(sample)
+        is_scaled = sample is None or is_images(sample, trained.cfg.data.channels)
         steps = {key: steps[key] for key in ("mean", "std") if is_scaled}
         steps |= {
             key: trained.saved["input"][key] for key in ("shape", "dtype") if sample is not None
@@ -105,7 +107,34 @@ def _description(trained: Trained) -> dict[str, Any]:
         "classes": trained.classes,
         "preprocessing": steps,
         "input": prepare,
+        **_output(trained),
     }
+
+
+def _framing_steps(framing: Framing, steps: dict[str, Any]) -> str:
+    """Adds the values that the sentences name to `steps`."""
+    how = f"({steps.setdefault('interpolation', 'bilinear')}, antialiased)"
+    if framing.mode == "stretch":
+        resize = f"Resize to `image_size` {how}, whatever its proportions."
+    elif framing.mode == "pad":
+        resize = f"Resize to fit inside `image_size` {how}, and centre it on black."
+    elif isinstance(steps["image_size"], int):
+        steps["resize"] = framing.before_crop[0]
+        resize = f"Resize the shorter side to `resize` {how}, and crop the centre to `image_size`."
+    else:
+        steps["resize"] = framing.before_crop
+        resize = f"Scale it to just cover `resize` {how}, and crop the centre to `image_size`."
+    order = "" if isinstance(steps["image_size"], int) else " Sizes are [height, width]."
+    grey = " Convert to one grey channel, as Pillow's mode L does." * (framing.channels == 1)
+    return f"Upright RGB. {resize}{order}{grey} {_SCALE}; float32 NCHW."
+
+
+def _output(trained: Trained) -> dict[str, Any]:
+    about = trained.saved.get("task", {"logits": "plain"})
+    if about["logits"] != "plain":
+        return {}
+    scaling = {f"target_{key}": about[key] for key in ("mean", "std") if key in about}
+    return {"task": trained.kind, "output": _OUTPUTS[trained.kind], **scaling}
 
 
 def _sample(trained: Trained) -> Tensor | None:
@@ -130,16 +159,19 @@ def _onnx_or_warning(trained: Trained) -> bytes | None:
 
 
 def _to_onnx(trained: Trained) -> bytes:
-    side, sample = trained.cfg.data.image_size, _sample(trained)
+    shape, sample = trained.cfg.data.shape, _sample(trained)
     normalize = normalizer(trained.cfg, trained.model)
-    example = torch.zeros(2, 3, side, side) if sample is None else normalize(sample).contiguous()
+    example = torch.zeros(2, 3, *shape) if sample is None else normalize(sample).contiguous()
     trained.model.register_forward_hook(lambda _, __, output: getattr(output, "logits", output))
+    if is_scaled := _output(trained).get("task") == "regression":
+        count = len(trained.classes)
+        trained.model.register_forward_hook(lambda _, __, out: trained.answers(out[:, :count]))
     with contextlib.redirect_stdout(io.StringIO()):  # the exporter prints every step
         program: Any = torch.onnx.export(
             trained.model.to(memory_format=torch.contiguous_format),
             (example,),
             input_names=["images"],
-            output_names=["logits"],
+            output_names=["values" if is_scaled else "logits"],
             dynamic_shapes=({0: torch.export.Dim("batch")},),
             dynamo=True,
         )

@@ -4,13 +4,18 @@ from contextlib import suppress
 from pathlib import Path
 
 from leanloop.config import Config
+from leanloop.console import for_shell, log
 from leanloop.data.packed import PackedList
 from leanloop.data.source import Data, Source
 from leanloop.errors import UserError
 from leanloop.images.datasets import ignores_root
-from leanloop.images.index import Listing, count_files, list_files
-from leanloop.images.layout import check_known
+from leanloop.images.index import Listing, check_known, count_files, list_files
+from leanloop.images.labels import classes_in, target_of
+from leanloop.images.notes import Notes, as_typed
+from leanloop.metadata import HOW_TO_READ
+from leanloop.overrides import default_settings
 from leanloop.recipe.data import build_data
+from leanloop.run.resume import is_of_first_reader
 from leanloop.tools.trained import Trained
 
 
@@ -29,24 +34,50 @@ def labelled_samples(trained: Trained) -> tuple[str, Source]:
 
 
 def _folder(trained: Trained) -> tuple[str, Source]:
-    data, own = trained.cfg.data, trained.saved["data"]
-    if data.root in (None, own["root"]):
-        root, labels = own["root"], data.labels or own["labels"]
-        if root and not Path(root).exists():
-            raise UserError(f"The run's data is no longer at {root}. Name it with data.root.")
-        trained.cfg = trained.cfg.replace({"data.root": root, "data.labels": labels})
-    listing = list_files(_as_in_the_run(trained, "data.val_fraction", "data.split_seed").data)
-
-    wanted = trained.cfg.evaluate.split
+    listing, wanted = _listing(trained), trained.cfg.evaluate.split
+    log.info(f"Labels: {listing.notes.labels_from}.")
     split = _unseen_split(trained, listing) if wanted == "auto" else wanted
     files = PackedList(file for file, _ in listing.entries() if split in ("all", file.split))
+    root, kind, classes = listing.root.path, trained.kind, trained.classes
     if not files:
-        raise UserError(f"{listing.root} has no {split} images. Change evaluate.split.")
-    check_known(
-        {file.label for file in files}, trained.classes, str(listing.root), "the checkpoint"
+        raise UserError(f"{root} has no {split} images. Change evaluate.split.")
+    found = {name for file in files for name in classes_in(kind, file.label)}
+    check_known(found, classes, str(root), "the checkpoint")
+    theirs = listing.target_names
+    if kind == "regression" and theirs != classes and max(len(theirs), len(classes)) > 1:
+        columns = as_typed({"data.label_column": classes})
+        raise UserError(f"{root} has other targets than the checkpoint. Add {for_shell(*columns)}")
+    numbers = {name: number for number, name in enumerate(classes)}
+    index = PackedList((file.path, target_of(kind, file.label, numbers)) for file in files)
+    return split, trained.files(listing.base, index)
+
+
+def _listing(trained: Trained) -> Listing:
+    """Read as the run's own folder was, except where the command says otherwise."""
+    data, own, defaults = trained.cfg.data, trained.saved["data"], default_settings()["data"]
+    if is_own := data.root in (None, own["root"]):
+        if own["root"] and not Path(own["root"]).exists():
+            raise UserError(
+                f"The run's data is no longer at {own['root']}. Name it with data.root."
+            )
+        labels = own["labels"] if data.labels is None else data.labels
+        trained.cfg = trained.cfg.replace({"data.root": own["root"], "data.labels": labels})
+    typed = _as_in_the_run(
+        trained, "data.val_fraction", "data.split_seed", "data.folds", "data.fold"
     )
-    numbers = {name: number for number, name in enumerate(trained.classes)}
-    return split, trained.files(listing.base, PackedList((f.path, numbers[f.label]) for f in files))
+    unset = [key for key in HOW_TO_READ if key in own and getattr(data, key) == defaults[key]]
+    cfg = typed.replace({f"data.{key}": own[key] for key in unset})
+    if not is_own:  # another folder may be laid out differently, and too small for the folds
+        for each in (cfg, cfg.replace({"data.folds": None, "data.group_column": None})):
+            with suppress(UserError):
+                if (listing := list_files(each.data, trained.kind)).files:
+                    return listing
+        cfg = typed.replace({"data.folds": None})
+    with (notes := Notes()).beside_refusals():
+        listing = list_files(cfg.data, trained.kind, notes)
+    if is_own and notes.as_released and is_of_first_reader(trained.saved):
+        return list_files(cfg.replace(notes.as_released).data)  # or val might hold trained images
+    return listing
 
 
 def _unseen_split(trained: Trained, listing: Listing) -> str:
@@ -70,7 +101,7 @@ def _datasets(trained: Trained) -> Data:
         )
     fields = data.fields or trained.settings.get("data.fields")
     count = data.num_classes or trained.settings["data.num_classes"]
-    changes = {"data.fields": fields, "data.num_classes": count}
+    changes = {"data.fields": fields, "data.num_classes": count} | _task_of(trained)
     trained.cfg = _as_in_the_run(trained, "seed", "data.split_seed").replace(changes)
     built = build_data(trained.cfg)
     if built.classes != trained.classes:
@@ -87,8 +118,15 @@ def _own(trained: Trained) -> Data:
         if value != settings[key]:
             raise UserError(f"This run's samples come from your code. Add {key}={settings[key]}.")
     sizes = (f"data.{key}" for key in ("num_classes", "train_samples", "val_samples"))
-    trained.cfg = _as_in_the_run(trained, "seed", "data.source", "data.options", *sizes)
+    trained.cfg = _as_in_the_run(trained, "seed", "data.source", "data.options", *sizes).replace(
+        _task_of(trained)
+    )
     return build_data(trained.cfg)
+
+
+def _task_of(trained: Trained) -> dict[str, str]:
+    """The task decides what a label is."""
+    return {"task.name": trained.kind} if trained.cfg.task.maker == "classification" else {}
 
 
 def _choose_split(trained: Trained, data: Data) -> tuple[str, Source]:
@@ -101,4 +139,6 @@ def _choose_split(trained: Trained, data: Data) -> tuple[str, Source]:
 
 
 def _as_in_the_run(trained: Trained, *keys: str) -> Config:
-    return trained.cfg.replace({key: trained.settings[key] for key in keys})
+    return trained.cfg.replace(
+        {key: trained.settings[key] for key in keys if key in trained.settings}
+    )

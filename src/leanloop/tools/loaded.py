@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
-from itertools import islice
+from itertools import compress, islice
 from typing import Any
 
 import torch
@@ -24,13 +24,26 @@ class LoadedModel:
         self.model, self.classes = trained.model, trained.classes
         self._trained, self._transform = trained, transform
 
-    def predict(self, images: Input | Iterable[Input]) -> list[str]:
-        """The class of each path or PIL image. One that cannot be read raises `ValueError`."""
-        return [self.classes[n] for n in self.predict_proba(images).argmax(1).tolist()]
+    def predict(self, images: Input | Iterable[Input]) -> list[Any]:
+        """For each path or PIL image: its class, its list of classes, or its number or numbers.
 
-    @torch.no_grad()
+        One that cannot be read raises `ValueError`.
+        """
+        answers, kind = self._answers(images), self._trained.kind
+        if kind == "regression":
+            return answers.squeeze(1).tolist()
+        if kind == "multilabel":
+            return [list(compress(self.classes, row)) for row in (answers > 0.5).tolist()]
+        return [self.classes[n] for n in answers.argmax(1).tolist()]
+
     def predict_proba(self, images: Input | Iterable[Input]) -> Tensor:
         """A row for each image, with a probability for each class."""
+        if self._trained.kind == "regression":
+            raise UserError("A regression has no probabilities. Use predict.")
+        return self._answers(images)
+
+    @torch.no_grad()
+    def _answers(self, images: Input | Iterable[Input]) -> Tensor:
         cfg, device = self._trained.cfg, next(self.model.parameters()).device
         classify = self._trained.classifier(device)
         prepare = preparation(cfg, self._trained.saved, self._transform)
@@ -42,7 +55,8 @@ class LoadedModel:
             if len({each.shape for each in batch}) > 1:
                 raise UserError("The transform gives several sizes. Make it resize every image.")
             no_labels = torch.zeros(len(batch), dtype=torch.int64, device=device)
-            rows.append(classify([torch.stack(batch).to(device), no_labels]).softmax(1).cpu())
+            logits = classify([torch.stack(batch).to(device), no_labels])
+            rows.append(self._trained.answers(logits).cpu())
         return torch.cat(rows)
 
     def _open(self, image: Input) -> Picture:

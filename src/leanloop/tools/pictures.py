@@ -44,7 +44,7 @@ def sheet(tiles: Sequence[tuple[Any, str]], columns: int = 8) -> bytes:
     drawing = figure(1.35 * columns, 1.65 * rows)
     for number, (pixels, caption) in enumerate(tiles, 1):
         axes = drawing.add_subplot(rows, columns, number)
-        axes.imshow(pixels)
+        axes.imshow(pixels, cmap="gray", vmin=0, vmax=255)
         axes.set_title(caption, fontsize=7)
         axes.set_axis_off()
     return png(drawing)

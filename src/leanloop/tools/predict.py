@@ -1,19 +1,22 @@
 """leanloop predict: label a file, or every image under a folder."""
 
+import re
 from collections.abc import Callable, Iterator
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from leanloop.config import Config
+from leanloop.config import Config, TaskKind
 from leanloop.console import log, progress_bar
 from leanloop.data.packed import PackedList
 from leanloop.errors import UserError
-from leanloop.files import replacing, write_csv
+from leanloop.files import csv_header, replacing, write_csv
 from leanloop.images.folder import Index
-from leanloop.images.walk import images_under
+from leanloop.images.labels import LabelReader
+from leanloop.images.walk import Exclusions, images_under
 from leanloop.memory.budget import START
 from leanloop.memory.buffers import OverBudget, allocate, require_room
 from leanloop.models.heads import head_names, last_layer
@@ -21,6 +24,9 @@ from leanloop.outputs import refuse_foreign
 from leanloop.overrides import load_config
 from leanloop.run.run_dir import choose_run_dir
 from leanloop.tools.trained import load_trained
+
+# Between the path and, except for a classification, a column for each class or target.
+_COLUMNS = {"classification": ["label", "confidence"], "multilabel": ["label"], "regression": []}
 
 
 def main(overrides: list[str]) -> None:
@@ -30,27 +36,37 @@ def main(overrides: list[str]) -> None:
     base, index = _find_images(cfg)
     source = trained.files(base, index)
     out = choose_run_dir(cfg.run_dir, "predict")
-    refuse_foreign(out / "predictions.csv", "path,label,confidence\r", f"{cfg.predict.save}.npy")
+    header = ["path", *_COLUMNS[trained.kind], *classes * (trained.kind != "classification")]
+    signature = re.escape(csv_header(header))
+    refuse_foreign(out / "predictions.csv", signature, f"{cfg.predict.save}.npy")
     vectors = _Vectors(cfg, len(index), out / f"{cfg.predict.save}.npy")
     embeddings = _watch_head(trained.model) if cfg.predict.save == "embeddings" else None
     labelled = 0
 
-    def rows() -> Iterator[tuple[str, str, float]]:
+    def rows() -> Iterator[list[object]]:
         nonlocal labelled
         for batch, logits in trained.logits(source, "unlabelled", out / "predict_skipped.csv"):
             if cfg.predict.save != "none":
                 vectors.add(embeddings() if embeddings else logits)
-            confidences, labels = (part.tolist() for part in logits.softmax(1).max(1))
-            for n, label, confidence in zip(batch.indices, labels, confidences, strict=True):
-                yield index[n][0], classes[label], round(confidence, 6)
+            for n, answers in zip(batch.indices, trained.answers(logits).numpy(), strict=True):
+                yield [index[n][0], *_cells(trained.kind, answers, classes)]
             labelled += batch.size
 
-    write_csv(out / "predictions.csv", ("path", "label", "confidence"), rows())
+    write_csv(out / "predictions.csv", header, rows())
     if not labelled:
         raise UserError(f"No image under {cfg.data.root} can be read. Fix the files named above.")
     left_out = f"; {len(index) - labelled:,} unreadable left out" if labelled < len(index) else ""
     log.info(f"Labelled {labelled:,} images{left_out}: {out / 'predictions.csv'}")
     vectors.save()
+
+
+def _cells(kind: TaskKind, answers: np.ndarray, classes: list[str]) -> list[object]:
+    if kind == "regression":
+        return [float(f"{value:.7g}") for value in answers]
+    if kind == "multilabel":
+        label = LabelReader(kind).text(tuple(compress(classes, answers > 0.5)))
+        return [label, *(round(each, 6) for each in answers.tolist())]
+    return [classes[answers.argmax()], round(float(answers.max()), 6)]
 
 
 def _watch_head(model: nn.Module) -> Callable[[], Tensor]:
@@ -79,11 +95,13 @@ def _find_images(cfg: Config) -> tuple[Path, Index]:
         raise UserError("Name a file or a folder to label with data.root=PATH.")
     root = Path(cfg.data.root)
     names = (
-        progress_bar("Indexing", images_under(root), unit=" files")
+        progress_bar(
+            "Indexing", images_under(root, Exclusions(root, cfg.data.exclude)), unit=" files"
+        )
         if root.is_dir()
         else [root.name]
     )
-    index = PackedList(((name, 0) for name in names), cfg.data.storage)
+    index: Index = PackedList(((name, 0) for name in names), cfg.data.storage)
     if not index:
         raise UserError(f"{root} holds no images. Change data.root.")
     return root if root.is_dir() else root.parent, index

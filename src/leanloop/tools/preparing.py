@@ -9,31 +9,30 @@ from PIL import Image
 from torch import Tensor
 
 from leanloop.composing import as_override_value
-from leanloop.config import AugmentConfig, Config
+from leanloop.config import Config
 from leanloop.console import for_shell, log
 from leanloop.data.conventions import as_tensors
 from leanloop.errors import UserError
 from leanloop.images.decode import Picture
 from leanloop.images.folder import ImageFiles
-from leanloop.images.transforms import center_crop
+from leanloop.images.framing import Framing
 from leanloop.plugins import blaming, build, locate
 from leanloop.run.checkpoints import Checkpoint
 
 
 @dataclass
 class Preparation:
-    side: int
-    augment: AugmentConfig
+    framing: Framing
     transform: Callable[[Image.Image], Any] | None = None
     like: dict[str, Any] | None = None  # the `dtype` and `shape` of a training sample
 
     def __call__(self, picture: Picture) -> Tensor:
         if not self.transform:
-            return self._center(picture)
+            return self.framing(picture)
         with blaming("predict.transform", "The transform fails on an RGB PIL image"):
             image = as_tensors(self.transform(Image.fromarray(picture.decode(shrink=1)[0])))
         if isinstance(image, Image.Image):  # as in training
-            image = self._center(Picture.of(image, "the image", None))
+            image = self.framing(Picture.of(image, "the image", None))
         if not isinstance(image, Tensor):
             raise UserError("predict.transform must return a tensor, an array or a PIL image.")
         dtype, shape = str(image.dtype).removeprefix("torch."), list(image.shape)
@@ -47,9 +46,6 @@ class Preparation:
             )
         return image
 
-    def _center(self, picture: Picture) -> Tensor:
-        return center_crop(picture, self.side, self.augment.eval_crop, self.augment.interpolation)
-
 
 @dataclass
 class PreparedFiles(ImageFiles):
@@ -61,7 +57,7 @@ class PreparedFiles(ImageFiles):
 
 
 def is_center_cropped(saved: Checkpoint) -> bool:
-    """Whether leanloop's own crop is all that the run did to the images that it scored."""
+    """Whether leanloop's own framing is all that the run did to the images that it scored."""
     is_folder = saved["training"]["settings"]["data.source"] == "folder"
     return bool(saved.get("input", {}).get("center_crop", is_folder))
 
@@ -79,7 +75,7 @@ def preparation(
     elif not transform and isinstance(named, str) and named != "center_crop":
         transform = locate("predict.transform", named, "center_crop")
     like = None if is_known or not saved.get("input", {}).get("dtype") else saved["input"]
-    if not transform and like and _channels(like["shape"])[::2] != (3, 3):
+    if not transform and like and _channels(like["shape"])[::2] != (3, cfg.data.channels):
         raise UserError(
             f"center_crop gives RGB images, but the run trained on {like['dtype']} "
             f"{like['shape']}. Name your own function as predict.transform."
@@ -89,7 +85,7 @@ def preparation(
             "Images are taken to be like those that the run's Dataset returned. If it changed "
             "them, give its steps as predict.transform."
         )
-    return Preparation(cfg.data.image_size, cfg.augment, transform, like)
+    return Preparation(Framing.of(cfg.data, cfg.augment), transform, like)
 
 
 def _channels(shape: list[int]) -> tuple[int, ...]:

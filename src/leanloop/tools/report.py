@@ -23,6 +23,7 @@ from leanloop.tools.pictures import COLOURS, figure, png
 
 # Without the project's name, which a fork may have changed since it wrote the page.
 REPORT_SIGNATURE = r"<!doctype html>.* · \w+</title>.*\.finding {"
+PLOTS = {"classification": "confusion", "multilabel": "curves", "regression": "scatter"}
 MOST_ROWS = 2000  # a plot cannot show more, and a long run's log would not fit in memory
 _SETUP = ("start", "index", "model", "workers", "buffers", "first_batch", "forward", "backward")
 _LOOPS = ("train", "watch")
@@ -53,9 +54,11 @@ def write_report(folder: Path) -> None:
     settings = ""
     with suppress(OSError):
         settings = (folder / "config.yaml").read_text("utf-8")
-    for name in ("confusion", "mistakes"):
+    evaluation = read_json(folder / "evaluation.json")
+    plot = PLOTS.get(evaluation.get("task", ""), "confusion")
+    for key, name in (("evaluation", plot), ("mistakes", "mistakes")):
         with suppress(OSError):
-            pictures[name] = (folder / f"{name}.png").read_bytes()
+            pictures[key] = (folder / f"{name}.png").read_bytes()
 
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"size": format_size, "plain": plain}
@@ -70,7 +73,7 @@ def write_report(folder: Path) -> None:
         findings=summary["findings"] if summary else _findings(folder, latest, metrics),
         stages=stage_table(latest, "html"),  # tabulate escapes its cells
         resumed_at=latest[0]["step"] if len(latest) < len(memory) else None,
-        evaluation=read_json(folder / "evaluation.json"),
+        evaluation=evaluation,
         settings=settings,
         pictures={name: base64.b64encode(content).decode() for name, content in pictures.items()},
     )

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from leanloop.composing import as_override_value
-from leanloop.config import GIVEN, Config, Pluggable
+from leanloop.config import GIVEN, Config, Pluggable, TaskKind
 from leanloop.console import for_shell, progress_bar
 from leanloop.data.batch import Batch
 from leanloop.data.loader import Loader, first_sample
@@ -29,7 +29,13 @@ from leanloop.memory.allocator import reuse_freed_memory
 from leanloop.memory.budget import Room
 from leanloop.memory.tree import read_tree
 from leanloop.outputs import refuse_foreign
-from leanloop.recipe.model import BUILT_IN, build_model, is_channels_last, without_weights
+from leanloop.recipe.model import (
+    BUILT_IN,
+    build_model,
+    is_channels_last,
+    normalizer,
+    without_weights,
+)
 from leanloop.recipe.tasks import build_task
 from leanloop.run.checkpoints import Checkpoint, read_checkpoint
 from leanloop.run.devices import on_mps
@@ -58,10 +64,23 @@ class Trained:
         """The run's own, as far as they were fixed."""
         return dict(self.saved["training"]["settings"])
 
+    @property
+    def kind(self) -> TaskKind:
+        kind: TaskKind = self.saved.get("task", {}).get("kind", "classification")
+        return kind
+
     def files(self, base: Path, index: Index) -> ImageFiles:
-        data, prepare = self.cfg.data, preparation(self.cfg, self.saved)
-        sizes = data.image_size, self.cfg.augment.eval_crop, data.value_range
-        return PreparedFiles(str(base), index, *sizes, prepare=prepare)
+        prepare, about = preparation(self.cfg, self.saved), (self.kind, len(self.classes))
+        return PreparedFiles(
+            str(base), index, prepare.framing, self.cfg.data.value_range, *about, prepare=prepare
+        )
+
+    def answers(self, logits: Tensor) -> Tensor:
+        """A probability for each class, or each target in its own units."""
+        if self.kind == "regression":
+            mean, std = (logits.new_tensor(self.saved["task"][key]) for key in ("mean", "std"))
+            return logits * std + mean
+        return logits.sigmoid() if self.kind == "multilabel" else logits.softmax(1)
 
     def classifier(self, device: torch.device) -> Callable[[Any], Tensor]:
         """From a batch to a score for each class, as the run's task works them out."""
@@ -109,8 +128,8 @@ class Trained:
         now = Snapshot(Room.now(cfg.memory.limit, held), held, held, hardware)
         footprint = loading_footprint(cfg, data, self.model, now)
         example, dtype = first_sample(data, cfg.seed), DTYPES[hardware.precision]
-        size, layout = cfg.loader.batch_size, is_channels_last(cfg)
-        measure = partial(trace, inference, self.model, example, size, dtype, layout)
+        size, normalize = cfg.loader.batch_size, normalizer(cfg, None)
+        measure = partial(trace, inference, self.model, example, size, dtype, normalize)
         room = None if cfg.model.maker in BUILT_IN else max(0, now.room.available)
         each = activation_bytes(measure, room) if example.size else 0
         return replace(footprint, cache=0, activations=lambda way: each)
@@ -131,6 +150,8 @@ def load_trained(cfg: Config, any_task: bool = False) -> Trained:
         "model.activations": "standard",
         "model.channels_last": layout,
         "data.image_size": preprocessing["image_size"],
+        "data.channels": preprocessing.get("channels", 3),
+        "augment.resize": preprocessing.get("resize_mode", "crop"),
         "data.value_range": cfg.data.value_range or preprocessing["value_range"],
         "augment.eval_crop": preprocessing["eval_crop"],
         "augment.interpolation": preprocessing.get("interpolation", "bilinear"),
@@ -171,6 +192,7 @@ def _with_task(cfg: Config, saved: Checkpoint, path: Path) -> Config:
     name, target = settings["task.name"], settings.get("task._target_")
     # A checkpoint that does not say what its task can do leaves it to the task itself.
     logits = saved.get("task", {}).get("logits", "plain" if name == "classification" else "own")
+    cfg = cfg.replace({"task.metric": "auto"})
     if not logits:
         raise _no_classifier(path)
     if logits == "plain":

@@ -25,6 +25,7 @@ from leanloop.memory.monitor import MemoryMonitor
 from leanloop.memory.rows import device_peak
 from leanloop.overrides import load_config
 from leanloop.recipe.data import build_data, build_loader
+from leanloop.recipe.tasks import label_kind
 from leanloop.tools.rehearsal import bytes_per_worker, rehearsal
 
 WARM_UP_STEPS = 2
@@ -47,7 +48,9 @@ class IndexWalk:
 
 
 def open_walkable(cfg: Config, machine: Machine) -> Data:
-    data = open_folder(cfg.data, cfg.augment, cfg.memory, machine)
+    data = open_folder(
+        cfg.data, cfg.augment, cfg.memory, machine, label_kind(cfg) or "classification"
+    )
     train = data.splits["train"]
     assert isinstance(train, ImageFiles)
     data.splits = {**data.splits, "index": IndexWalk(train.index)}

@@ -1,0 +1,3 @@
+# Any number of classes for each sample.
+name: multilabel
+label_smoothing: 0.0

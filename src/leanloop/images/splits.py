@@ -1,0 +1,115 @@
+"""Which training images are held out for validation: by a hash, or as one of several folds."""
+
+import hashlib
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+import numpy as np
+
+from leanloop.config import DataConfig, TaskKind
+from leanloop.console import first_few
+from leanloop.errors import UserError
+from leanloop.images.labels import classes_in, target_of
+from leanloop.images.notes import Notes
+from leanloop.images.walk import nfc
+
+SPLITS = ("train", "val", "test")
+TRAIN, VAL, TEST, UNUSED = range(4)
+File = tuple[str, str, str, str, int]  # path, label, the split that it came with, group, size
+
+
+def assign_splits(
+    files: Sequence[File], given: set[str], data: DataConfig, kind: TaskKind, notes: Notes
+) -> bytes:
+    """For each file, its split's place in `SPLITS`, or `UNUSED`."""
+    splits, keys = bytearray(), array("Q")
+    for path, _, split, group, _ in files:
+        splits.append(SPLITS.index(split or "train"))
+        # A hash decides, so adding files moves none between train and val.
+        keys.append(_hash(f"{data.split_seed}/{group or path}"))
+    codes, hashes = np.frombuffer(splits, np.uint8), np.frombuffer(keys, np.uint64)
+    unit = "path" if data.group_column is None else repr(data.group_column)
+    if data.folds and "val" in given:
+        notes.warnings.append("data.folds divides the training images, so val's own are left out.")
+        codes[codes == VAL] = UNUSED
+    if data.group_column is not None:
+        _warn_of_shared_groups(files, codes, hashes, notes)
+    pool = np.flatnonzero(codes == TRAIN)
+    if data.folds:
+        strata = _strata((files[n][1] for n in map(int, pool)), kind, data.folds)
+        codes[pool[_folds(hashes[pool], strata, data.folds) == data.fold]] = VAL
+        by_group = "" if data.group_column is None else f" by {unit}"
+        notes.split_from.append(
+            f"val is fold {data.fold} of {data.folds} stratified ones{by_group}"
+        )
+    elif "val" not in given:
+        codes[pool[hashes[pool] < np.uint64(data.val_fraction * 2**64)]] = VAL
+        notes.split_from.append(
+            f"a hash of each {unit} holds out {100 * data.val_fraction:g}% as val"
+        )
+    return bytes(splits)
+
+
+def portable(text: str) -> bytes:
+    return nfc(text).encode(errors="surrogateescape")
+
+
+def _hash(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(portable(text), digest_size=8).digest())
+
+
+def _strata(labels: Iterator[str], kind: TaskKind, folds: int) -> np.ndarray:
+    """What each fold gets its share of: a class, the rarest of several, or a range of numbers."""
+    if kind == "regression":
+        values = np.fromiter((np.ravel(target_of(kind, each, {}))[0] for each in labels), float)
+        ranks = np.searchsorted(np.sort(values), values)
+        return ranks * max(1, min(20, len(values) // (2 * folds))) // max(1, len(values))
+    numbers: dict[str, int] = {}
+    flat, starts = array("i"), array("q")  # every image's classes, and where each image's begin
+    for label in labels:
+        starts.append(len(flat))
+        flat.extend(
+            numbers.setdefault(name, len(numbers)) for name in classes_in(kind, label) or [""]
+        )
+    counts = np.bincount(flat)
+    rarity = np.argsort(np.lexsort((np.array(list(numbers)), counts))).astype(np.int32)
+    rarest: np.ndarray = np.minimum.reduceat(rarity[flat], starts) if starts else np.empty(0, int)
+    return rarest
+
+
+def _folds(keys: np.ndarray, strata: np.ndarray, count: int) -> np.ndarray:
+    """Each group, the largest first, goes to the fold that has the least of its strata."""
+    sizes = np.unique(keys, return_inverse=True, return_counts=True)
+    if len(sizes[0]) < count:
+        raise UserError(
+            f"{len(sizes[0])} images or groups cannot fill data.folds={count}. Lower it."
+        )
+    order = np.lexsort((keys, -sizes[2][sizes[1]]))
+    del sizes
+    folds, totals = np.zeros(len(keys), np.int32), np.bincount(strata).tolist()
+    filled: list[dict[int, int]] = [defaultdict(int) for _ in range(count)]
+    lengths = [0] * count
+    for _, group in groupby(map(int, order), keys.item):
+        members = list(group)
+        own = Counter(map(strata.item, members))
+        loads = [sum(n * has[s] / totals[s] ** 2 for s, n in own.items()) for has in filled]
+        fold = min(zip(loads, lengths, range(count), strict=True))[2]
+        for stratum, n in own.items():
+            filled[fold][stratum] += n
+        lengths[fold] += len(members)
+        folds[members] = fold
+    return folds
+
+
+def _warn_of_shared_groups(
+    files: Sequence[File], codes: np.ndarray, hashes: np.ndarray, notes: Notes
+) -> None:
+    is_shared = np.isin(hashes, hashes[codes == TRAIN]) & np.isin(codes, (VAL, TEST))
+    firsts = np.unique(hashes[is_shared], return_index=True)[1]
+    if groups := [files[n][3] for n in np.flatnonzero(is_shared)[firsts].tolist()]:
+        notes.warnings.append(
+            f"The data's own split has these groups in train and also in val or test, and is kept "
+            f"as it is: {first_few(sorted(groups))}."
+        )

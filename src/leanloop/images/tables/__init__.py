@@ -1,0 +1,6 @@
+"""Label tables.
+
+`rows.py` reads a file, `names.py` finds the image that a cell names, `table.py` finds the header,
+`columns.py` works out what each column is, and `join.py` gives each image what its rows say.
+Without `data.labels`, `nearby.py` finds the tables. `beside.py` sets them against class folders.
+"""

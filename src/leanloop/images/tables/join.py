@@ -1,0 +1,139 @@
+"""What one or more tables say about each image."""
+
+import glob
+from array import array
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from leanloop.config import TaskKind
+from leanloop.console import first_few, plain, progress_bar
+from leanloop.data.packed import PackedList
+from leanloop.errors import UserError
+from leanloop.images.labels import LabelReader, Values, decimal_mark_of, to_flag
+from leanloop.images.layout import split_named
+from leanloop.images.notes import Tally
+from leanloop.images.tables.columns import split_of_flag
+from leanloop.images.tables.table import Table, cell
+
+CONFLICTING = "images have conflicting rows and are left out"
+SEVERAL = "images have several labels and are left out"
+MOST_REWRITTEN = 500
+
+
+class Entry(NamedTuple):
+    label: str | None = None
+    split: str = ""
+    group: str = ""
+    problem: str = ""
+
+
+class Joined:
+    """The rows wait in a mapped file, and a few integers link each image to its own."""
+
+    def __init__(
+        self, tables: list[Table], kind: TaskKind, separator: str | None, by_name: bool
+    ) -> None:
+        """`by_name` says that a table's name gives its rows a split."""
+        self.tables, self.problems, self.warnings = tables, Tally(), list[str]()
+        self.rewritten: list[str] = []  # a glob for each image whose name had to be decoded
+        self._reader, self.by_name = LabelReader(kind, separator), by_name
+        self.uses_flags = any(map(split_of_flag, tables))
+        # If so, an image that no table puts in a split is in none.
+        self.lists_training = by_name and any(table.split == "train" for table in tables)
+        self._paths = tables[0].files.paths
+        self._last, self._previous = array("i", [-1]) * len(self._paths), array("i")
+        self._rows = PackedList(row for table in tables for row in self._read(table))
+
+    def __iter__(self) -> Iterator[tuple[str, Entry | None]]:
+        """Each image in order, with None if no row names it."""
+        for path, number in zip(self._paths, self._last, strict=True):
+            rows = []
+            while number >= 0:
+                rows.append(self._rows[number])
+                number = self._previous[number]
+            yield path, self._merged(rows) if rows else None
+
+    def _merged(self, rows: list[tuple[Values | None, str, str]]) -> Entry:
+        kind, labels = self._reader.kind, {row[0] for row in rows if row[0] is not None}
+        splits, groups = {row[1] for row in rows} - {""}, {row[2] for row in rows} - {""}
+        if kind == "multilabel" and labels:  # which may come as a row for each label
+            labels = {tuple(name for names in labels for name in names)}
+        if max(len(labels), len(splits), len(groups)) > 1:
+            return Entry(problem=CONFLICTING)
+        values = next(iter(labels), None)
+        if kind == "classification" and values and len(values) > 1:
+            return Entry(problem=SEVERAL)
+        label = None if values is None else self._reader.text(values)
+        return Entry(label, "".join(splits), "".join(groups))
+
+    def _read(self, table: Table) -> Iterator[tuple[Values | None, str, str]]:
+        reader, flagged = self._reader_for(table), split_of_flag(table)
+        has_labels = len(self.tables) == 1 or any(map(table.cells, table.labels))
+        for line, row in progress_bar("Reading labels", table.rows(), unit=" rows"):
+            name = cell(row, table.file)
+            try:
+                split = self._split(table, cell(row, table.split_column), flagged)
+                if (place := self._place(table, name, split)) is None:
+                    self.problems.add("rows name no image and are left out", name or f"line {line}")
+                    continue
+                values = self._values(table, reader, row) if table.labels and has_labels else None
+            except ValueError as error:
+                raise UserError(f"{table.path.name}, line {line}: {error}.") from None
+            self._previous.append(self._last[place])
+            self._last[place] = len(self._previous) - 1
+            yield values, split, cell(row, table.group)
+
+    def _reader_for(self, table: Table) -> LabelReader:
+        if self._reader.kind != "regression":
+            return self._reader
+        mark = decimal_mark_of(cell(row, n) for _, row in table.rows() for n in table.labels)
+        if mark == ",":
+            self.warnings.append(f"{table.path.name}: the numbers are read with decimal commas.")
+        return LabelReader("regression", None, mark)
+
+    def _split(self, table: Table, said: str, flagged: str) -> str:
+        named = table.split if self.by_name else ""
+        if flagged and (flag := to_flag(said)) is not None:
+            return flagged if flag else {"train": "val", "val": "train"}.get(flagged, named)
+        if said and not split_named(said):
+            raise ValueError(
+                f"{said!r} is not train, val or test. Change it, or use data.split_column=false"
+            )
+        return (said and split_named(said)) or named
+
+    def _place(self, table: Table, name: str, split: str) -> int | None:
+        found = table.find(name, split, exactly=True)
+        if (
+            not found
+            and (found := table.find(name, split))
+            and len(self.rewritten) < MOST_REWRITTEN
+        ):
+            self.rewritten.append(glob.escape(self._paths[found[0]]))
+        if len(found) > 1:
+            paths = first_few([self._paths[n] for n in found])
+            raise ValueError(f"{plain(name)} could be {paths}. Give its path")
+        return found[0] if found else None
+
+    def _values(self, table: Table, reader: LabelReader, row: list[str]) -> Values | None:
+        name, cells = cell(row, table.file), [cell(row, n) for n in table.labels]
+        if table.headings and any(row[len(table.headings) :]):
+            if reader.kind != "classification":
+                raise ValueError("it has more cells than the header. Quote any that hold a comma")
+            self.problems.add("rows have more cells than the header", name)
+        if table.are_flags:
+            if odd := [text for text in cells if to_flag(text) is None]:
+                raise ValueError(f"{odd[0]!r} is neither 0 nor 1. Change it, or data.label_column")
+            if any(text.startswith("-") or not text for text in cells):
+                self.problems.add("rows have an empty cell or -1, which counts as 0", name)
+            on = (n for n, text in zip(table.labels, cells, strict=True) if to_flag(text))
+            values = LabelReader("classification").values([str(table.heading(n)) for n in on])
+        else:
+            try:
+                values = reader.values(cells)
+            except ValueError as error:
+                raise ValueError(f"{error}. Write it as a plain number, such as 1234.5") from None
+        if None in values:
+            self.problems.add("rows lack a target, and count only for the others", name)
+        if reader.kind == "multilabel" and not values and not table.are_flags:
+            self.problems.add("rows have an empty cell, which means that no label applies", name)
+        return values if values or reader.kind == "multilabel" else None

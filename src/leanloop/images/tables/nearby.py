@@ -1,0 +1,83 @@
+"""The tables that are read without being named: a folder's only one, or one for each split."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from leanloop.config import DataConfig
+from leanloop.console import first_few
+from leanloop.errors import UserError
+from leanloop.images.layout import Layout, Level, split_named
+from leanloop.images.tables.names import Files
+from leanloop.images.tables.rows import SUFFIXES
+from leanloop.images.tables.table import NamesNoImages, Table, open_table
+
+MOST_TABLES = 20  # of one format in a folder. More are annotations, with a file for each image.
+
+
+@dataclass
+class Found:
+    level: Level
+    general: list[Table]
+    of_splits: list[Table]
+    replaces_folders: bool = False  # whatever the folders are called
+
+    def one_reading(self) -> list[Table]:
+        """The tables of the splits. Where they only list the images, a general one labels them."""
+        counts = Counter(table.split for table in self.of_splits)
+        splits = self.of_splits if max(counts.values(), default=0) == 1 else []
+        if any(table.split == "train" and not table.is_list for table in splits):
+            return splits
+        if len(self.general) == 1:
+            return self.general + [table for table in splits if "train" in counts and table.is_list]
+        if splits and ("train" in counts or not self.general):
+            return splits
+        names = [table.folder + table.path.name for table in self.general + self.of_splits]
+        raise UserError(f"Choose among the tables {first_few(names)} with data.labels.")
+
+
+def find(layout: Layout, files_in: Callable[[int], Files], data: DataConfig) -> Found | None:
+    """`files_in` gives the images below one of the layout's levels."""
+    flat = next((level for level in layout.levels if level.is_flat_with_table), None)
+    found, problems = None, list[UserError]()
+    for number, level in enumerate(layout.levels):
+        tables = list(_usable(level, number, files_in, data, problems))
+        if level is flat and len(level.tables) == 1:
+            try:
+                only = open_table(level.path / level.tables[0], files_in(number), data)
+            except NamesNoImages:
+                if not tables and len(layout.classes) < 2:
+                    raise
+            else:
+                lists = [t for t in tables if t.split and t.is_list and t.path != only.path]
+                return Found(level, [only], lists * (data.split_column is None), True)
+        if tables and not found:
+            found = Found(level, [t for t in tables if not t.split], [t for t in tables if t.split])
+    if problems and not found and len(layout.classes) < 2:
+        raise problems[0]
+    return found
+
+
+def table_names(level: Level) -> list[str]:
+    by_format = ([n for n in level.others if n.lower().endswith(suffix)] for suffix in SUFFIXES)
+    return [name for names in by_format if len(names) <= MOST_TABLES for name in names]
+
+
+def _usable(
+    level: Level,
+    number: int,
+    files_in: Callable[[int], Files],
+    data: DataConfig,
+    problems: list[UserError],
+) -> Iterator[Table]:
+    places = [(level, "", "")]
+    places += [(level / n, split, f"{n}/") for n in level.folders if (split := split_named(n))]
+    for place, split, folder in places:
+        for name in table_names(place):
+            try:
+                table = open_table(place.path / name, files_in(number), data, split, folder)
+                if not table.is_placeholder:
+                    yield table
+            except UserError as problem:
+                if not (isinstance(problem, NamesNoImages) or name.lower().endswith(".txt")):
+                    problems.append(problem)

@@ -1,0 +1,159 @@
+"""Opening a table: its dialect, its header, and the column that names the images."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import islice, pairwise
+from pathlib import Path
+
+from leanloop.config import DataConfig
+from leanloop.console import first_few
+from leanloop.errors import UserError
+from leanloop.images.layout import split_named
+from leanloop.images.tables.names import Files, as_local, stem
+from leanloop.images.tables.rows import PREVIEW_ROWS, Dialect, Row, dialects
+
+# Headings, without case or punctuation. Earlier ones win.
+LABEL_WORDS = (
+    *("label", "labels", "labelname", "classname", "class", "category", "species", "breed"),
+    *("diagnosis", "target", "classid", "labelid", "categoryid", "y"),
+)
+_FILE_HEADINGS = (r"(?i)file|im(age|g)|path|\bname", r"(?i)id\b")
+
+
+class NamesNoImages(UserError):
+    pass
+
+
+@dataclass
+class Table:
+    dialect: Dialect
+    files: Files
+    split: str  # the one that its name, its folder or data.labels stands for
+    folder: str  # the split's folder that it lies in, whose images alone it can name
+    is_foreign: bool = False  # whether the folders in its paths are those of another machine
+    preview: list[list[str]] = field(default_factory=list)  # the first rows below the header
+    headings: list[str] = field(default_factory=list)
+    rows_above: int = 0
+    file: int = 0
+    # `columns.py` fills these in.
+    labels: list[int] = field(default_factory=list)
+    are_flags: bool = False  # whether each of those stands for a class
+    others: list[int] = field(default_factory=list)  # which hold something, and are not used
+    split_column: int | None = None
+    group: int | None = None
+
+    @property
+    def path(self) -> Path:
+        return self.dialect.path
+
+    @property
+    def is_list(self) -> bool:
+        """Whether it only names images."""
+        return not any(any(row[: self.file] + row[self.file + 1 :]) for row in self.preview)
+
+    @property
+    def is_placeholder(self) -> bool:
+        """Whether it says the same of every image, as a contest's sample submission does."""
+        rests = (row[: self.file] + row[self.file + 1 :] for _, row in self.rows())
+        return not (self.is_list or self.split or any(a != b for a, b in pairwise(rests)))
+
+    def rows(self) -> Iterator[Row]:
+        return islice(self.dialect.rows(), self.rows_above, None)
+
+    def find(self, name: str, split: str = "", exactly: bool = False) -> list[int]:
+        found = self.files.find(name, split or self.split or None) if name else []
+        if name and not (found or exactly):
+            return self.find(as_local(name, self.is_foreign), split, exactly=True)
+        return [n for n in found if self.files.paths[n].startswith(self.folder)]
+
+    def cells(self, column: int) -> list[str]:
+        """Those of the preview that are filled."""
+        return [text for row in self.preview if (text := cell(row, column))]
+
+    def heading(self, column: int) -> str | int:
+        """As a setting would name it: by its number from 1, if it has no heading."""
+        return cell(self.headings, column) or column + 1
+
+    def column(self, heading: str | int) -> int | None:
+        for spelling in (str, word):
+            if spelling(str(heading)) in (spelled := [*map(spelling, self.headings)]):
+                return spelled.index(spelling(str(heading)))
+        width = max(map(len, self.preview))
+        return heading - 1 if isinstance(heading, int) and 0 < heading <= width else None
+
+    def lacks(self, setting: str, heading: str | int) -> UserError:
+        has = f"It has {first_few(self.headings, 12)}" if self.headings else "Give a number"
+        return UserError(f"{setting}: {self.path.name} has no column {heading!r}. {has}.")
+
+
+def open_table(
+    path: Path, files: Files, data: DataConfig, split: str = "", folder: str = ""
+) -> Table:
+    """By the dialect and the column that name the most images."""
+    split = split or split_named(path.stem) or ""
+    tables = [Table(each, files, split, folder) for each in dialects(path, data.encoding)]
+    for table in tables:
+        table.preview = [row for _, row in islice(table.dialect.rows(), PREVIEW_ROWS)]
+    for is_foreign, is_list in ((False, False), (False, True), (True, False), (True, True)):
+        tried = (replace(table, is_foreign=is_foreign) for table in tables)
+        if candidates := [each for table in tried for each in _file_columns(table, data, is_list)]:
+            break
+    else:
+        if data.file_column is not None:
+            found = open_table(path, files, data.model_copy(update={"file_column": None}), split)
+            if found.column(data.file_column) is None:
+                raise found.lacks("data.file_column", data.file_column)
+        which = "No column" if data.file_column is None else f"No cell in column {data.file_column}"
+        raise NamesNoImages(
+            f"{which} of {path.name} names the images. It needs a file name and a label in each "
+            "row; data.labels chooses another table."
+        )
+    score, hits, best = max(candidates, key=lambda candidate: candidate[0])
+    if any(s == score and h != hits and t.dialect is best.dialect for s, h, t in candidates):
+        raise UserError(f"Two columns of {path.name} could name the images. Set data.file_column.")
+    return best
+
+
+def cell(row: list[str], column: int | None) -> str:
+    return row[column] if column is not None and column < len(row) else ""
+
+
+def word(heading: str) -> str:
+    return re.sub(r"[\W_]", "", heading.lower())
+
+
+def _file_columns(
+    table: Table, data: DataConfig, is_list: bool
+) -> Iterator[tuple[tuple[int, ...], list[list[int]], Table]]:
+    """For each column that names any image: how likely it is, the images, and the table so read."""
+    rows = table.preview
+    for column in range(min(50, max(map(len, rows), default=0))):
+        cells = [cell(row, column) for row in rows if (len(row) == 1) == is_list]
+        found = [table.find(text)[:1] for text in cells]
+        if hits := {text for text, match in zip(cells, found, strict=True) if match}:
+            # Row numbers match files named 1.jpg as well, so a name or a heading counts more.
+            spelled_out = sum(text.lower() != stem(text) for text in hits)
+            heading = " ".join(text for text in cells[:5] if text not in hits)
+            headed = [bool(re.search(pattern, heading)) for pattern in _FILE_HEADINGS]
+            score = (spelled_out, 2 * len(hits) >= len(cells) - 2, *headed, len(hits))
+            above, headings = _header(table, column, hits, data)
+            read = replace(table, file=column, rows_above=above, headings=headings)
+            read.preview = rows[above:]
+            if data.file_column is None or read.column(data.file_column) == column:
+                yield score, found, read
+
+
+def _header(table: Table, column: int, hits: set[str], data: DataConfig) -> tuple[int, list[str]]:
+    """How many rows precede the data, and the headings. The first files may be missing."""
+    rows, named = table.preview, [data.file_column, *data.label_columns]
+    words = {*LABEL_WORDS, *(word(each) for each in named if isinstance(each, str))}
+    first = next(n for n, row in enumerate(rows) if cell(row, column) in hits)
+    for n in reversed(range(first)):
+        if len(rows[n]) > 1 and words & set(map(word, rows[n])):
+            return n + 1, rows[n]
+    looks_like_data = (n for n in range(first) if re.search(r"\d|\.\w", cell(rows[n], column)))
+    above = next((n for n in looks_like_data if len(rows[n]) == len(rows[first])), first)
+    header = rows[above - 1] if above else []
+    is_title = bool(header and header[0] and not any(header[1:]) and any(rows[first][1:]))
+    return above, [] if is_title else header

@@ -1,0 +1,59 @@
+"""What a checkpoint says about its run, for `evaluate`, `predict` and `export`."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from leanloop.config import Config
+from leanloop.data.loader import first_sample
+from leanloop.data.source import Data
+from leanloop.recipe.model import input_statistics, is_channels_last
+from leanloop.recipe.tasks import Regression, Supervised, Task
+
+# The settings that say how a folder's labels are read, in any folder and in the run's own.
+HOW_TO_READ = (
+    *("file_column", "label_column", "split_column", "group_column", "label_separator"),
+    *("label_pattern", "exclude", "encoding"),
+)
+
+
+def describe_run(cfg: Config, model: nn.Module, task: Task, data: Data) -> dict[str, Any]:
+    architecture = {k: getattr(cfg.model, k) for k in ("builder", "name", "dropout", "options")}
+    if cfg.model.target:
+        architecture |= {"builder": cfg.model.target, "options": cfg.model.arguments}
+    scored = data.splits.get("val") or data.splits["train"]
+    sample = tree_leaves(first_sample(data, cfg.seed).data)[0]
+    is_tensor = isinstance(sample, Tensor)
+    return {
+        "architecture": architecture,
+        "preprocessing": {
+            "image_size": cfg.data.image_size,
+            "channels": cfg.data.channels,
+            "resize_mode": cfg.augment.resize,
+            "eval_crop": cfg.augment.eval_crop,
+            "interpolation": cfg.augment.interpolation,
+            "value_range": cfg.data.value_range,
+            **input_statistics(model, cfg.data.channels),
+        },
+        "input": {
+            "center_crop": getattr(scored, "is_center_cropped", False),
+            "channels_last": is_channels_last(cfg),
+            "shape": list(sample.shape[1:]) if is_tensor else None,
+            "dtype": str(sample.dtype).removeprefix("torch.") if is_tensor else None,
+        },
+        "data": {key: getattr(cfg.data, key) for key in ("root", "labels", *HOW_TO_READ)},
+        "task": _describe_task(task),
+    }
+
+
+def _describe_task(task: Task) -> dict[str, Any]:
+    """With "plain" logits, the other verbs need not import the task."""
+    is_plain = getattr(type(task), "logits", None) is Supervised.logits
+    about: dict[str, Any] = {
+        "logits": "plain" if is_plain else "own" if hasattr(task, "logits") else None,
+        "kind": getattr(task, "label_kind", "classification"),
+    }
+    if isinstance(task, Regression):
+        about |= {"mean": task.mean.tolist(), "std": task.std.tolist()}
+    return about
