@@ -41,6 +41,7 @@ data:
   label_separator: null # between several labels in one cell, such as "|"
   label_pattern: null # a regular expression whose first group takes the label from the path
   exclude: [] # globs of files and folders to leave out, such as ["*_mask.png"]
+  exact_names: false # take a table's file names as they are, and not as addresses
   encoding: auto # of the tables, such as shift_jis; auto is UTF-8, UTF-16 or Windows-1252
   # The side of the model's input, or [height,width].
   image_size: ${if_set:${demo.enabled},${demo.image_size},${model_input:image_size,224}}

@@ -116,7 +116,8 @@ def building(options: Options) -> None:
             for overrides in settings:
                 seconds, peak, worker = fresh(build, root, overrides)
                 print(
-                    f"Indexing {count:,} files, {' '.join([layout, *overrides[2:]])}: {seconds:.1f} s, "
+                    f"Indexing {count:,} files, {' '.join([layout, *overrides[2:]])}: "
+                    f"{seconds:.1f} s, "
                     f"{peak / count:.0f} bytes a file at peak, {worker / MIB:.1f} MiB in a worker",
                     flush=True,
                 )

@@ -57,14 +57,14 @@ def under_memray(name: str, folder: Path) -> list[str]:
 
 
 def largest_allocation_site(folder: Path) -> str:
-    """The line of the script under which memray saw the most memory at a process's peak."""
+    """The line of the script under which memray saw the most at a peak, apart from imports."""
     from memray import FileReader
 
     sizes = Counter[str]()
     for file in folder.glob("memray.bin*"):
         for record in FileReader(file).get_high_watermark_allocation_records():
             own = [frame for frame in record.stack_trace() if frame[1] == LOOP[1]]
-            if own and own[0][0] != "<module>":  # which is the imports
+            if own and not any("importlib" in frame[1] for frame in record.stack_trace()):
                 sizes[f"{own[0][0]}: {linecache.getline(*own[0][1:]).strip()}"] += record.size
     return ", ".join(f"{line} ({size / MIB:.0f} MiB)" for line, size in sizes.most_common(1))
 

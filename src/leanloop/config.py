@@ -141,6 +141,7 @@ class DataConfig(Section):
     label_separator: Annotated[str, Field(min_length=1)] | None = None
     label_pattern: Annotated[str, AfterValidator(_pattern)] | None = None
     exclude: list[str] = []
+    exact_names: bool = False
     encoding: Annotated[str, AfterValidator(_codec)] = "auto"
     image_size: Fixed[Count | Annotated[list[Count], AfterValidator(_height_and_width)]]
     channels: Fixed[Literal[3, 1]] = 3

@@ -14,7 +14,7 @@ from leanloop.recipe.tasks import Regression, Supervised, Task
 # The settings that say how a folder's labels are read, in any folder and in the run's own.
 HOW_TO_READ = (
     *("file_column", "label_column", "split_column", "group_column", "label_separator"),
-    *("label_pattern", "exclude", "encoding"),
+    *("label_pattern", "exclude", "exact_names", "encoding"),
 )
 
 

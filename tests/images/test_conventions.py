@@ -138,6 +138,31 @@ READ = {
         {"test.csv": ["f,label", *each("p{n},{b}", ALL[3:])]},
     ),
     "a list of the classes": (samples("images/{k}/p{n}.jpg", "{k}"), {"labels.txt": KINDS}),
+    "a column that only mentions a test": (
+        samples("p{n}.jpg", "{k}"),
+        {"l.csv": ["f,label,pcr_test", *each("p{n},{k},0", TRAIN), *each("p{n},{k},1", VAL)]},
+    ),
+    "predictions for a flat test folder": (
+        samples("train/{k}/p{n}.jpg", "{k}"),
+        {"test_predictions.csv": ["f,label", *each("t{n},{k}")]},
+        each("test/t{n}.jpg"),
+    ),
+    "labels with spaces in a list": (
+        samples("p{n}.jpg", "{k}", items=TRAIN) | samples("p{n}.jpg", "red {k}", items=VAL),
+        {"labels.txt": each("p{n} {k}", TRAIN) + each("p{n} red {k}", VAL)},
+    ),
+    "a header without a cell for the files": (
+        samples("p{n}.jpg", "{k}"),
+        {"labels.txt": ["12", "other label", *each("p{n}.jpg {b} {k}")]},
+    ),
+    "a short list beside a table": (
+        samples("p{n}.jpg", "{k}"),
+        {"labels.csv": each("p{n}.jpg,{k}"), "bad_train_images.txt": each("p{n}.jpg", VAL)},
+    ),
+    "labels that look like the files' numbers": (
+        samples("all/{n}.jpg", "{i}"),
+        {"labels.txt": each("/mnt/old/{n}.jpg {i}")},
+    ),
     "netpbm": (samples("{k}/{n}.pgm", "{k}"), {}),
 }
 
@@ -203,6 +228,15 @@ SUGGESTED = {
         split("p{n}.jpg", "{k}"),
         {"l.csv": ["f,label,is_train", *each("p{n},{k},1", TRAIN), *each("p{n},{k},0", VAL)]},
     ),
+    "a split in numbers": (
+        split("p{n}.jpg", "{k}", "test"),
+        {"l.csv": ["f,label,split", *each("p{n},{k},0", TRAIN), *each("p{n},{k},2", VAL)]},
+    ),
+    "such a column beside class folders": (
+        split("{k}/p{n}.jpg", "{k}"),
+        {"l.csv": ["f,label,is_train", *each("p{n},{k},1", TRAIN), *each("p{n},{k},0", VAL)]},
+    ),
+    "depth maps": (samples("{k}/{n}.jpg", "{k}"), {}, each("{k}/{n}.pgm")),
     "a label before a number": (samples("images/{k}_x_{n}.jpg", "{k}_x"), {}),
     "a label after a number": (samples("{n}-{k}.jpg", "{k}"), {}),
     "masks beside the images": (

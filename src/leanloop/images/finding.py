@@ -38,7 +38,17 @@ class Finder:
     def samples(self) -> Iterator[Labelled]:
         if self.data.label_pattern:
             return self._by_pattern(re.compile(self.data.label_pattern))
-        return self._by_named_tables() if self.data.labels else self._by_convention()
+        layout = find_layout(self.root)
+        files_in = cache(lambda number: _list(layout.levels[number]))
+        try:
+            if self.data.labels:
+                return self._by_named_tables(layout, files_in(0))
+            return self._by_convention(layout, files_in)
+        finally:
+            if self.data.labels is None or isinstance(self.data.labels, str):
+                suggestions.other_tables(
+                    layout, self.tables, files_in, self.data, self.kind, self.notes
+                )
 
     def _by_pattern(self, pattern: re.Pattern[str]) -> Iterator[Labelled]:
         self.notes.labels_from, problems = "data.label_pattern", Tally()
@@ -53,31 +63,21 @@ class Finder:
                 )
         self.notes.warnings += problems.sentences()
 
-    def _by_named_tables(self) -> Iterator[Labelled]:
-        files, labels = _list(self.root), self.data.labels
+    def _by_named_tables(self, layout: Layout, files: Files) -> Iterator[Labelled]:
         opened = [
             open_table(Path(path), files, self.data, split) for split, path in self.data.tables
         ]
-        is_for_splits = isinstance(labels, dict) or len(opened) > 1
-        layout = find_layout(self.root)
-        tables = self._with_columns(opened, layout)
-        first = tables[0]
-        is_list = not (first.labels or first.others) and bool(first.split or not is_for_splits)
-        if layout.classes and (is_list or (is_for_splits and first.split in ("val", "test"))):
+        first, *_ = tables = self._with_columns(opened, layout)
+        # A lone table's name gives no split: one may well train on a test.csv.
+        by_name = isinstance(self.data.labels, dict) or len(tables) > 1
+        labels_training = (first.labels or first.others) and not (
+            by_name and first.split in ("val", "test")
+        )
+        if layout.classes and not labels_training:
             return self._with_folders(layout, tables, is_asked=True)
-        return self._by_tables(tables, by_name=is_for_splits)
+        return self._by_tables(tables, by_name)
 
-    def _by_convention(self) -> Iterator[Labelled]:
-        layout, files_in = find_layout(self.root), cache(lambda n: _list(layout.levels[n]))
-        try:
-            return self._by_folders_or_tables(layout, files_in)
-        finally:
-            if self.data.labels is None:
-                suggestions.other_tables(
-                    layout, self.tables, files_in, self.data, self.kind, self.notes
-                )
-
-    def _by_folders_or_tables(
+    def _by_convention(
         self, layout: Layout, files_in: Callable[[int], Files]
     ) -> Iterator[Labelled]:
         has_classes = len(layout.classes) > 1
@@ -147,6 +147,8 @@ class Finder:
         is_asked = is_asked or self.data.split_column not in (None, False)
         takes_split = is_asked or (survey.adds_a_split() and self.data.split_column is None)
         added = survey.added_splits()
+        if survey.renaming or not tables[0].labels:
+            suggestions.groups_and_splits(tables[0], self.data, self.notes)
         if not (takes_split or added or self.data.group_column is not None):
             self.notes.agreeing += [table.path for table in tables if survey.renaming]
             return self._by_folders(layout)
@@ -163,6 +165,7 @@ class Finder:
     def _by_tables(self, tables: list[Table], by_name: bool) -> Iterator[Labelled]:
         self.tables, first = tables, tables[0]
         suggestions.other_columns(first, self.data, self.kind, self.notes)
+        suggestions.groups_and_splits(first, self.data, self.notes)
         if not first.labels:
             what = "targets" if self.kind == "regression" else "labels"
             raise UserError(
@@ -182,7 +185,7 @@ class Finder:
             if not entry or entry.label is None:
                 problem = entry and entry.problem
                 problems.add(problem or "images have no label and are left out", path)
-            elif joined.lists_training and not entry.split:
+            elif joined.lists_training and not (entry.split or split_in_path(path)[1]):
                 problems.add(beside.UNLISTED, path)
             else:
                 split = entry.split or self._split_of_folder(path)
@@ -207,8 +210,8 @@ class Finder:
         notes.warnings += joined.warnings + [f"{name}: {s}" for s in joined.problems.sentences()]
         if joined.uses_flags:
             notes.as_released.setdefault("data.split_column", False)
-        if joined.rewritten:
-            notes.as_released["data.exclude"] = joined.rewritten
+        if joined.decodes_names:
+            notes.as_released["data.exact_names"] = True
 
     def _split_of_folder(self, path: str) -> str:
         folder, split = split_in_path(path)

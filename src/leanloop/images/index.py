@@ -91,7 +91,7 @@ def _find(finder: Finder) -> tuple[Path, PackedList[File], set[str], list[str]]:
 
     files = PackedList(with_sizes(finder.samples()))
     if netpbm:
-        finder.notes.as_released.setdefault("data.exclude", []).extend(sorted(netpbm))
+        finder.notes.as_released["data.exclude"] = sorted(netpbm)
     if not finder.tables:
         _refuse_columns(finder.data)
     headings = [table.heading(n) for table in finder.tables[:1] for n in table.labels]
@@ -139,6 +139,8 @@ def check_known(labels: Collection[str], classes: Collection[str], where: str, t
 
 def _refuse_untrainable(listing: Listing, counted: FileCounts) -> None:
     root = listing.root.path
+    if listing.data.label_pattern and not counted.sizes:
+        raise UserError(f"data.label_pattern matches no path below {root}. Change it.")
     if "train" not in counted.sizes:
         raise UserError(f"{root} leaves no training images. Add some, or lower data.val_fraction.")
     if len(counted.classes) < 2 and listing.kind == "classification":

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
-from copy import copy
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,19 +13,23 @@ from leanloop.config import DataConfig, TaskKind
 from leanloop.console import first_few, plain
 from leanloop.errors import UserError
 from leanloop.images.labels import are_numbers, as_list, to_number
-from leanloop.images.layout import Layout, Level
+from leanloop.images.layout import Layout, Level, split_named
 from leanloop.images.notes import Notes
 from leanloop.images.tables.columns import choose_columns, flag_columns, split_of_flag
+from leanloop.images.tables.join import CODES
 from leanloop.images.tables.names import Files
 from leanloop.images.tables.nearby import MOST_TABLES, table_names
 from leanloop.images.tables.rows import PREVIEW_ROWS
 from leanloop.images.tables.table import LABEL_WORDS, Table, cell, open_table, word
+from leanloop.images.walk import NETPBM_SUFFIXES
 
 _GROUP = re.compile(
     r"patient|lesion|video|subject|case|study|group|person|session|slide|clip|series"
 )
 _OF_SPLITS = re.compile(r"(?i)split|fold|setid|(?<![a-z])(train|val|test)")
-_MASK = re.compile(r"(?i)(?:^|[/_ .-])(mask|seg|segmentation|gt|label)s?(?:[/_ .-]|\d)")
+_MASK = re.compile(
+    r"(?i)(?:^|[/_ .-])(mask|seg|segmentation|gt|label|trimap|annotation)s?(?:[/_ .-]|\d)"
+)
 _IN_NAMES = (  # before a number, after a number, and a number that comes first
     r"(?:^|/)([^\W\d][^/]*?)[._ (-]*\d+\)?\.\w+$",
     r"(?:^|/)([^\W\d_]+)[._ -][^/]*\.\w+$",
@@ -57,9 +61,16 @@ def other_tables(
             if file in table_names(level):
                 table = open_table(path, files_in(number), data)
                 choose_columns(table, data, kind, layout.classes)
+        if table and table.is_placeholder:
+            unread += [name(path)] * (file in level.tables)
+            continue
         if table and table.split and not any(table.split == each.split for each in used):
             lists.setdefault(table.split, table)
-        elif table and (choices := _label_settings(table, kind, with_chosen=True)):
+        elif (
+            table
+            and not data.labels
+            and (choices := _label_settings(table, kind, with_chosen=True))
+        ):
             for settings in choices[:2]:
                 notes.suggest(
                     f"{plain(name(path))} is not used. If it holds the labels",
@@ -78,7 +89,7 @@ def other_tables(
             labels = paths["train"]
         shown = first_few([*paths.values()])
         notes.suggest(f"To take the labels or the split from {shown}", {"data.labels": labels})
-    if unread:
+    if unread and not data.labels:
         unread.sort(key=lambda each: not _OF_SPLITS.search(each))
         notes.warnings.append(
             f"These may hold labels or a split, and are not used: {first_few(unread)}. data.labels "
@@ -105,6 +116,17 @@ def other_columns(table: Table, data: DataConfig, kind: TaskKind, notes: Notes) 
             what += " targets" if settings.get("task", kind) == "regression" else " labels"
             shown = first_few([*map(str, column)]) if isinstance(column, list) else repr(column)
             notes.suggest(f"If {shown} in {name} {what}", settings)
+
+
+def groups_and_splits(table: Table, data: DataConfig, notes: Notes) -> None:
+    name, column = plain(table.path.name), table.split_column
+    if column is not None and data.split_column is None and not split_of_flag(table):
+        heading, values = table.heading(column), set(table.cells(column))
+        if values and values <= CODES.keys():
+            message = f"If 0, 1 and 2 in {heading!r} mean train, val and test"
+            notes.suggest(message, {"data.split_column": heading})
+        if not all(map(split_named, values)):
+            notes.suggest(f"If {heading!r} is not the split", {"data.split_column": False})
     for n in table.others:
         heading, cells = table.heading(n), table.cells(n)
         if data.group_column is None and _groups_images(table, n):
@@ -113,8 +135,7 @@ def other_columns(table: Table, data: DataConfig, kind: TaskKind, notes: Notes) 
                 "them together",
                 {"data.group_column": heading},
             )
-        as_split = copy(table)
-        as_split.split_column = n
+        as_split = replace(table, split_column=n, has_named_split=True)
         is_split = _OF_SPLITS.search(str(heading)) and split_of_flag(as_split) and cells
         if data.split_column is None and table.split_column is None and is_split:
             notes.suggest(
@@ -139,14 +160,15 @@ def _label_settings(
     found: list[dict[str, Any]] = [{"data.label_column": table.heading(n)} for n in single[:3]]
     if len(flags) > 1 and kind != "regression":
         found.insert(0, {"task": "multilabel", "data.label_column": [*map(table.heading, flags)]})
-    if not table.labels and (measured := [n for n in numbers if n not in flags]):
-        headings = [*map(table.heading, measured)]
+    measured = [n for n in numbers if n not in flags]
+    if measured and (kind == "regression" or not table.labels):
+        headings = [*map(table.heading, sorted(measured + table.labels))]
         column = headings if len(headings) > 1 else headings[0]
         found.append({"task": "regression", "data.label_column": column})
     if with_chosen and table.labels:
         is_plausible = len(set(table.cells(table.labels[0]))) < len(table.preview)
         is_plausible = is_plausible or len(table.preview) == PREVIEW_ROWS or bool(table.headings)
-        found[:0] = [{}] * (is_plausible and not table.is_placeholder)
+        found[:0] = [{}] * is_plausible
     return found
 
 
@@ -208,7 +230,7 @@ def other_task(classes: Collection[str], data: DataConfig, kind: TaskKind, notes
 
 def _separator(classes: Collection[str], kind: TaskKind) -> str | None:
     """One whose parts recur. A space or a comma may also be part of a name."""
-    for separator in "|;,+/ " if not are_numbers(classes) else "":
+    for separator in "|;,+/ " if not are_numbers(classes) else " ":
         joined = [name.split(separator) for name in classes if separator in name]
         parts = Counter(part.strip() for name in classes for part in name.split(separator))
         recurring = sum(parts[part.strip()] > 1 for each in joined for part in each)
@@ -232,6 +254,10 @@ def labels_in_names(paths: Sequence[str], data: DataConfig, notes: Notes) -> Non
 
 def masks(paths: Sequence[str], classes: Collection[str], data: DataConfig, notes: Notes) -> None:
     """`paths` is a sample. A class called "mask" is none."""
+    netpbm = [path for path in paths if path.lower().endswith(NETPBM_SUFFIXES)]
+    if 0 < len(netpbm) < len(paths):
+        message = f"{plain(netpbm[0])} is a sample. If such files are depth maps or masks"
+        exclude(message, f"*{netpbm[0][-4:]}", data, notes)
     marks = {m[0].rstrip("0123456789.").lstrip("/"): p for p in paths if (m := _MASK.search(p))}
     for mark, example in islice(marks.items(), 2):
         is_class = any(mark.strip("/") in name for name in classes)

@@ -225,6 +225,8 @@ class Session:
             raise UserError(
                 f"The task gives no {self.best_metric}. Set task.metric to one of {names}."
             )
+        if math.isnan(scores.get(self.best_metric, 0)):
+            log.warning(f"{self.best_metric} is not defined on val's labels. Set task.metric=loss.")
         self.save(self.progress.add_validation(scores, self.best_metric, self.higher_is_better))
         if self.finished:
             self.monitor.diagnose()  # now, since whatever has leaked is freed when the recipe ends

@@ -113,6 +113,7 @@ def _description(trained: Trained) -> dict[str, Any]:
 
 def _framing_steps(framing: Framing, steps: dict[str, Any]) -> str:
     """Adds the values that the sentences name to `steps`."""
+    steps["eval_crop"] = framing.eval_crop
     how = f"({steps.setdefault('interpolation', 'bilinear')}, antialiased)"
     if framing.mode == "stretch":
         resize = f"Resize to `image_size` {how}, whatever its proportions."

@@ -47,6 +47,8 @@ def _folder(trained: Trained) -> tuple[str, Source]:
     if kind == "regression" and theirs != classes and max(len(theirs), len(classes)) > 1:
         columns = as_typed({"data.label_column": classes})
         raise UserError(f"{root} has other targets than the checkpoint. Add {for_shell(*columns)}")
+    if kind == "regression" and theirs != classes:
+        log.warning(f"The run predicts {classes[0]!r}, which is scored against {theirs[0]!r}.")
     numbers = {name: number for number, name in enumerate(classes)}
     index = PackedList((file.path, target_of(kind, file.label, numbers)) for file in files)
     return split, trained.files(listing.base, index)

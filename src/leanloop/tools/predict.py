@@ -36,7 +36,9 @@ def main(overrides: list[str]) -> None:
     base, index = _find_images(cfg)
     source = trained.files(base, index)
     out = choose_run_dir(cfg.run_dir, "predict")
-    header = ["path", *_COLUMNS[trained.kind], *classes * (trained.kind != "classification")]
+    header = ["path", *_COLUMNS[trained.kind]]
+    if trained.kind != "classification":
+        header += [f"{name} (predicted)" if name in header else name for name in classes]
     signature = re.escape(csv_header(header))
     refuse_foreign(out / "predictions.csv", signature, f"{cfg.predict.save}.npy")
     vectors = _Vectors(cfg, len(index), out / f"{cfg.predict.save}.npy")
@@ -62,7 +64,7 @@ def main(overrides: list[str]) -> None:
 
 def _cells(kind: TaskKind, answers: np.ndarray, classes: list[str]) -> list[object]:
     if kind == "regression":
-        return [float(f"{value:.7g}") for value in answers]
+        return [float(str(value)) for value in answers]  # with float32's own digits
     if kind == "multilabel":
         label = LabelReader(kind).text(tuple(compress(classes, answers > 0.5)))
         return [label, *(round(each, 6) for each in answers.tolist())]

@@ -1,5 +1,6 @@
 """Tables beside class folders: whether they agree with them, add to them or overrule them."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -83,4 +84,5 @@ class Survey:
 def is_plainly_labelled(table: Table) -> bool:
     """A column that is merely the only one left, such as the photographer, overrules no folders."""
     is_headed = bool(table.labels) and word(str(table.heading(table.labels[0]))) in LABEL_WORDS
-    return is_headed or table.are_flags or (bool(table.split) and not table.headings)
+    is_for_a_split = re.fullmatch(r"train(ing)?(list|labels?|set)?", word(table.path.stem))
+    return is_headed or table.are_flags or (bool(is_for_a_split) and not table.headings)

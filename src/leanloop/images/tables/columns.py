@@ -1,5 +1,6 @@
 """Which of a table's columns hold the labels, the split and the groups. Settings come first."""
 
+import re
 from collections.abc import Collection, Sequence
 
 from leanloop.config import DataConfig, TaskKind
@@ -32,6 +33,7 @@ def choose_columns(
         table.group = named("data.group_column", data.group_column)
     if data.split_column not in (None, False):
         table.split_column = named("data.split_column", data.split_column)
+        table.has_named_split = True
     headings = [*map(like.heading, like.labels)] if like and like.headings else data.label_columns
     chosen = [named("data.label_column", heading) for heading in headings]
     table.labels = [n for n in chosen if n is not None] if None not in chosen else []
@@ -64,7 +66,7 @@ def split_of_flag(table: Table) -> str:
     column = table.split_column
     if column is None or not (table.cells(column) and _are_flags(table, [column])):
         return ""
-    return split_named(cell(table.headings, column)) or "val"
+    return split_named(cell(table.headings, column)) or ("val" if table.has_named_split else "")
 
 
 def _by_content(
@@ -90,11 +92,11 @@ def _split_column(table: Table, free: list[int]) -> int | None:
     unnamed = [n for n in filled if word(cell(table.headings, n)) not in LABEL_WORDS]
     of_words = (n for n in unnamed if all(map(split_named, table.cells(n))))
     flags = flag_columns(table, filled)
-    # A column "valid" that is mostly true says something else, and so does a class called "test".
+    # A column "valid" that is mostly true says something else, and so does a class called "val".
     of_flags = (
         n
         for n in flags
-        if split_named(table.headings[n]) in ("val", "test")
+        if re.fullmatch(r"(is|in)?val(id(ation)?)?|(is|in)test", word(table.headings[n]))
         and 2 * sum(bool(to_flag(text)) for text in table.cells(n)) <= len(table.preview)
         and not (len(flags) > 1 and _is_one_hot(table, flags))
     )

@@ -1,6 +1,5 @@
 """What one or more tables say about each image."""
 
-import glob
 from array import array
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -17,7 +16,7 @@ from leanloop.images.tables.table import Table, cell
 
 CONFLICTING = "images have conflicting rows and are left out"
 SEVERAL = "images have several labels and are left out"
-MOST_REWRITTEN = 500
+CODES = {"0": "train", "1": "val", "2": "test"}
 
 
 class Entry(NamedTuple):
@@ -35,7 +34,7 @@ class Joined:
     ) -> None:
         """`by_name` says that a table's name gives its rows a split."""
         self.tables, self.problems, self.warnings = tables, Tally(), list[str]()
-        self.rewritten: list[str] = []  # a glob for each image whose name had to be decoded
+        self.decodes_names = False
         self._reader, self.by_name = LabelReader(kind, separator), by_name
         self.uses_flags = any(map(split_of_flag, tables))
         # If so, an image that no table puts in a split is in none.
@@ -94,21 +93,21 @@ class Joined:
     def _split(self, table: Table, said: str, flagged: str) -> str:
         named = table.split if self.by_name else ""
         if flagged and (flag := to_flag(said)) is not None:
-            return flagged if flag else {"train": "val", "val": "train"}.get(flagged, named)
-        if said and not split_named(said):
+            otherwise = (
+                "val" if flagged == "train" else named or ("train" if flagged == "val" else "")
+            )
+            return flagged if flag else otherwise
+        split = (said and split_named(said)) or (table.has_named_split and CODES.get(said))
+        if said and not split:
             raise ValueError(
                 f"{said!r} is not train, val or test. Change it, or use data.split_column=false"
             )
-        return (said and split_named(said)) or named
+        return split or named
 
     def _place(self, table: Table, name: str, split: str) -> int | None:
         found = table.find(name, split, exactly=True)
-        if (
-            not found
-            and (found := table.find(name, split))
-            and len(self.rewritten) < MOST_REWRITTEN
-        ):
-            self.rewritten.append(glob.escape(self._paths[found[0]]))
+        if not found and (found := table.find(name, split)):
+            self.decodes_names = True
         if len(found) > 1:
             paths = first_few([self._paths[n] for n in found])
             raise ValueError(f"{plain(name)} could be {paths}. Give its path")

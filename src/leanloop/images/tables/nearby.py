@@ -29,7 +29,11 @@ class Found:
         if any(table.split == "train" and not table.is_list for table in splits):
             return splits
         if len(self.general) == 1:
-            return self.general + [table for table in splits if "train" in counts and table.is_list]
+            lists = [table for table in splits if "train" in counts and table.is_list]
+            is_whole = (
+                sum(map(_length, lists)) >= 0.9 * _length(self.general[0]) if lists else False
+            )
+            return self.general + lists * is_whole
         if splits and ("train" in counts or not self.general):
             return splits
         names = [table.folder + table.path.name for table in self.general + self.of_splits]
@@ -49,13 +53,19 @@ def find(layout: Layout, files_in: Callable[[int], Files], data: DataConfig) -> 
                 if not tables and len(layout.classes) < 2:
                     raise
             else:
+                is_for_scoring = only.split in ("val", "test") and len(layout.classes) > 1
                 lists = [t for t in tables if t.split and t.is_list and t.path != only.path]
-                return Found(level, [only], lists * (data.split_column is None), True)
+                if not (is_for_scoring and any(each.split for each in layout.class_folders)):
+                    return Found(level, [only], lists * (data.split_column is None), True)
         if tables and not found:
             found = Found(level, [t for t in tables if not t.split], [t for t in tables if t.split])
     if problems and not found and len(layout.classes) < 2:
         raise problems[0]
     return found
+
+
+def _length(table: Table) -> int:
+    return sum(1 for _ in table.rows())
 
 
 def table_names(level: Level) -> list[str]:

@@ -4,7 +4,7 @@ import csv
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
 from itertools import chain, islice
@@ -30,6 +30,7 @@ class Dialect:
     read: Callable[[], Iterable[Row]]
     encoding: str = "utf-8"
     sheet: str = ""  # if its workbook has several
+    delimiter: str = ""
 
     def rows(self) -> Iterator[Row]:
         """Those that hold anything."""
@@ -37,6 +38,12 @@ class Dialect:
             for line, row in self.read():
                 if any(cells := [cell.strip().strip("\ufeff\u200b\x1a\0") for cell in row]):
                     yield line, cells
+
+    def with_two_cells(self) -> "Dialect":
+        """The first word, and the rest of the line."""
+        return replace(
+            self, read=lambda: ((n, [row[0], " ".join(row[1:])]) for n, row in self.rows())
+        )
 
 
 def dialects(path: Path, encoding: str) -> list[Dialect]:
@@ -62,7 +69,10 @@ def dialects(path: Path, encoding: str) -> list[Dialect]:
     if suffix == ".jsonl":
         return [Dialect(path, lambda: _as_rows(_json_lines(opened)), encoding)]
     # The last of these takes each line as one cell.
-    return [Dialect(path, partial(_delimited, opened, each), encoding) for each in ",;\t| \x1f"]
+    return [
+        Dialect(path, partial(_delimited, opened, each), encoding, delimiter=each)
+        for each in ",;\t| \x1f"
+    ]
 
 
 def _delimited(opened: Callable[[], Any], delimiter: str) -> Iterator[Row]:

@@ -31,6 +31,7 @@ class Table:
     files: Files
     split: str  # the one that its name, its folder or data.labels stands for
     folder: str  # the split's folder that it lies in, whose images alone it can name
+    is_exact: bool  # `data.exact_names`
     is_foreign: bool = False  # whether the folders in its paths are those of another machine
     preview: list[list[str]] = field(default_factory=list)  # the first rows below the header
     headings: list[str] = field(default_factory=list)
@@ -41,6 +42,7 @@ class Table:
     are_flags: bool = False  # whether each of those stands for a class
     others: list[int] = field(default_factory=list)  # which hold something, and are not used
     split_column: int | None = None
+    has_named_split: bool = False  # by data.split_column, which makes 0, 1 and 2 splits too
     group: int | None = None
 
     @property
@@ -54,16 +56,18 @@ class Table:
 
     @property
     def is_placeholder(self) -> bool:
-        """Whether it says the same of every image, as a contest's sample submission does."""
+        """Whether it is a contest's sample submission, or a model's output."""
         rests = (row[: self.file] + row[self.file + 1 :] for _, row in self.rows())
-        return not (self.is_list or self.split or any(a != b for a, b in pairwise(rests)))
+        may_be_constant = self.is_list or self.split in ("train", "val")
+        is_constant = not (may_be_constant or any(a != b for a, b in pairwise(rests)))
+        return is_constant or bool(re.search(r"(?i)submission|predict", self.path.name))
 
     def rows(self) -> Iterator[Row]:
         return islice(self.dialect.rows(), self.rows_above, None)
 
     def find(self, name: str, split: str = "", exactly: bool = False) -> list[int]:
         found = self.files.find(name, split or self.split or None) if name else []
-        if name and not (found or exactly):
+        if name and not (found or exactly or self.is_exact):
             return self.find(as_local(name, self.is_foreign), split, exactly=True)
         return [n for n in found if self.files.paths[n].startswith(self.folder)]
 
@@ -92,18 +96,25 @@ def open_table(
 ) -> Table:
     """By the dialect and the column that name the most images."""
     split = split or split_named(path.stem) or ""
-    tables = [Table(each, files, split, folder) for each in dialects(path, data.encoding)]
+    tables = [
+        Table(each, files, split, folder, data.exact_names)
+        for each in dialects(path, data.encoding)
+    ]
     for table in tables:
         table.preview = [row for _, row in islice(table.dialect.rows(), PREVIEW_ROWS)]
+    candidates: list[tuple[tuple[int, ...], list[list[int]], Table]] = []
     for is_foreign, is_list in ((False, False), (False, True), (True, False), (True, True)):
         tried = (replace(table, is_foreign=is_foreign) for table in tables)
-        if candidates := [each for table in tried for each in _file_columns(table, data, is_list)]:
+        found = [each for table in tried for each in _file_columns(table, data, is_list)]
+        # A later way of reading wins only with whole names, where the earlier had mere numbers.
+        candidates += [each for each in found if each[0][0] or not candidates]
+        if any(score[0] for score, _, _ in candidates):
             break
-    else:
+    if not candidates:
         if data.file_column is not None:
-            found = open_table(path, files, data.model_copy(update={"file_column": None}), split)
-            if found.column(data.file_column) is None:
-                raise found.lacks("data.file_column", data.file_column)
+            unaided = open_table(path, files, data.model_copy(update={"file_column": None}), split)
+            if unaided.column(data.file_column) is None:
+                raise unaided.lacks("data.file_column", data.file_column)
         which = "No column" if data.file_column is None else f"No cell in column {data.file_column}"
         raise NamesNoImages(
             f"{which} of {path.name} names the images. It needs a file name and a label in each "
@@ -112,7 +123,18 @@ def open_table(
     score, hits, best = max(candidates, key=lambda candidate: candidate[0])
     if any(s == score and h != hits and t.dialect is best.dialect for s, h, t in candidates):
         raise UserError(f"Two columns of {path.name} could name the images. Set data.file_column.")
-    return best
+    return _mend_spaces(best) if best.dialect.delimiter == " " and best.file == 0 else best
+
+
+def _mend_spaces(table: Table) -> Table:
+    """With spaces as delimiters, a label may hold some, and the file names may have no heading."""
+    widths = {len(row) for row in table.preview}
+    if table.headings and widths == {len(table.headings) + 1}:
+        table.headings.insert(0, "")
+    elif len(table.headings) <= 2 and (widths == {2} or (len(widths) > 1 and max(widths) > 2)):
+        table.dialect = table.dialect.with_two_cells()
+        table.preview = [row for _, row in islice(table.rows(), len(table.preview))]
+    return table
 
 
 def cell(row: list[str], column: int | None) -> str:
