@@ -257,7 +257,7 @@ class MemoryMonitor:
         # Each shared page that a growing main process writes to is left to its workers alone.
         if part == "workers" and main and main["culprit"]:
             return not self.diagnosis.without_a_name(part)
-        return self.diagnosis.only_fills(part, self.limit_bytes - self.held_bytes)
+        return self.diagnosis.will_level_off(part, self.limit_bytes - self.held_bytes)
 
     def _explanations(self) -> list["Explanation"]:
         if not self.diagnosis:

@@ -18,6 +18,8 @@ class Survey:
         prefix = "".join(f"{part}/" for part in layout.base.relative_to(base).parts)
         self._folders = {prefix + each.path: each for each in layout.class_folders}
         self._layout, self._joined = layout, joined
+        numbers = {str(int(name)): name for name in layout.classes if name.isdecimal()}
+        self._unpadded = numbers | {name: name for name in layout.classes}  # 7 stands for 007
         self._pairs: set[tuple[str, str | None]] = set()  # a folder's label, and a table's
         self._splits: set[str | None] = set()  # that the tables give; None for an unlisted image
         self._unsorted: dict[str, set[str]] = {}  # the labels of images outside class folders
@@ -39,7 +41,8 @@ class Survey:
 
     def adds_a_split(self) -> bool:
         is_split = any(folder.split for folder in self._folders.values())
-        return not is_split and None not in self._splits and len(self._splits) > 1
+        agrees = self.renaming or not self._sizes[0]  # or the table may be for other classes
+        return bool(agrees) and not is_split and None not in self._splits and len(self._splits) > 1
 
     def added_splits(self) -> set[str]:
         """Those without class folders that the tables label. A test table may hold dummies."""
@@ -47,8 +50,7 @@ class Survey:
         return {
             split
             for split, labels in self._unsorted.items()
-            if split == "val"
-            or (len(labels) > 1 and {self.renaming.get(each, each) for each in labels} <= classes)
+            if split == "val" or (len(labels) > 1 and {*map(self._as_folder, labels)} <= classes)
         }
 
     def samples(self, takes_split: bool, warnings: list[str]) -> Iterator[Labelled]:
@@ -64,12 +66,13 @@ class Survey:
                     split = (takes_split and entry.split) or folder.split
                     yield Labelled(path, folder.label, split, entry.group)
             elif entry.label is not None and (split := self._unsorted_split(path, entry)) in added:
-                yield Labelled(
-                    path, self.renaming.get(entry.label, entry.label), split, entry.group
-                )
+                yield Labelled(path, self._as_folder(entry.label), split, entry.group)
             elif split_in_path(path)[1] in added:
                 problems.add("images have no label and are left out", path)
         warnings += problems.sentences()
+
+    def _as_folder(self, label: str) -> str:
+        return self.renaming.get(label) or self._unpadded.get(label, label)
 
     def _folder_of(self, path: str) -> Labelled | None:
         while path and path not in self._folders:

@@ -128,7 +128,8 @@ def open_table(
 
 def _mend_spaces(table: Table) -> Table:
     """With spaces as delimiters, a label may hold some, and the file names may have no heading."""
-    widths = {len(row) for row in table.preview}
+    widths = {len([*filter(None, row)]) for row in table.preview}
+    table.headings = [*filter(None, table.headings)]
     if table.headings and widths == {len(table.headings) + 1}:
         table.headings.insert(0, "")
     elif len(table.headings) <= 2 and (widths == {2} or (len(widths) > 1 and max(widths) > 2)):

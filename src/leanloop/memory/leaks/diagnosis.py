@@ -139,7 +139,7 @@ class Diagnosis:
         """What the heap says of growth that a search has found no variable for."""
         if not (heap := self._heap_of(part)):
             return None
-        if heap["untouched"]:
+        if heap["is_filling"]:
             return (
                 "Memory that was reserved earlier, as by np.zeros or torch.empty, is being filled."
             )
@@ -153,9 +153,9 @@ class Diagnosis:
             "is in use, as when a C library leaks. A profiler such as memray shows the call."
         )
 
-    def only_fills(self, part: str, room: int) -> bool:
-        """Whether a part grows only into what it has reserved, and all of that fits."""
-        return 0 < self._heap_of(part).get("untouched", 0) < room
+    def will_level_off(self, part: str, room: int) -> bool:
+        """Whether a part only fills what it has reserved, or a few holes, and that fits."""
+        return 0 < self._heap_of(part).get("to_come", 0) < room
 
     def _heap_of(self, part: str) -> dict[str, int]:
         is_main, reports = part == "main", self._reports.values()

@@ -1,11 +1,14 @@
 """What the allocator says of growth that no variable explains."""
 
 import ctypes
+import time
 from collections import deque
 from contextlib import suppress
 from typing import NamedTuple
 
 import psutil
+
+USUAL_HOLES = 64 * 2**20
 
 
 class _MallInfo(ctypes.Structure):
@@ -30,19 +33,24 @@ class Heap(NamedTuple):
 
 class HeapHistory:
     def __init__(self, first: Heap) -> None:
-        self._first, self._recent = first, deque([first], maxlen=5)
+        self._first, self._began = first, time.monotonic()
+        self._later: deque[tuple[float, Heap]] = deque(maxlen=256)
 
     def add(self, heap: Heap) -> None:
-        if heap.level > self._recent[-1].level:
-            self._recent.append(heap)
+        self._later.append((time.monotonic() - self._began, heap))
 
     def growth(self) -> dict[str, int]:
-        """`untouched` is what is left to fill, if the latest growth allocated nothing."""
-        old, last = self._recent[0], self._recent[-1]
+        """`to_come` is the most that may follow, if the growth since the warm-up has an end."""
+        age, last = self._later[-1]
+        old = next(heap for seconds, heap in self._later if seconds >= age / 4)
+        gain, holes = last.level - old.level, last.holes - self._first.holes
         allocated = max(last.in_use - old.in_use, last.reserved - old.reserved)
-        is_filling = last.reserved and allocated < (last.level - old.level) / 4
+        is_filling = gain > 0 and last.reserved and allocated < gain / 4
+        # Any heap gains some holes before it settles.
+        is_settling = 0 < gain < 2 * (last.holes - old.holes) and holes < USUAL_HOLES
         return {
             "gain": last.level - self._first.level,
-            "holes": last.holes - self._first.holes,
-            "untouched": last.reserved - last.level if is_filling else 0,
+            "holes": holes,
+            "is_filling": bool(is_filling),
+            "to_come": last.reserved - last.level if is_filling else USUAL_HOLES * is_settling,
         }

@@ -140,7 +140,7 @@ class Probe:
         self._heap = self._heap or HeapHistory(heap)
         self._heap.add(heap)
         suspects, grown = self.trends.suspects(least_rises), self._heap.growth()
-        is_explained = grown["untouched"] or 0 < grown["gain"] < 2 * grown["holes"]
+        is_explained = grown["to_come"] or 0 < grown["gain"] < 2 * grown["holes"]
         self._unexplained += is_high and not (suspects or is_explained)
         is_known = is_explained or self._unexplained >= 2 * UNEXPLAINED  # after the libraries too
         if (
