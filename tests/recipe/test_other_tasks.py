@@ -146,6 +146,7 @@ def test_folds_end_with_their_mean_and_spread(lamps):
     assert evaluation["r2"] == pytest.approx(values[2], rel=1e-4)
 
 
+@slow
 def test_a_run_of_the_first_reader_is_told_how_to_resume(lamps, tmp_path):
     for n, row in enumerate(truth := rows(lamps / "lamps.csv", ";")[:40]):
         put_image(tmp_path / f"d/day{n % 2}/{row['file']}")

@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
 import numpy as np
@@ -38,7 +38,7 @@ def assign_splits(
         _warn_of_shared_groups(files, codes, hashes, notes)
     pool = np.flatnonzero(codes == TRAIN)
     if data.folds:
-        strata = _strata((files[n][1] for n in map(int, pool)), kind, data.folds)
+        strata = _strata(lambda: (files[n][1] for n in map(int, pool)), kind, data.folds)
         codes[pool[_folds(hashes[pool], strata, data.folds) == data.fold]] = VAL
         by_group = "" if data.group_column is None else f" by {unit}"
         notes.split_from.append(
@@ -60,23 +60,16 @@ def _hash(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(portable(text), digest_size=8).digest())
 
 
-def _strata(labels: Iterator[str], kind: TaskKind, folds: int) -> np.ndarray:
+def _strata(labels: Callable[[], Iterator[str]], kind: TaskKind, folds: int) -> np.ndarray:
     """What each fold gets its share of: a class, the rarest of several, or a range of numbers."""
     if kind == "regression":
-        values = np.fromiter((np.ravel(target_of(kind, each, {}))[0] for each in labels), float)
+        values = np.fromiter((np.ravel(target_of(kind, each, {}))[0] for each in labels()), float)
         ranks = np.searchsorted(np.sort(values), values)
         return ranks * max(1, min(20, len(values) // (2 * folds))) // max(1, len(values))
-    numbers: dict[str, int] = {}
-    flat, starts = array("i"), array("q")  # every image's classes, and where each image's begin
-    for label in labels:
-        starts.append(len(flat))
-        flat.extend(
-            numbers.setdefault(name, len(numbers)) for name in classes_in(kind, label) or [""]
-        )
-    counts = np.bincount(flat)
-    rarity = np.argsort(np.lexsort((np.array(list(numbers)), counts))).astype(np.int32)
-    rarest: np.ndarray = np.minimum.reduceat(rarity[flat], starts) if starts else np.empty(0, int)
-    return rarest
+    counts = Counter(name for label in labels() for name in classes_in(kind, label))
+    rarity = {name: n for n, name in enumerate(sorted(counts, key=lambda k: (counts[k], k)))}
+    each = (map(rarity.__getitem__, classes_in(kind, label)) for label in labels())
+    return np.fromiter((min(ranks, default=len(rarity)) for ranks in each), np.int32)
 
 
 def _folds(keys: np.ndarray, strata: np.ndarray, count: int) -> np.ndarray:
