@@ -82,7 +82,9 @@ def test_attention_is_traced_as_the_real_kernel_holds_it():
     batch = [torch.zeros(4, 400, 32)]
     with PeakOfTensors() as real:
         work(model, batch, None, None)
-    assert 4 * trace(work, model, example, 4, torch.float32) == pytest.approx(real.peak, rel=0.1)
+    assert 4 * trace(work, model, example, 4, torch.float32, lambda x: x) == pytest.approx(
+        real.peak, rel=0.1
+    )
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from torchvision import transforms
 from torchvision.models import DenseNet
 
-from leanloop.tools.evaluate import scores, wilson_interval
+from leanloop.tools.scoring.classification import scores, wilson_interval
 
 EXACT = ["trainer.precision=fp32", "trainer.device=cpu"]
 
