@@ -79,6 +79,8 @@ class Guard:
 
     def check(self) -> None:
         """Every rank calls this between steps, and either all of them raise or none does."""
+        if self._monitor.diagnosis:
+            self._monitor.diagnosis.between_steps()
         now = self.workers.settled()
         self._between = added_parts(breakdown(now))
         self._warm = self._warm or self._between

@@ -73,7 +73,8 @@ class Diagnosis:
 
     def stop(self) -> None:
         self.read()
-        self.set_setting_up(False)
+        if own := self._own_probe():
+            own.is_setting_up = own.waits_for_turns = False
         probe.detach(self.folder)
         _inherited().pop(self.folder, None)
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -83,9 +84,17 @@ class Diagnosis:
             own.trends.stages.append((time.time(), stage))
 
     def set_setting_up(self, is_setting_up: bool) -> None:
-        """What a set-up allocates is no leak, so no census need be spent on it."""
+        """What a set-up allocates is no leak, so no census need be spent on it.
+
+        A caller who says when it sets up must also call `between_steps`.
+        """
         if own := self._own_probe():
             own.is_setting_up = is_setting_up
+            own.waits_for_turns |= is_setting_up
+
+    def between_steps(self) -> None:
+        if own := self._own_probe():
+            own.take_turn()
 
     def look_now(self) -> None:
         if own := self._own_probe():

@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from dataclasses import asdict
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -42,6 +43,8 @@ class Probe:
         self.report |= {"is_worker": is_worker, "settled": time.time(), "suspects": []}
         self.lock = threading.RLock()  # held during a census
         self.is_stopped = self.is_setting_up = False
+        self.waits_for_turns = False  # see `take_turn`
+        self._due: Callable[[], None] | None = None
         self._censuses = 0
         self.surveyed: list[copies.Surveyed] = []  # for the workers that this process forks
         self._inherited, self._next_survey = list(surveyed), 0.0
@@ -69,6 +72,13 @@ class Probe:
                 self.surveyed = copies.survey(census)
             self._next_survey = began + max(0.5, (time.monotonic() - began) / OTHERWISE)
 
+    def take_turn(self) -> None:
+        """Take the census that is due. In the middle of a step, it would hold on to activations."""
+        census, self._due = self._due, None
+        if census:
+            with suppress(Exception):
+                self._retrying(census)
+
     def look_now(self) -> None:
         """Between two steps, no activations can be mistaken for growth, so one rise is enough."""
         with suppress(Exception):
@@ -94,8 +104,12 @@ class Probe:
         floors = {measure: min(levels[measure] for levels in recent) for measure in GROWTH}
         self._highs = floors | self._highs
         self._lows = {key: min(size, self._lows.get(key, size)) for key, size in floors.items()}
-        if self._is_due(now.seconds - self._census_at, floors):
-            self._retrying(lambda: self._take_census(now, floors))
+        with self.lock:  # a turn may be under way
+            is_due = self._is_due(now.seconds - self._census_at, floors)
+        if is_due:
+            self._due = partial(self._take_census, now, floors)
+            if not self.waits_for_turns:
+                self.take_turn()
         if self._inherited and now.seconds > self._next_copy_check:
             self._next_copy_check = now.seconds + max(0.5, (now.seconds - self.report["born"]) / 20)
             self._check_copies()
