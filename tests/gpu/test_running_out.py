@@ -133,7 +133,7 @@ def test_a_leak_on_the_device_is_named(simulate):
     script = """if True:
         import time, torch, leanloop
         outputs = []
-        with leanloop.MemoryMonitor() as monitor:
+        with leanloop.MemoryMonitor(name_leaks=True) as monitor:
             for step in range(100):
                 outputs.append(torch.ones(2**17, device=DEVICE))
                 monitor.mark("train", step)

@@ -53,10 +53,11 @@ class MemoryMonitor:
         limit: str | int = "auto",
         rank: int = 0,
         pid: int | None = None,
+        name_leaks: bool = False,
     ) -> None:
-        """`pid` names another process to watch in place of this one."""
+        """`pid` names another process to watch. `name_leaks` starts a probe in this one."""
         self._pid, self.sampler = pid, Sampler(pid)
-        self.diagnosis = new_diagnosis(pid or os.getpid())
+        self.diagnosis = new_diagnosis(pid or os.getpid()) if pid or name_leaks else None
         self.sampler.on_tick = self._tick
         self.sampler.limit = self.limit_bytes = (
             Room.now(limit, self.held_bytes).ceiling if limit == "auto" else parse_size(limit)
