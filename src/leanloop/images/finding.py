@@ -156,6 +156,10 @@ class Finder:
         self._describe_folders(layout, {k: v for k, v in layout.unsorted.items() if k not in added})
         if added:
             self.notes.labels_from += f", and {_names(tables)} for {' and '.join(sorted(added))}"
+            self.notes.warnings += [
+                f"The {split} images are not in class folders, so {_names(tables)} labels them."
+                for split in sorted(added & layout.unsorted.keys())
+            ]
         self._describe_tables(joined, gives_split=takes_split)
         return (
             file._replace(label=self._label(file.label, file.path))
