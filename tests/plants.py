@@ -42,6 +42,35 @@ class KeepsBatches(Counting):
         return loss
 
 
+class KeepsValidationOutputs(Classification):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.outputs = []
+
+    def totals(self, model, batch):
+        if not batch[1].is_meta:
+            self.outputs.append(torch.ones(2**20))
+            time.sleep(0.05)
+        return super().totals(model, batch)
+
+
+class Remembering:
+    def __init__(self, files):
+        self.files, self.fingerprint, self.decoded = files, files.fingerprint, {}
+
+    def __len__(self):
+        return len(self.files)
+
+    def load(self, index, rng):
+        self.decoded[index] = np.ones(2**13)
+        return self.files.load(index, rng)
+
+
+def open_remembering(cfg, machine):
+    data = open_folder(cfg.data, cfg.augment, cfg.memory, machine)
+    return Data({**data.splits, "train": Remembering(data.splits["train"])}, data.classes)
+
+
 class LeavesHoles(Counting):
     """Takes more of the heap at each step, and frees all of it."""
 

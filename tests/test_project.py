@@ -78,8 +78,8 @@ def test_the_segmentation_example_learns_and_resumes(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_fork_without_tools_and_fit_trains(fork, photos):
-    for folder in ("tools", "fit"):
+def test_a_fork_without_its_optional_parts_trains(fork, photos):
+    for folder in ("tools", "fit", "memory/leaks"):
         shutil.rmtree(fork / "src/leanloop" / folder)
     python(fork / "train.py", *settings(photos, "trainer.report=true", "run_dir=run"))
     assert os.path.exists("run/checkpoints/best.pt")

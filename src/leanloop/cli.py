@@ -8,6 +8,7 @@ check      read every image under data.root and report what is wrong
 plan       predict a training run's peak memory without doing it
 compare    run KEY=a,b side by side, each in a fresh process
 report     rebuild report.html for run_dir=RUN
+watch      run any command after --, and name the variable that leaks in it
 
 VERB --help        list every setting as well
 --cfg job          print the settings and stop
@@ -18,6 +19,7 @@ VERB --help        list every setting as well
 
 import argparse
 import os
+import sys
 import traceback
 from collections.abc import Sequence
 from dataclasses import replace
@@ -48,6 +50,9 @@ _IN_TRAINING = (
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
+    words = sys.argv[1:] if arguments is None else list(arguments)
+    if words[:1] == ["watch"] and find_spec("leanloop.tools"):
+        return int(import_module("leanloop.tools.watch").main(words[1:]))
     exit_on_signals()
     log_to_terminal()
     prefer_huge_pages()
@@ -94,7 +99,7 @@ def _parse(words: Sequence[str] | None) -> argparse.Namespace:
     first = next(iter(options.overrides), None)
     options.verb = options.overrides.pop(0) if first in VERBS else None
     if first and not (options.verb or showing.is_asked(options)):
-        parser.error(f"{first} is not a verb. Start with one of {', '.join(VERBS)}.")
+        parser.error(f"{first} is not a verb. Start with one of {', '.join(VERBS)}, watch.")
     return options
 
 

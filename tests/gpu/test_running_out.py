@@ -4,7 +4,7 @@ import csv
 import re
 
 import pytest
-from running import command, settings, train
+from running import command, python, settings, train
 
 from leanloop.memory import gpu
 
@@ -125,3 +125,20 @@ def test_a_run_that_fell_short_in_backward_resumes_on_a_larger_card(photos, simu
     assert "stage backward" in stopped.output
     simulate()
     assert command("train", "cut", "resume=cut").weights == whole.weights
+
+
+@slow
+def test_a_leak_on_the_device_is_named(simulate):
+    simulate()
+    script = """if True:
+        import time, torch, leanloop
+        outputs = []
+        with leanloop.MemoryMonitor() as monitor:
+            for step in range(100):
+                outputs.append(torch.ones(2**17, device=DEVICE))
+                monitor.mark("train", step)
+                time.sleep(0.05)
+        print(*(f"{f['kind']} {f['message']}" for f in monitor.findings), sep="\\n")
+    """
+    said = python("-c", script.replace("DEVICE", "torch.accelerator.current_accelerator()"))
+    assert re.search(r"^device_growth outputs .* Move what you keep to the CPU", said, re.M)

@@ -16,29 +16,50 @@ def fresh(name, *overrides, status=0):
 
 
 @pytest.mark.parametrize(
-    ("fault", "kinds"),
+    ("fault", "kinds", "said"),
     [
         (
             "data.storage=list data.repeat_to=1000000 loader.num_workers=2 loader.batch_size=32 "
             "trainer.max_steps=500",
             {"workers_growth"},
+            r"index.* \(a list of 1,000,000 tuples.* copied by each of 2 .*data.storage=mmap",
         ),
-        (" ".join(LEAKY), {"main_growth"}),
+        (
+            "data.source=plants.open_remembering loader.start_method=spawn trainer.epochs=3",
+            {"workers_growth"},
+            r"\.decoded \(a dict of [\d,]+ arrays; .*plants.py:\d+\).* mapped file",
+        ),
+        (" ".join(LEAKY), {"main_growth"}, r"(self|task)\.history \(a tuple of .* keeps its graph"),
+        (
+            "task.name=plants.KeepsValidationOutputs trainer.max_steps=270 trainer.eval_every=90",
+            {"main_growth"},
+            r"(self|task)\.outputs .* only during validation",
+        ),
         (
             "task.name=plants.KeepsBatches data.image_size=128 trainer.max_steps=100",
             {"shared_growth", "open_files_growth"},
+            r"(self|task)\.kept .* clone\(\)",
         ),
         (
             "augment.transforms=[{_target_:plants.SlowTransform}] trainer.max_steps=12",
             {"loader_starved"},
+            "waits for data",
         ),
     ],
-    ids=["list index", "kept graphs", "kept batches", "slow transform"],
+    ids=[
+        "list index",
+        "worker cache",
+        "kept graphs",
+        "validation",
+        "kept batches",
+        "slow transform",
+    ],
 )
-def test_a_planted_fault_gets_its_finding(fault, kinds):
+def test_a_planted_fault_gets_its_finding(fault, kinds, said):
     run = fresh("run", *fault.split())
     found = {finding["kind"]: finding["message"] for finding in run.summary["findings"]}
     assert found.keys() - ({"loader_starved"} - kinds) == kinds
+    assert all(re.search(said, found[kind]) for kind in kinds), found
     assert all(message[-40:] in run.output for message in found.values())
 
 
@@ -51,12 +72,13 @@ def test_freed_memory_is_not_taken_for_a_leak():
 
 def test_the_guard_stops_a_leak_and_its_advice_resumes(monkeypatch):
     monkeypatch.setenv("FIXED", "1")
-    limit = f"memory.limit={int(fresh('healthy', *LEAKY).summary['peak_bytes'] * 1.1)}"
+    limit = f"memory.limit={int(fresh('healthy', *LEAKY).summary['peak_bytes'] * 1.2)}"
     monkeypatch.delenv("FIXED")
     leaky = fresh("run", *LEAKY, limit, "data.storage=list", status=3)
     assert leaky.summary["status"] == "out_of_memory"
     stopped_at = leaky.summary["steps"]
     assert "main process's memory grew" in leaky.summary["message"]
+    assert ".history (a tuple of" in leaky.summary["message"]
     assert "batch_size" not in leaky.summary["message"]
 
     monkeypatch.setenv("FIXED", "1")

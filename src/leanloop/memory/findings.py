@@ -1,6 +1,6 @@
 """Turning a history of readings into sentences: what grows, how fast, and what to change."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import TypedDict
@@ -16,12 +16,12 @@ LEAST_BYTES = 12 * MIB
 PARTS = {
     "workers": (
         "The workers' private memory",
-        "Reading a Python list or dict makes each worker copy it (copy-on-read): use "
-        "data.storage=mmap or leanloop.PackedList, and keep nothing between samples.",
+        "The usual causes are a cache in each worker, and a Python list that each one copies by "
+        "reading it, which belongs in a leanloop.PackedList.",
     ),
     "main": (
         "The main process's memory",
-        "Something keeps tensors or their graphs, such as a history of losses: store loss.item().",
+        "The usual cause is something that keeps tensors or their graphs.",
     ),
     "shared": (
         "Shared memory",
@@ -41,6 +41,15 @@ PARTS = {
 class Finding(TypedDict):
     kind: str
     message: str
+    culprit: str | None  # the Python expression that holds the memory
+    location: str | None  # its file and line
+
+
+Forecast = Callable[[str, float], str]  # from a part and its growth in a minute, to a few words
+
+
+def unnamed(kind: str, message: str) -> Finding:
+    return Finding(kind=kind, message=message, culprit=None, location=None)
 
 
 @dataclass(frozen=True)
@@ -57,6 +66,10 @@ class Sample:
 def parts_of(row: Row) -> dict[str, int]:
     """What is watched for growth. A cache filling to its announced size is not growth."""
     parts = held_parts(row)
+    if row["measure"] == "pss":
+        # As workers copy pages, the main process's share of the others rises. That is no growth.
+        main = row["main"]["anonymous_bytes"]
+        parts |= {"main": main, "workers": parts["main"] + parts["workers"] - main}
     return parts | {
         "shared": max(0, parts["shared"] - row["cache_bytes"]),
         "open_files": row["open_files"],
@@ -64,30 +77,59 @@ def parts_of(row: Row) -> dict[str, int]:
     }
 
 
-def growth(history: Sequence[Sample], room: Mapping[str, int], held: int) -> list[Finding]:
+def growth(
+    history: Sequence[Sample],
+    room: Mapping[str, int],
+    held: int,
+    cause: Callable[[str], str | None] = lambda part: None,
+) -> list[Finding]:
     """A finding for each part that keeps rising. `room` is how much more each part may take."""
-    if len(history) < LEAST_SAMPLES:
-        return []
-    edges = [len(history) * n // WINDOWS for n in range(1, WINDOWS + 1)]
-    windows = [history[start:stop] for start, stop in pairwise(edges)]
-    seconds = max(windows[-1][0].seconds - windows[0][0].seconds, 1e-3)
-    findings: list[Finding] = []
+    findings = []
     for part, (name, fix) in PARTS.items():
-        # A step's activations come and go. A leak raises the floor under them.
-        floors = [min(sample.parts[part] for sample in window) for window in windows]
-        rise = floors[-1] - floors[0]
         least = {"open_files": 30, "main": max(LEAST_BYTES, held // 50)}.get(part, LEAST_BYTES)
-        # Warm-up and one-off jumps rise in some windows only. Copy-on-read slows as it nears a
-        # full copy, so it may be less even.
-        evenness = 0.05 if part == "workers" else 0.15
-        if rise < least or min(b - a for a, b in pairwise(floors)) < evenness * rise:
-            continue
-        rate = rise / seconds * 60
-        amount = f"{rate:,.0f}" if part == "open_files" else format_size(rate)
-        left = _duration(max(0, room[part]) / rate)
-        message = f"{name} grows by {amount} a minute and reaches the limit in {left}. {fix}"
-        findings.append({"kind": f"{part}_growth", "message": message})
+        # A program frees its memory as it ends, so its last moments are also left out.
+        ends = (len(history), len(history) * 9 // 10)
+        if rate := next(filter(None, (_rate(history[:end], part, least) for end in ends)), None):
+            trend = f"grows by {amount_of(part, rate)} a minute and {forecast(room, part, rate)}"
+            findings.append(unnamed(f"{part}_growth", f"{name} {trend}. {cause(part) or fix}"))
     return findings
+
+
+def is_level(history: Sequence[Sample], part: str) -> bool:
+    """Whether a part has neither risen further nor been freed."""
+    if len(history) < LEAST_SAMPLES:
+        return False
+    floors = _floors(history, part)
+    return abs(floors[-1] - floors[-2]) < 0.05 * (floors[-2] - history[0].parts[part])
+
+
+def forecast(room: Mapping[str, int], part: str, rate: float) -> str:
+    return f"reaches the limit in {_duration(max(0, room[part]) / rate)}"
+
+
+def amount_of(part: str, size: float) -> str:
+    return f"{size:,.0f} files" if part == "open_files" else format_size(size)
+
+
+def _rate(history: Sequence[Sample], part: str, least: int) -> float | None:
+    """In a minute, if the part has risen steadily."""
+    if len(history) < LEAST_SAMPLES:
+        return None
+    floors = _floors(history, part)
+    rise = floors[-1] - floors[0]
+    # Warm-up and one-off jumps rise in some windows only. Copy-on-read slows as it nears a full
+    # copy, so it may be less even.
+    evenness = 0.05 if part == "workers" else 0.15
+    if rise < least or min(b - a for a, b in pairwise(floors)) < evenness * rise:
+        return None
+    first, last = (history[len(history) * n // WINDOWS] for n in (1, WINDOWS - 1))
+    return rise / max(last.seconds - first.seconds, 1e-3) * 60
+
+
+def _floors(history: Sequence[Sample], part: str) -> list[int]:
+    """A step's activations come and go. A leak raises the floor under them."""
+    edges = [len(history) * n // WINDOWS for n in range(1, WINDOWS + 1)]
+    return [min(each.parts[part] for each in history[a:b]) for a, b in pairwise(edges)]
 
 
 def starvation(waited: float, elapsed: float) -> list[Finding]:
@@ -97,7 +139,7 @@ def starvation(waited: float, elapsed: float) -> list[Finding]:
         f"The model waits for data {waited / elapsed:.0%} of the time. Raise loader.num_workers, "
         "set data.cache=ram or data.cache=disk, or look for a slow transform."
     )
-    return [{"kind": "loader_starved", "message": message}]
+    return [unnamed("loader_starved", message)]
 
 
 def _duration(minutes: float) -> str:

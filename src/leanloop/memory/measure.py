@@ -92,8 +92,8 @@ def read_proc(name: str) -> bytes:
         return b""
 
 
-def open_files() -> int:
-    me: Any = psutil.Process()
+def open_files(pid: int | None = None) -> int:
+    me: Any = psutil.Process(pid)
     return int(me.num_fds() if os.name == "posix" else me.num_handles())
 
 

@@ -5,8 +5,11 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import TYPE_CHECKING, Self, TypeVar
 
 from . import findings, gpu
 from .budget import Room
@@ -17,11 +20,15 @@ from .sampler import FOR_A_ROW, Sampler
 from .sizes import parse_size
 from .tree import Reading
 
+if TYPE_CHECKING:
+    from .leaks.diagnosis import Diagnosis, Explanation
+
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 HISTORY_LENGTH = 512
 HISTORY_SECONDS = 3  # the longest gap in the history, for a loop that makes few marks
+DIAGNOSIS_SECONDS = 2
 SETTLING_SECONDS = 30  # no finding is announced mid-run on less history than this
 
 
@@ -45,8 +52,11 @@ class MemoryMonitor:
         *,
         limit: str | int = "auto",
         rank: int = 0,
+        pid: int | None = None,
     ) -> None:
-        self.sampler = Sampler()
+        """`pid` names another process to watch in place of this one."""
+        self._pid, self.sampler = pid, Sampler(pid)
+        self.diagnosis = new_diagnosis(pid or os.getpid())
         self.sampler.on_tick = self._tick
         self.sampler.limit = self.limit_bytes = (
             Room.now(limit, self.held_bytes).ceiling if limit == "auto" else parse_size(limit)
@@ -62,9 +72,13 @@ class MemoryMonitor:
         self._path: Path | None = None
         self._unwritten: list[Row] = []
         self._history: list[Sample] = []
+        self._latest_row: Row = {"open_files": 0, "device": {}}
         self._spacing = self._looped_seconds = 0.0
         self._carried_peak = 0
         self._found: dict[str, Finding] = {}
+        self._events: dict[str, Finding] = {}  # reported from outside, and never withdrawn
+        self._announced: set[tuple[str, str | None]] = set()
+        self._logged: list[tuple[str, str | None]] = []  # the findings that a row last had
         self._remembered_at = self._next_diagnosis = time.monotonic()
         self._lock = threading.RLock()
         if path is not None:
@@ -72,10 +86,14 @@ class MemoryMonitor:
 
     def __enter__(self) -> Self:
         self.sampler.__enter__()
+        if self.diagnosis and not self._pid:
+            self.diagnosis.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.sampler.__exit__()
+        if self.diagnosis:
+            self.diagnosis.stop()
         self.diagnose()
 
     @property
@@ -106,6 +124,8 @@ class MemoryMonitor:
     def mark(self, stage: str, step: int | None = None, *, may_estimate: bool = False) -> Row:
         """Log a row. Its `peak_bytes` is the most that was held since the row before."""
         self.step, self._gpu = self.step if step is None else step, gpu.current()
+        if self.diagnosis:
+            self.diagnosis.end_of_stage(stage)
         self.sampler.has_cache, is_new = bool(self.cache_bytes), stage not in self.stages
         if is_new:
             exact = not (may_estimate and self.sampler.latest.worker_count)
@@ -120,6 +140,10 @@ class MemoryMonitor:
             gpu.api().reset_peak_memory_stats(self._gpu)
         with self._lock:
             self._remember(row)
+            found = list((self._found | self._events).values())
+            # So that the log of a run that is killed still says what was growing.
+            if (names := [(each["kind"], each["culprit"]) for each in found]) != self._logged:
+                row["findings"], self._logged = found, names
             if self._path:
                 append_row(self._path, row)
             elif is_new:
@@ -153,15 +177,19 @@ class MemoryMonitor:
 
     @property
     def findings(self) -> list[Finding]:
-        """What looks wrong so far, as dicts of `kind` and `message`."""
+        """What looks wrong so far, as dicts of `kind`, `message`, `culprit` and `location`."""
         self.diagnose()
-        return list(self._found.values())
+        return sorted((self._found | self._events).values(), key=lambda each: not each["culprit"])
 
     def report(self, finding: Finding) -> None:
         """Keep the latest finding of each kind, and log the first."""
-        if finding["kind"] not in self._found:
-            log.warning(finding["message"])
-        self._found[finding["kind"]] = finding
+        self._announce(finding)
+        self._events[finding["kind"]] = finding
+
+    def explain(self, part: str) -> Finding | None:
+        """The variable that makes a part grow, for a caller who knows that it does."""
+        with self._lock:
+            return next((each.finding for each in self._explanations() if each.part == part), None)
 
     def _tick(self) -> None:
         self.on_tick()
@@ -170,13 +198,12 @@ class MemoryMonitor:
             if now > self._remembered_at + HISTORY_SECONDS:
                 self._remember(self._describe(self.sampler.latest))
             if now > self._next_diagnosis and self._history:
-                self._next_diagnosis = now + SETTLING_SECONDS / 3
-                if now - self._history[0].seconds > SETTLING_SECONDS:
-                    self.diagnose()
+                self._next_diagnosis = now + DIAGNOSIS_SECONDS
+                self.diagnose(is_final=False)
 
     def _describe(self, reading: Reading) -> Row:
         row = breakdown(reading) | {"cache_bytes": self.cache_bytes}
-        row |= {"open_files": open_files(), "device": gpu.read(self._gpu)}
+        row |= {"open_files": open_files(self._pid), "device": gpu.read(self._gpu)}
         return row | {"sampling_seconds": self.sampling_seconds}
 
     def _remember(self, row: Row) -> None:
@@ -185,16 +212,74 @@ class MemoryMonitor:
         if self._history and seconds - self._history[-1].seconds < self._spacing:
             sample = self._history.pop().merged(sample)
         self._history.append(sample)
+        self._latest_row = row
         if len(self._history) == HISTORY_LENGTH:  # halve it, or the monitor itself would leak
             self._history = list(map(Sample.merged, self._history[::2], self._history[1::2]))
             self._spacing = (seconds - self._history[0].seconds) / len(self._history)
 
-    def diagnose(self) -> None:
+    def diagnose(self, is_final: bool = True) -> None:
+        """Unless it is final, a finding is announced only once the growth has lasted."""
         with self._lock:
-            room = dict.fromkeys(findings.PARTS, self.limit_bytes - self.held_bytes)
-            room["open_files"] = open_file_limit() - open_files()
-            if device := gpu.read(self._gpu):
-                room["device"] = device["limit_bytes"] - device["allocated_bytes"]
-            found = findings.growth(self._history, room, self.held_bytes)
-            for finding in found + findings.starvation(self.waited_seconds, self._looped_seconds):
-                self.report(finding)
+            explanations, history = self._explanations(), self._history
+            if self.diagnosis:  # imports are no growth
+                settled = self.diagnosis.settled - time.time() + time.monotonic()
+                history = [sample for sample in history if sample.seconds >= settled]
+            seconds = history[-1].seconds - history[0].seconds if history else 0
+            steady: list[Finding] = []
+            if is_final or seconds > SETTLING_SECONDS:
+                cause = self.diagnosis.without_a_name if self.diagnosis else lambda part: None
+                steady = findings.growth(history, self._room(), self.held_bytes, cause)
+                steady += findings.starvation(self.waited_seconds, self._looped_seconds)
+            # What has been freed since did grow. What has levelled off was a cache filling.
+            parts = {kind: kind.removesuffix("_growth") for kind in self._found}
+            found = {
+                kind: finding
+                for kind, finding in self._found.items()
+                if (kind, finding["culprit"]) in self._announced
+                and not (parts[kind] in findings.PARTS and findings.is_level(history, parts[kind]))
+            }
+            found |= {finding["kind"]: finding for finding in steady}
+            lasting = set(found)
+            for each in explanations:
+                if each.stands_alone or each.finding["kind"] in found:
+                    found[each.finding["kind"]] = each.finding
+                if is_final or each.seconds > SETTLING_SECONDS:
+                    lasting.add(each.finding["kind"])
+            found = {k: each for k, each in found.items() if not self._is_harmless(each, found)}
+            self._found = found
+            for kind in lasting & found.keys():
+                self._announce(found[kind])
+
+    def _is_harmless(self, finding: Finding, found: dict[str, Finding]) -> bool:
+        if finding["culprit"] or not self.diagnosis:
+            return False
+        part, main = finding["kind"].removesuffix("_growth"), found.get("main_growth")
+        # Each shared page that a growing main process writes to is left to its workers alone.
+        if part == "workers" and main and main["culprit"]:
+            return not self.diagnosis.without_a_name(part)
+        return self.diagnosis.will_level_off(part, self.limit_bytes - self.held_bytes)
+
+    def _explanations(self) -> list["Explanation"]:
+        if not self.diagnosis:
+            return []
+        self.diagnosis.read()
+        return self.diagnosis.explanations(partial(findings.forecast, self._room()))
+
+    def _room(self) -> dict[str, int]:
+        room = dict.fromkeys(findings.PARTS, self.limit_bytes - self.held_bytes)
+        room["open_files"] = open_file_limit() - self._latest_row["open_files"]
+        if device := self._latest_row["device"]:
+            room["device"] = device["limit_bytes"] - device["allocated_bytes"]
+        return room
+
+    def _announce(self, finding: Finding) -> None:
+        if (key := (finding["kind"], finding["culprit"])) not in self._announced:
+            self._announced.add(key)
+            log.warning(finding["message"])
+
+
+def new_diagnosis(pid: int) -> "Diagnosis | None":
+    """None in a copy that has deleted leaks/."""
+    if not find_spec(".leaks", __package__):
+        return None
+    return import_module(".leaks.diagnosis", __package__).Diagnosis(pid)  # type: ignore[no-any-return]

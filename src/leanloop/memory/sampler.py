@@ -6,6 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
 
+import psutil
+
 from .sizes import GIB, MIB
 from .tree import Reading, Tree
 
@@ -22,9 +24,9 @@ WHOLE_SHARE = 0.024  # for all sampling together; readings that can wait do so a
 class Sampler:
     """One thread glances at every process at each tick. Another takes the slow, true readings."""
 
-    def __init__(self) -> None:
+    def __init__(self, main: int | None = None) -> None:
         self._started = self._read_at = time.monotonic()
-        began, self._tree = time.thread_time(), Tree()
+        began, self._tree = time.thread_time(), Tree(main)
         self.seconds = self._cost = time.thread_time() - began
         self.latest = self._tree.estimate()
         self.peak = self._peak_since_asked = self._held_when_read = self.latest.held
@@ -103,7 +105,8 @@ class Sampler:
     def _repeat(self, job: Callable[[], float]) -> None:
         pause = TICK_SECONDS
         while not self._closing.wait(pause):
-            with suppress(OSError, MemoryError):  # even /proc takes a file descriptor and memory
+            # Even /proc takes a file descriptor and memory, and a watched command may have ended.
+            with suppress(OSError, MemoryError, psutil.Error):
                 pause = job()
 
     def _tick(self) -> float:

@@ -2,14 +2,15 @@
 
 from functools import lru_cache
 
-from pydantic import ByteSize, TypeAdapter, ValidationError
-
 MIB = 2**20
 GIB = 2**30
 
 
 @lru_cache
 def parse_size(size: str | int) -> int:
+    # Imported here, since `leanloop watch` loads this file into each script that it runs.
+    from pydantic import ByteSize, TypeAdapter, ValidationError
+
     try:
         return int(TypeAdapter(ByteSize).validate_python(size))
     except ValidationError:

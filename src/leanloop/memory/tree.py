@@ -28,8 +28,8 @@ class Reading:
 class Tree:
     """`read` may run on one thread while `estimate` goes on being called on another."""
 
-    def __init__(self) -> None:
-        self._main = os.getpid()
+    def __init__(self, main: int | None = None) -> None:
+        self._main = main or os.getpid()
         self._glances: dict[int, Glance] = {}
         self._unread: dict[int, Glance] = {}  # the first sight of those born since the reading
         self.has_changed = False  # whether a process has come or gone since the reading
@@ -70,7 +70,8 @@ class Tree:
             usage, then = known.get(pid) or (Usage(), self._unread[pid])
             usages[pid] = _moved(usage, now.anonymous - then.anonymous, now)
             mapped += now.shared - then.shared
-        main = usages.pop(self._main)
+        if not (main := usages.pop(self._main, None)):
+            raise psutil.NoSuchProcess(self._main)
         workers = Usage(*map(sum, zip(*usages.values(), strict=True)))
 
         # Several processes may map the same pages, so new mappings count little beyond the growth

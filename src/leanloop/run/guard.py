@@ -56,6 +56,7 @@ class Guard:
 
     def start_watching(self) -> None:
         self._may_abort, self._monitor.on_tick = True, self._watch
+        self._set_setting_up(True)
 
     def stop_watching(self) -> None:
         with self._lock:
@@ -81,6 +82,7 @@ class Guard:
         now = self.workers.settled()
         self._between = added_parts(breakdown(now))
         self._warm = self._warm or self._between
+        self._set_setting_up(False)
         expected = self._next_peak(now)
         if self.workers.relieve(now, self.room(now.held)):
             expected -= now.workers.private
@@ -90,13 +92,13 @@ class Guard:
         if any(signalled):
             raise self._stop.interruption
         if any(full):
-            raise self._shortage("The machine or container is almost out of memory")
+            raise self._between_steps("The machine or container is almost out of memory")
         by_machine = dict.fromkeys(world.leaders, 0)
         for leader, held in zip(world.leaders, helds, strict=True):
             by_machine[leader] += int(held)
         self._other_ranks = by_machine[world.leaders[world.rank]] - expected
         if (room := Room.now(self._limit, max(by_machine.values()))).under_limit(STOP) < 0:
-            raise self._shortage(self._describe(room, STOP))
+            raise self._between_steps(self._describe(room, STOP))
 
     @property
     def signalled(self) -> bool:
@@ -110,7 +112,10 @@ class Guard:
         if isinstance(error, OverBudget):
             return OutOfMemory(str(error), "cache" if self.stage == "index" else "step")
         if gpu.is_shortage(error):
-            return device_shortage(f" at step {self._monitor.step}, stage {self.stage}")
+            shortage = device_shortage(f" at step {self._monitor.step}, stage {self.stage}")
+            if finding := self._monitor.explain("device"):
+                shortage.args = (f"{shortage} {finding['message']}",)
+            return shortage
         failed = (
             isinstance(error, MemoryError)
             or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
@@ -140,6 +145,15 @@ class Guard:
             return f"A peak of {format_size(room.held)} is too near memory.limit={self._limit}"
         return f"Only {format_size(room.available)} were left"
 
+    def _set_setting_up(self, is_setting_up: bool) -> None:
+        if self._monitor.diagnosis:
+            self._monitor.diagnosis.set_setting_up(is_setting_up)
+
+    def _between_steps(self, what: str) -> OutOfMemory:
+        if self._monitor.diagnosis:  # nothing grows meanwhile, so there is time for a last census
+            self._monitor.diagnosis.look_now()
+        return self._shortage(what)
+
     def _shortage(self, what: str) -> OutOfMemory:
         what += f" at step {self._monitor.step}, stage {self.stage}."
         now = added_parts(breakdown(self._monitor.sampler.latest))
@@ -156,6 +170,9 @@ class Guard:
         grew = f"{name} grew by {format_size(gains[part])} since the first step."
         if part == "shared" and gains[part] <= self._monitor.cache_bytes:
             part, fix = "cache", "The cache is filling."
+        elif finding := self._monitor.explain(part):
+            fix = finding["message"]
+            self._monitor.report(finding)
         return OutOfMemory(f"{what} {grew} {fix}", part)
 
 

@@ -6,13 +6,16 @@ from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from itertools import count
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 from filelock import FileLock, Timeout
 
 from leanloop.errors import UserError
 from leanloop.files import make_folder
-from leanloop.run.world import World
+
+if TYPE_CHECKING:  # `leanloop watch` chooses its folder here, and must not import torch
+    from leanloop.run.world import World
 
 
 def choose_run_dir(chosen: str | None, verb: str = "train") -> Path:
@@ -36,7 +39,7 @@ def choose_run_dir(chosen: str | None, verb: str = "train") -> Path:
 
 
 @contextmanager
-def claimed(chosen: str | None, world: World) -> Iterator[Path]:
+def claimed(chosen: str | None, world: "World") -> Iterator[Path]:
     """The kernel drops the lock when its holder dies, so a killed run leaves no stale one."""
     with ExitStack() as stack:
 

@@ -6,6 +6,7 @@ from leanloop.console import log
 from leanloop.data.pool import WorkerKilled, WorkerPool
 from leanloop.errors import OutOfMemory
 from leanloop.memory.budget import STOP, Room
+from leanloop.memory.findings import unnamed
 from leanloop.memory.monitor import MemoryMonitor
 from leanloop.memory.sizes import MIB, format_size
 from leanloop.memory.tree import Reading
@@ -73,10 +74,11 @@ class WorkerWatch:
 
     def approve(self, loss: WorkerKilled, batches: int, changes: dict[str, int] | None) -> None:
         kind, cause, fix = "worker_killed", str(loss), ""
+        named = self._monitor.explain("workers") if self._killed_for else None
         if self._killed_for:
             kind, size = "workers_growth", format_size(self._killed_for)
             cause = f"The workers grew by {size} in {batches:,} batches, and neared the limit."
-            fix = USUAL_CAUSES
+            fix = f" {named['message']}" if named else USUAL_CAUSES
         if not self._may_replace:
             raise OutOfMemory(cause + fix, "workers") from None
         if changes is None:
@@ -87,7 +89,10 @@ class WorkerWatch:
         self._replacements += 1
         times = f" ({self._replacements:,} times in all)" if self._replacements > 1 else ""
         outcome = f"New workers went on from the same position{times}."
-        self._monitor.report({"kind": kind, "message": f"{cause} {outcome}{fix}"})
+        finding = unnamed(kind, f"{cause} {outcome}{fix}")
+        if named:
+            finding |= {"culprit": named["culprit"], "location": named["location"]}
+        self._monitor.report(finding)
         self.changes.update(changes)
         for key, value in changes.items():
             log.warning(f"memory.fit: {key}={value}, since the workers lasted {batches} batches.")

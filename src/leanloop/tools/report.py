@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ REPORT_SIGNATURE = r"<!doctype html>.* · \w+</title>.*\.finding {"
 PLOTS = {"classification": "confusion", "multilabel": "curves", "regression": "scatter"}
 MOST_ROWS = 2000  # a plot cannot show more, and a long run's log would not fit in memory
 _SETUP = ("start", "index", "model", "workers", "buffers", "first_batch", "forward", "backward")
+_LOOPS = ("train", "watch")
 _SPLIT_STYLES = {"train": "-", "val": "o-", "test": "s", "extra": "o-"}
 _NOT_SCORES = {"step", "split", "loss", "samples", "skipped", "samples_per_second", "data_wait"}
 _NOT_SCORES |= {"non_finite_steps", "skipped_steps"}
@@ -69,7 +70,7 @@ def write_report(folder: Path) -> None:
         summary=summary,
         last=memory[-1] if memory else None,
         peak=summary.get("peak_bytes") or max((row["peak_bytes"] for row in memory), default=0),
-        findings=summary["findings"] if summary else _findings(latest, metrics),
+        findings=summary["findings"] if summary else _findings(folder, latest, metrics),
         stages=stage_table(latest, "html"),  # tabulate escapes its cells
         resumed_at=latest[0]["step"] if len(latest) < len(memory) else None,
         evaluation=evaluation,
@@ -99,7 +100,7 @@ def _thinned(path: Path, kind: str) -> Iterator[Row]:
 
 def _read_summary(path: Path) -> dict[str, Any]:
     summary = read_json(path)
-    kinds = {"status": str, "steps": int, "peak_bytes": int, "findings": list}
+    kinds = {"status": str, "peak_bytes": int, "findings": list}
     is_valid = all(isinstance(summary.get(key), kinds[key]) for key in kinds)
     if path.exists() and not is_valid:
         log.warning(f"{path} is malformed, so the report is made from the logs alone.")
@@ -110,39 +111,51 @@ def _since_last_start(rows: Sequence[Row]) -> Sequence[Row]:
     return rows[max((n for n, row in enumerate(rows) if row["stage"] == "start"), default=0) :]
 
 
-def _findings(memory: Sequence[Row], metrics: Sequence[Row]) -> list[Finding]:
+def _findings(folder: Path, memory: Sequence[Row], metrics: Sequence[Row]) -> list[Finding]:
     """For a run that was killed before it could write its own."""
     if not memory:
         return []
-    history = [Sample(row["time"], parts_of(row)) for row in memory if row["stage"] == "train"]
+    history = [Sample(row["time"], parts_of(row)) for row in memory if row["stage"] in _LOOPS]
     last = memory[-1]
     room = dict.fromkeys(PARTS, last["limit_bytes"] - last["held_bytes"])
     room["open_files"] = 1024 - last["open_files"]  # the usual limit, since the run's is not logged
     speeds = [row for row in metrics if row["split"] == "train"][1:]
     elapsed = history[-1].seconds - history[0].seconds if history else 0
     waited = elapsed * sum(row["data_wait"] for row in speeds) / max(1, len(speeds))
-    return growth(history, room, last["held_bytes"]) + starvation(waited, elapsed)
+    found = growth(history, room, last["held_bytes"]) + starvation(waited, elapsed)
+    logged: dict[int, list[Finding]] = {}  # by rank; these may name a variable
+    for row in read_rows(folder / "memory.jsonl"):
+        if "findings" in row and row["time"] >= memory[0]["time"]:
+            logged[row["rank"]] = row["findings"]
+    by_kind = {each["kind"]: each for each in chain(found, *logged.values())}
+    return sorted(by_kind.values(), key=lambda each: not each["culprit"])
 
 
 def memory_plot(rows: Sequence[Row]) -> bytes:
     """Setting up takes seconds and training hours, so each gets a panel of its own."""
     seconds, drawing = _seconds(rows), figure(10, 3.8)
-    opening, whole = drawing.subplots(1, 2, sharey=True, width_ratios=(2, 3))
-    latest = _since_last_start(rows)
-    count = next((n + 1 for n, row in enumerate(latest) if row["stage"] not in _SETUP), len(latest))
-    _stack(opening, range(count), latest[:count])
-    stages = [row["stage"] for row in latest[:count]]
-    opening.set_xticks(range(count), stages, rotation=40, ha="right")
-    opening.set(ylabel="held MiB", title="Up to the first step")
+    if rows[0]["stage"] == "watch":
+        whole = drawing.subplots(subplot_kw={"ylabel": "held MiB"})
+    else:
+        opening, whole = drawing.subplots(1, 2, sharey=True, width_ratios=(2, 3))
+        _plot_set_up(opening, _since_last_start(rows))
     _stack(whole, seconds, rows)
     whole.set(xlabel="seconds", title="The whole run")
     for stage, marker in (("validation", "v"), ("checkpoint", "|"), ("start", ">")):
         times = [time for time, row in zip(seconds, rows, strict=True) if row["stage"] == stage]
-        whole.plot(times, [0] * len(times), marker, color="black", label=stage, clip_on=False)
+        if times:
+            whole.plot(times, [0] * len(times), marker, color="black", label=stage, clip_on=False)
 
     _draw_limit(whole, rows[-1]["limit_bytes"], max(row["peak_bytes"] for row in rows))
     drawing.legend(*whole.get_legend_handles_labels(), loc="outside lower center", ncols=8)
     return png(drawing)
+
+
+def _plot_set_up(axes: Any, rows: Sequence[Row]) -> None:
+    count = next((n + 1 for n, row in enumerate(rows) if row["stage"] not in _SETUP), len(rows))
+    _stack(axes, range(count), rows[:count])
+    axes.set_xticks(range(count), [row["stage"] for row in rows[:count]], rotation=40, ha="right")
+    axes.set(ylabel="held MiB", title="Up to the first step")
 
 
 def _device_plot(rows: Sequence[Row]) -> bytes:

@@ -1,0 +1,56 @@
+"""What the allocator says of growth that no variable explains."""
+
+import ctypes
+import time
+from collections import deque
+from contextlib import suppress
+from typing import NamedTuple
+
+import psutil
+
+USUAL_HOLES = 64 * 2**20
+
+
+class _MallInfo(ctypes.Structure):
+    _fields_ = [("figures", ctypes.c_size_t * 10)]
+
+
+class Heap(NamedTuple):
+    level: int  # the process's resident private memory
+    holes: int  # what glibc has got back and keeps, mostly because blocks in use lie above it
+    in_use: int
+    reserved: int  # the addresses that the process may write to
+
+    @classmethod
+    def now(cls, level: int) -> "Heap":
+        with suppress(AttributeError, OSError, TypeError):
+            mallinfo = ctypes.CDLL(None).mallinfo2
+            mallinfo.restype = _MallInfo
+            mapped, _, _, allocated, free = mallinfo().figures[4:9]
+            return cls(level, free, mapped + allocated, psutil.Process().memory_info().data)
+        return cls(level, 0, 0, 0)
+
+
+class HeapHistory:
+    def __init__(self, first: Heap) -> None:
+        self._first, self._began = first, time.monotonic()
+        self._later: deque[tuple[float, Heap]] = deque(maxlen=256)
+
+    def add(self, heap: Heap) -> None:
+        self._later.append((time.monotonic() - self._began, heap))
+
+    def growth(self) -> dict[str, int]:
+        """`to_come` is the most that may follow, if the growth since the warm-up has an end."""
+        age, last = self._later[-1]
+        old = next(heap for seconds, heap in self._later if seconds >= age / 4)
+        gain, holes = last.level - old.level, last.holes - self._first.holes
+        allocated = max(last.in_use - old.in_use, last.reserved - old.reserved)
+        is_filling = gain > 0 and last.reserved and allocated < gain / 4
+        # Any heap gains some holes before it settles.
+        is_settling = 0 < gain < 2 * (last.holes - old.holes) and holes < USUAL_HOLES
+        return {
+            "gain": last.level - self._first.level,
+            "holes": holes,
+            "is_filling": bool(is_filling),
+            "to_come": last.reserved - last.level if is_filling else USUAL_HOLES * is_settling,
+        }

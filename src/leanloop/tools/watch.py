@@ -1,0 +1,170 @@
+"""leanloop watch [KEY=VALUE ...] -- COMMAND ...
+
+Runs any command, logs its memory, and names the variable that grows. The settings are:
+
+run_dir=FOLDER         where to write; by default a new folder under outputs/
+memory.limit=8GiB      the limit in the findings' forecasts; it is not enforced
+trainer.report=false   write no report.html
+"""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from leanloop import __version__
+from leanloop.console import for_shell, log
+from leanloop.errors import Failure, UserError
+from leanloop.files import write_json
+from leanloop.outputs import refuse_foreign
+from leanloop.run.run_dir import choose_run_dir
+from leanloop.signals import STOP_SIGNALS
+
+DEFAULTS = {"run_dir": "", "memory.limit": "auto", "trainer.report": "true"}
+STARTUP = Path(__file__).with_name("watch_startup")
+
+
+def main(words: Sequence[str]) -> int:
+    """Hydra is not used here, since the command should not wait for it to load."""
+    if words and words[0] in ("--help", "-h"):
+        print(__doc__, end="")
+        return 0
+    # The command owns standard output.
+    log.handlers, log.propagate = [logging.StreamHandler(sys.stderr)], False
+    log.handlers[0].setFormatter(logging.Formatter("leanloop: %(message)s"))
+    log.setLevel(logging.INFO)
+    try:
+        settings, command = _parse(list(words))
+        folder = choose_run_dir(os.path.expanduser(settings["run_dir"]), "watch").absolute()
+        refuse_foreign(folder / "memory.jsonl", '{"stage": "watch"', "summary.json", "report.html")
+        with tempfile.TemporaryDirectory(prefix="leanloop-", ignore_cleanup_errors=True) as reports:
+            return _watch(command, settings, folder, reports)
+    except Failure as error:
+        log.error(error)
+        return error.exit_code
+
+
+def _parse(words: list[str]) -> tuple[dict[str, str], list[str]]:
+    if "--" not in words[:-1]:
+        raise UserError("Name the command after two dashes: leanloop watch -- python train.py")
+    dashes = words.index("--")
+    settings = DEFAULTS | dict(word.partition("=")[::2] for word in words[:dashes])
+    if unknown := settings.keys() - DEFAULTS:
+        raise UserError(f"watch has no setting {min(unknown)}. It takes {', '.join(DEFAULTS)}.")
+    if settings["trainer.report"].lower() not in ("true", "false"):
+        raise UserError("trainer.report is true or false.")
+    if settings["memory.limit"] != "auto":
+        try:
+            import_module("leanloop.memory.sizes").parse_size(settings["memory.limit"])
+        except ValueError as error:
+            raise UserError(f"memory.limit: {error}.") from None
+    return settings, words[dashes + 1 :]
+
+
+def _watch(command: list[str], settings: dict[str, str], folder: Path, reports: str) -> int:
+    began, wants_report = time.monotonic(), settings["trainer.report"].lower() == "true"
+    job = _start(command, reports)
+    _pass_on_signals(job)
+    for name in ("memory.jsonl", "summary.json"):
+        (folder / name).unlink(missing_ok=True)
+    (folder / "memory.jsonl").touch()
+    if wants_report:  # while the command imports on one core, so that its end need not wait
+        preload = threading.Timer(0.5, import_module, ["leanloop.tools.report"])
+        preload.daemon = True
+        preload.start()
+    measured = _follow(job, settings["memory.limit"], folder, reports)
+    code = job.wait()
+    status = 128 - code if code < 0 else code  # as a shell reports a signal
+    summary = {
+        "format_version": 1,
+        "status": "killed" if code < 0 else "failed" if code else "finished",
+        "exit_status": status,
+        **measured,
+        "seconds": time.monotonic() - began,
+        "command": for_shell(*command),
+        "versions": {"leanloop": __version__},
+    }
+    if code < 0:
+        summary["message"] = f"The command was ended by signal {-code} ({signal.strsignal(-code)})."
+    try:
+        write_json(folder / "summary.json", summary)
+        if wants_report:
+            import_module("leanloop.tools.report").write_report(folder)
+    except (OSError, UserError) as problem:  # this must not change the command's exit status
+        log.warning(f"Cannot write to {folder}: {problem}")
+    return status
+
+
+def _start(command: list[str], reports: str) -> "subprocess.Popen[bytes]":
+    environment = dict(os.environ)
+    if find_spec("leanloop.memory.leaks"):
+        source, paths = Path(__file__).parents[2], [STARTUP, os.environ.get("PYTHONPATH")]
+        probe = (sys.prefix, sys.hexversion, source, reports, os.getpid())
+        environment["LEANLOOP_WATCH"] = os.pathsep.join(map(str, probe))
+        environment["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, paths)))
+    try:
+        return subprocess.Popen(command, env=environment, close_fds=False)
+    except OSError as error:
+        raise UserError(f"Cannot run {command[0]}: {error.strerror}. Check the command.") from None
+
+
+def _follow(job: "subprocess.Popen[bytes]", limit: str, folder: Path, reports: str) -> Any:
+    """Log rows until the command ends, and return what the summary says of its memory."""
+    from leanloop.memory.monitor import MemoryMonitor
+    from leanloop.memory.sizes import format_size
+
+    try:
+        monitor = MemoryMonitor(folder / "memory.jsonl", limit=limit, pid=job.pid)
+    except psutil.Error:  # it has ended already
+        return {"peak_bytes": 0, "findings": []}
+    if monitor.diagnosis:
+        monitor.diagnosis.folder = reports
+    began = time.monotonic()
+    with monitor:
+        while job.poll() is None:
+            with suppress(psutil.Error, OSError):
+                monitor.mark("watch", may_estimate=True)
+            with suppress(subprocess.TimeoutExpired):  # a long run gets a row every ten seconds
+                job.wait(min(10, max(0.25, (time.monotonic() - began) / 200)))
+    found = monitor.findings
+    verdict = "" if found else " No steady growth was seen."
+    log.info(f"The peak was {format_size(monitor.peak_bytes)}.{verdict} The log is in {folder}")
+    return {"peak_bytes": monitor.peak_bytes, "findings": found}
+
+
+def _pass_on_signals(job: "subprocess.Popen[bytes]") -> None:
+    """A terminal or a scheduler signals the whole group, and the command must not get it twice.
+
+    An idle witness in the same group tells the two cases apart, by whether it dies.
+    """
+    if sys.platform == "win32":  # where the console's Ctrl-C reaches the command by itself
+        signal.signal(signal.SIGINT, lambda number, frame: None)
+        return
+
+    def new_witness() -> "subprocess.Popen[bytes]":
+        return subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+
+    witnesses = [new_witness()]
+
+    def pass_on(number: int, frame: object) -> None:
+        time.sleep(0.05)
+        if witnesses[0].poll() is None:
+            job.send_signal(number)
+        else:
+            witnesses[0] = new_witness()
+
+    for number in (*STOP_SIGNALS, signal.SIGQUIT):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, pass_on)

@@ -1,0 +1,306 @@
+"""One walk: its sizes against known ones, and that it leaves the program as it was."""
+
+import collections
+import functools
+import gc
+import itertools
+import sys
+import threading
+import time
+import weakref
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from running import python
+from torch.utils.checkpoint import checkpoint
+
+from leanloop.memory.leaks import roots
+from leanloop.memory.leaks.census import Census
+from leanloop.memory.leaks.naming import name_of
+from leanloop.memory.leaks.threads import GraphsInUse, paused
+
+MIB = 2**20
+
+
+def walk(**variables):
+    """Each large variable's bytes and name, by its expression."""
+    starts = [roots.Root(name, value, __file__, 1, "") for name, value in variables.items()]
+    with paused(), closing(Census(starts)) as census:
+        census.take()
+        large = [(name_of(v, node), node.total("bytes")) for v, node in census.variables()]
+        return {name.culprit: (size, name) for name, size in reversed(large) if size > MIB / 2}
+
+
+def filled_cache(maxsize):
+    cached = functools.lru_cache(maxsize)(lambda n: np.ones(2**13))
+    list(map(cached, range(160)))
+    return cached
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: [torch.ones(2**14)[:1] for _ in range(160)],
+        lambda: {n: np.ones(2**13)[:1] for n in range(160)},
+        lambda: collections.deque((bytes(2**16), n) for n in range(160)),
+        lambda: list(torch.ones(160, 2**14)),
+        lambda: [(n, shared) for shared in [bytes(10 * MIB)] for n in range(160)],
+        lambda: filled_cache(None),
+        lambda: filled_cache(1000),
+    ],
+    ids=["slices", "array views", "tuples", "one storage", "one object", "cache", "lru"],
+)
+def test_ten_mebibytes_are_found_however_they_are_held(make):
+    assert walk(held=make())["held"][0] == pytest.approx(10 * MIB, rel=0.35)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="it does not show a graph's saved tensors")
+def test_a_graph_counts_and_is_not_recomputed():
+    calls = []
+
+    def square(x):
+        calls.append(1)
+        return x * x
+
+    x = torch.ones(MIB, requires_grad=True)
+    loss = checkpoint(square, x.exp(), use_reentrant=False).sin().sum()
+    assert walk(x=x, loss=loss)["loss"][0] == pytest.approx(8 * MIB, rel=0.05)
+    assert len(calls) == 1
+
+
+def test_none_of_the_users_code_runs_and_no_value_is_shown():
+    calls = []
+
+    def spy(*arguments, **options):
+        calls.append(arguments)
+        raise RuntimeError
+
+    names = [
+        "repr",
+        "str",
+        "len",
+        "iter",
+        "getitem",
+        "sizeof",
+        "getattr",
+        "getattribute",
+        "bool",
+        "eq",
+        "hash",
+        "reversed",
+    ]
+    methods = {f"__{name}__": spy for name in names} | {"items": spy, "values": spy}
+    methods |= {"__class__": property(spy), "size": property(spy)}
+    meta = type("Meta", (type,), {"__getattribute__": spy, "__hash__": spy, "__eq__": spy})
+    tensor = type("Traced", (torch.Tensor,), {"__torch_function__": classmethod(spy)})
+    plain = meta("Plain", (), methods)()
+    object.__setattr__(plain, "inner", bytes(MIB))
+    variables = {
+        "plain": plain,
+        "listed": meta("Listed", (list,), methods)(bytes(2**15) for _ in range(100)),
+        "mapped": meta("Mapped", (dict,), methods)({"Jo " + "Doe".upper(): bytes(MIB)}),
+        "traced": torch.Tensor._make_subclass(tensor, torch.ones(MIB)),
+        "array": np.ones(MIB).view(type("Array", (np.ndarray,), methods)),
+    }
+    calls.clear()
+    found = walk(**variables)
+    assert not len(calls)
+    assert {*variables, "plain.inner", "mapped[...]"} <= found.keys()
+    assert "DOE" not in str(found)
+
+
+def test_the_variables_of_a_running_function_are_not_kept_alive():
+    walked, freed = threading.Event(), []
+
+    def work():
+        local = torch.ones(3)
+        reference = weakref.ref(local)
+        walked.wait()
+        del local
+        freed.append(reference() is None)
+
+    (thread := threading.Thread(target=work)).start()
+    time.sleep(0.1)
+    gc.disable()
+    try:
+        with paused(), closing(Census(roots.own_roots())) as census:
+            census.take()
+            assert "local" in [variable.root.name for variable, _ in census.variables()]
+        walked.set()
+        thread.join()
+    finally:
+        walked.set()
+        gc.enable()
+    assert freed == [True]
+
+
+@pytest.mark.parametrize("look", [roots.running_code, lambda: list(roots.own_roots())])
+def test_a_function_that_was_seen_frees_its_variables_as_it_returns(look):
+    def forward():
+        activations = torch.ones(3)
+        (thread := threading.Thread(target=look)).start()
+        thread.join()
+        look()
+        return weakref.ref(activations)
+
+    gc.disable()
+    try:
+        assert forward()() is None
+    finally:
+        gc.enable()
+
+
+def test_the_main_thread_is_halted_between_two_calls_and_can_be_interrupted_there():
+    script = """if True:
+        import hashlib, signal, sys, threading, time
+        from leanloop.memory.leaks.threads import paused
+
+        def look():
+            with paused():
+                print(sys._current_frames()[threading.main_thread().ident].f_code.co_name)
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                time.sleep(0.1)
+
+        try:
+            threading.Timer(0.1, look).start()
+            while True:
+                hashlib.sha256(bytes(2**20))  # which lets go of the GIL
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    assert python("-c", script).split() == ["__bool__", "interrupted"]
+
+
+def test_a_path_is_written_as_in_the_code():
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block = torch.nn.Sequential(torch.nn.Identity())
+            self.block[0].seen = [bytes(MIB)]
+            self.history = {"val": [bytes(MIB)]}
+
+    found = walk(model=Net())
+    assert {'model.history["val"]', "model.block[0].seen"} <= found.keys()
+    assert found["model.history"][1].what == "a dict of 1 list; class Net"
+
+
+def test_reading_the_frames_of_a_busy_thread_starts_no_collection():
+    """One that let that thread run on would crash Python 3.11."""
+    script = """if True:
+        import gc, sys, threading, time
+        from leanloop.memory.leaks import threads
+
+        def read():
+            for _ in range(2000):
+                threads.frames()
+                time.sleep(0.0001)
+
+        def on_collection(phase, info):
+            if sys._getframe(1).f_code.co_name == "frames" and "start" in sys._getframe(1).f_locals:
+                inside.append(phase)
+                time.sleep(0.001)
+
+        def descend(depth):
+            return depth and descend(depth - 1)
+
+        inside = []
+        gc.set_threshold(7)
+        sys.setswitchinterval(1e-4)
+        gc.callbacks.append(on_collection)
+        (reader := threading.Thread(target=read)).start()
+        while reader.is_alive():
+            descend(60)
+            time.sleep(0)
+        gc.callbacks.clear()
+        assert not inside and gc.get_threshold()[0] == 7 and sys.getswitchinterval() < 1e-3
+    """
+    python("-c", script)
+
+
+def test_no_graph_is_read_during_a_backward_that_is_written_in_python():
+    class Walking(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+
+        @staticmethod
+        def backward(ctx, gradient):
+            with pytest.raises(GraphsInUse):
+                walk(loss=loss)
+            return gradient
+
+    x = torch.ones(1, requires_grad=True)
+    (loss := Walking.apply(x)).backward()
+    assert x.grad == 1
+
+
+@pytest.mark.slow
+def test_walking_beside_training_crashes_nothing():
+    walks = python(Path(__file__).with_name("walked_without_pause.py"), "4").split()
+    assert len(walks) == 3 and all(map(int, walks))
+
+
+def test_an_iterator_with_empty_slots_inside_is_walked():
+    pairs = itertools.zip_longest([1], [bytes(MIB), bytes(MIB)])
+    next(pairs), next(pairs)
+    assert walk(pairs=pairs)["pairs"][0] > MIB
+
+
+def walking(seconds):
+    """A thread that walks the whole program again and again."""
+
+    def repeat():
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            with paused(), closing(Census(roots.own_roots())) as census:
+                census.take()
+            time.sleep(0.005)
+
+    (thread := threading.Thread(target=repeat)).start()
+    return thread
+
+
+def test_what_locals_gave_is_not_rewritten():
+    def configure(rate):
+        settings = locals()
+        walking(0.05).join()
+        return settings
+
+    assert configure(0.1) == {"rate": 0.1}
+
+
+def test_a_profilers_hook_unbinds_no_variable():
+    def work(kept):
+        sys.setprofile(
+            lambda frame, event, _: frame.f_code is work.__code__ and walking(0.01).join()
+        )
+        try:
+            len("")
+        finally:
+            sys.setprofile(None)
+        return kept
+
+    assert work([1]) == [1]
+
+
+def test_a_walk_holds_nothing_while_the_program_runs():
+    thread, array = walking(1), np.ones(10)
+    while thread.is_alive():
+        array.resize(21 - len(array))  # numpy refuses if anything else refers to it
+        sum(range(10_000))
+    assert len(array) in (10, 11)
+
+
+def test_an_interrupt_during_the_survey_before_a_fork_arrives():
+    script = """if True:
+        import os, signal
+        from leanloop.memory.leaks import copies, probe
+        probe.attach("reports", os.getpid())
+        copies.survey = lambda census: signal.raise_signal(signal.SIGINT)
+        try:
+            os.fork()
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    assert python("-c", script) == "interrupted\n"
