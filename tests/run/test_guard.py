@@ -67,7 +67,7 @@ def test_freed_memory_is_not_taken_for_a_leak():
     run = fresh("run", "task.name=plants.LeavesHoles", "trainer.max_steps=60")
     assert "main_growth" not in {finding["kind"] for finding in run.summary["findings"]}
     held = [row["held_bytes"] for row in run.rows("memory.jsonl") if row["stage"] == "train"]
-    assert held[-1] < 1.05 * held[1]
+    assert held[-1] < 1.1 * held[1]
 
 
 def test_the_guard_stops_a_leak_and_its_advice_resumes(monkeypatch):

@@ -11,7 +11,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import asdict
 from itertools import chain
@@ -23,11 +23,12 @@ from . import copies, roots
 from .census import Census
 from .heap import Heap, HeapHistory
 from .registries import GrowingRegistries
-from .threads import GraphsInUse, paused, refuse_while_graphs_change
+from .threads import GraphsInUse, frames, paused, refuse_while_graphs_change
 from .trends import Tick, Trends
 
 TICK_SECONDS = 0.2
 GROWTH = {"bytes": 2**22, "shared": 2**22, "device": 2**22, "files": 16}  # that calls for a census
+AT_A_WORKERS_START = GROWTH | {"bytes": 12 * 2**20}
 # The shares of the time that censuses may take: while the process reaches new highs, and otherwise.
 AT_NEW_HIGHS, OTHERWISE = 0.04, 0.008
 FIRST_CENSUSES, AT_FIRST = 6, 0.25  # a fast leak must be named before it ends the run
@@ -37,14 +38,17 @@ MANY_IMPORTS = 20  # growth is judged anew after so many
 
 
 class Probe:
-    def __init__(self, surveyed: Iterable[copies.Surveyed] = (), is_worker: bool = False) -> None:
+    def __init__(self, forked_from: "Probe | None" = None) -> None:
+        is_worker = bool(forked_from) or "--multiprocessing-fork" in sys.orig_argv
         self.report: dict[str, Any] = {"pid": os.getpid(), "born": time.time()}
         self.report |= {"is_worker": is_worker, "settled": time.time(), "suspects": []}
         self.lock = threading.RLock()  # held during a census
         self.is_stopped = self.is_setting_up = False
         self._censuses = 0
         self.surveyed: list[copies.Surveyed] = []  # for the workers that this process forks
-        self._inherited, self._next_survey = list(surveyed), 0.0
+        self._inherited, self._next_survey = forked_from.surveyed if forked_from else [], 0.0
+        # A walk copies the pages that it reads, so a forked one starts with its own frames.
+        self._parents_frames = set(map(id, frames())) if forked_from else set()
         self.trends, self._modules = Trends(), len(sys.modules)
         self._highs: dict[str, int] = {}
         self._lows: dict[str, int] = {}  # since the last census
@@ -102,17 +106,17 @@ class Probe:
 
     def _is_due(self, waited: float, floors: dict[str, int]) -> bool:
         def is_above(marks: dict[str, int]) -> bool:
-            return any(floors[k] > marks[k] + max(GROWTH[k], marks[k] // 100) for k in GROWTH)
+            return any(floors[k] > marks[k] + max(least[k], marks[k] // 100) for k in GROWTH)
 
+        least = AT_A_WORKERS_START if self.report["is_worker"] and not self._censuses else GROWTH
         age = time.time() - self.report["settled"]
         if is_above(self._highs):
             share = AT_FIRST if self._censuses < FIRST_CENSUSES else AT_NEW_HIGHS
             return waited > max(2 * TICK_SECONDS, self._cost / share, min(30, age / 30))
         # A suspect is looked at again, since it may have levelled off or been freed.
         is_open = any(not (s["is_level"] and s["is_bounded"]) for s in self.report["suspects"])
-        return (is_open or is_above(self._lows)) and waited > max(
-            1, self._cost / OTHERWISE, age / 20
-        )
+        is_worth_it = is_open or is_above(self._lows)
+        return is_worth_it and waited > max(1, self._cost / OTHERWISE, age / 20)
 
     def _retrying(self, action: Callable[[], None]) -> None:
         for _ in range(20):
@@ -127,10 +131,11 @@ class Probe:
         if self._unexplained >= self._next_search:  # a few times in a row, then ever more rarely
             self._registries.search()
             self._next_search = self._unexplained * 4 // 3
-        roots.source_lines()  # reading a file during the walk would let the other threads run
         heap, began = Heap.now(floors["bytes"]), time.thread_time()
         is_high = any(floors[key] > self._highs[key] + GROWTH[key] for key in GROWTH)
         starts = chain(roots.own_roots(), self._registries.roots())
+        if self._parents_frames:
+            starts = chain(roots.frame_roots(self._parents_frames))
         with paused(), closing(Census(starts)) as census:
             census.take()
             self.trends.add(census, now, floors, heap.holes)
@@ -142,6 +147,8 @@ class Probe:
         suspects, grown = self.trends.suspects(least_rises), self._heap.growth()
         is_explained = grown["to_come"] or 0 < grown["gain"] < 2 * grown["holes"]
         self._unexplained += is_high and not (suspects or is_explained)
+        if self._unexplained >= (UNEXPLAINED if self.trends.has_rises else 2):
+            self._parents_frames.clear()
         is_known = is_explained or self._unexplained >= 2 * UNEXPLAINED  # after the libraries too
         if (
             suspects
@@ -183,7 +190,7 @@ def attach(folder: str, reader: int) -> None:
     """Report to `folder` from this process, and from each process that it forks."""
     _folders[folder] = reader
     if not _probe:
-        _start(Probe(is_worker="--multiprocessing-fork" in sys.orig_argv))
+        _start(Probe())
 
 
 def detach(folder: str) -> None:
@@ -230,7 +237,7 @@ def _in_parent() -> None:
 
 def _in_child() -> None:
     if _probe:
-        _start(Probe(_probe.surveyed, is_worker=True))
+        _start(Probe(forked_from=_probe))
 
 
 def _levels() -> dict[str, int]:

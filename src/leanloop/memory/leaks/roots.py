@@ -6,10 +6,10 @@ import site
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, NamedTuple
 
 from . import objects, threads
@@ -46,9 +46,14 @@ def own_roots() -> Iterator[Root]:
         variables = _variables(sys.modules.get(name))
         prefix = "" if name in ("__main__", "__mp_main__") else f"{name}."
         yield from _module_roots(name, variables, _file_in(variables), prefix)
+    yield from frame_roots()
+
+
+def frame_roots(leave_out: Collection[int] = ()) -> Iterator[Root]:
+    """`leave_out` has the addresses of frames."""
     for frame in threads.frames():
         code = frame.f_code
-        if code.co_flags & _OPTIMIZED:
+        if code.co_flags & _OPTIMIZED and id(frame) not in leave_out:
             place = code.co_filename, code.co_firstlineno, code.co_name
             for name, value in threads.variables_of(frame).items():
                 yield Root(name, value, *place, 0 if is_users(place[0]) else LIBRARY_COST)
@@ -63,15 +68,10 @@ def library_containers(module: str) -> Iterator[tuple[Root, int]]:
                 yield root._replace(cost=LIBRARY_COST), count
 
 
-def source_lines() -> Iterator[str]:
-    """Of the user's modules. `linecache` keeps them."""
-    users = list(_known_modules().users)
-    return chain.from_iterable([linecache.getlines(file_of(name)) for name in users])
-
-
 def library_modules() -> Iterator[str]:
     """The packages that the user imports come first, and small ones before large ones."""
-    imports = (line for line in source_lines() if "import " in line)
+    sources = (linecache.getlines(file_of(name)) for name in list(_known_modules().users))
+    imports = (line for lines in sources for line in lines if "import " in line)
     imported, packages = set(re.findall(r"\w+", "".join(imports))), _known_modules().packages
     for package in sorted(packages, key=lambda name: (name not in imported, len(packages[name]))):
         yield from list(packages[package])

@@ -83,6 +83,10 @@ class Trends:
             if not series.name:
                 del self._series[key]
 
+    @property
+    def has_rises(self) -> bool:
+        return any(series.rises for series in self._series.values())
+
     def suspects(self, least_rises: int = 2) -> list[dict[str, Any]]:
         """For each measure, the variable that explains its growth, if one does."""
         found = []
