@@ -45,6 +45,12 @@ def test_the_command_gets_its_arguments_streams_and_status(monkeypatch):
     assert (summary()["status"], summary()["findings"]) == ("failed", [])
 
 
+def test_a_folder_can_be_used_again_after_a_command_too_short_to_measure():
+    for name in ("true", "false"):
+        python(*QUIET[1:], name, status=int(name == "false"))
+    assert summary()["command"] == "false"
+
+
 def test_an_unnamed_signal_is_reported():
     python(*QUIET[1:], sys.executable, "-c", "import os; os.kill(os.getpid(), 40)", status=168)
     assert summary()["status"] == "killed"

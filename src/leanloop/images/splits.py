@@ -74,13 +74,7 @@ def _strata(labels: Callable[[], Iterator[str]], kind: TaskKind, folds: int) -> 
 
 def _folds(keys: np.ndarray, strata: np.ndarray, count: int) -> np.ndarray:
     """Each group, the largest first, goes to the fold that has the least of its strata."""
-    sizes = np.unique(keys, return_inverse=True, return_counts=True)
-    if len(sizes[0]) < count:
-        raise UserError(
-            f"{len(sizes[0])} images or groups cannot fill data.folds={count}. Lower it."
-        )
-    order = np.lexsort((keys, -sizes[2][sizes[1]]))
-    del sizes
+    order = _largest_groups_first(keys, count)
     folds, totals = np.zeros(len(keys), np.int32), np.bincount(strata).tolist()
     filled: list[dict[int, int]] = [defaultdict(int) for _ in range(count)]
     lengths = [0] * count
@@ -94,6 +88,16 @@ def _folds(keys: np.ndarray, strata: np.ndarray, count: int) -> np.ndarray:
         lengths[fold] += len(members)
         folds[members] = fold
     return folds
+
+
+def _largest_groups_first(keys: np.ndarray, least: int) -> np.ndarray:
+    """`np.unique` would take 60 bytes a file for this."""
+    order = np.argsort(keys, kind="stable")
+    ends = np.flatnonzero(np.diff(keys[order])).astype(np.int32) + 1
+    sizes = np.diff(ends, prepend=np.int32(0), append=np.int32(len(keys)))
+    if (found := np.count_nonzero(sizes)) < least:
+        raise UserError(f"{found} images or groups cannot fill data.folds={least}. Lower it.")
+    return order[np.argsort(np.repeat(-sizes, sizes), kind="stable")]
 
 
 def _warn_of_shared_groups(

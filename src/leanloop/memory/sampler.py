@@ -33,6 +33,7 @@ class Sampler:
         self.main_peak = 0  # of its anonymous pages, since someone last set this
         self.limit = float("inf")
         self.has_cache = False
+        self.whole_share, self.tick_seconds = WHOLE_SHARE, TICK_SECONDS
         self.on_tick: Callable[[], None] = lambda: None
         self._pause, self._growth_rate, self._at_last_tick = TICK_SECONDS, 0.0, self._growing()
         self._unseen_rate = 0.0  # of copy-on-write, which only a true reading shows
@@ -84,7 +85,7 @@ class Sampler:
     def can_afford(self, share: float = float("inf")) -> bool:
         """Whether a true reading now keeps to this share since the last, and to the whole share."""
         now = time.monotonic()
-        is_within = self.seconds + self._cost < WHOLE_SHARE * (now - self._started)
+        is_within = self.seconds + self._cost < self.whole_share * (now - self._started)
         # Copy-on-read is diagnosed from true readings alone, so they must not be rare meanwhile.
         is_copying = share < 1 and self._unseen_rate > MIB / 2
         return self._is_older(CALM) or ((is_within or is_copying) and self._is_older(share))
@@ -117,7 +118,7 @@ class Sampler:
         before, self._at_last_tick = self._at_last_tick, self._growing()
         self._growth_rate = max(0.9 * self._growth_rate, (self._growing() - before) / self._pause)
         seconds_left = spare / max(SUDDEN_GROWTH, 3 * self._growth_rate)
-        self._pause = max(SHORTEST_TICK_SECONDS, min(TICK_SECONDS, seconds_left))
+        self._pause = max(SHORTEST_TICK_SECONDS, min(self.tick_seconds, seconds_left))
         return self._pause
 
     def _growing(self) -> int:
@@ -132,4 +133,4 @@ class Sampler:
         is_urgent = unseen > abs(self.limit - held) / 3
         if self.can_afford(BUSY if is_busy else CALM) or (is_urgent and self._is_older(URGENT)):
             self.read()
-        return 2 * TICK_SECONDS
+        return 2 * self.tick_seconds

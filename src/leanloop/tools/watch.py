@@ -7,6 +7,7 @@ memory.limit=8GiB      the limit in the findings' forecasts; it is not enforced
 trainer.report=false   write no report.html
 """
 
+import gc
 import logging
 import os
 import signal
@@ -48,7 +49,8 @@ def main(words: Sequence[str]) -> int:
     try:
         settings, command = _parse(list(words))
         folder = choose_run_dir(os.path.expanduser(settings["run_dir"]), "watch").absolute()
-        refuse_foreign(folder / "memory.jsonl", '{"stage": "watch"', "summary.json", "report.html")
+        refuse_foreign(folder / "memory.jsonl", '{"stage": "watch"')
+        refuse_foreign(folder / "summary.json", '.*"exit_status"')
         with tempfile.TemporaryDirectory(prefix="leanloop-", ignore_cleanup_errors=True) as reports:
             return _watch(command, settings, folder, reports)
     except Failure as error:
@@ -104,6 +106,7 @@ def _watch(command: list[str], settings: dict[str, str], folder: Path, reports: 
             import_module("leanloop.tools.report").write_report(folder)
     except (OSError, UserError) as problem:  # this must not change the command's exit status
         log.warning(f"Cannot write to {folder}: {problem}")
+    gc.freeze()  # or the exit would first collect all of matplotlib
     return status
 
 
@@ -131,13 +134,15 @@ def _follow(job: "subprocess.Popen[bytes]", limit: str, folder: Path, reports: s
         return {"peak_bytes": 0, "findings": []}
     if monitor.diagnosis:
         monitor.diagnosis.folder = reports
+    # No guard depends on these readings, so they can be rarer than the trainer's.
+    monitor.sampler.whole_share, monitor.sampler.tick_seconds = 0.005, 0.5
     began = time.monotonic()
     with monitor:
         while job.poll() is None:
             with suppress(psutil.Error, OSError):
                 monitor.mark("watch", may_estimate=True)
             with suppress(subprocess.TimeoutExpired):  # a long run gets a row every ten seconds
-                job.wait(min(10, max(0.25, (time.monotonic() - began) / 200)))
+                job.wait(min(10, max(0.25, (time.monotonic() - began) / 100)))
     found = monitor.findings
     verdict = "" if found else " No steady growth was seen."
     log.info(f"The peak was {format_size(monitor.peak_bytes)}.{verdict} The log is in {folder}")

@@ -80,18 +80,18 @@ class Probe:
             self._retrying(lambda: self._take_census(now, now.levels, least_rises=1))
 
     def _tick(self) -> None:
+        if self.is_setting_up or len(sys.modules) > self._modules + MANY_IMPORTS:
+            self._modules, self._censuses = len(sys.modules), 0
+            self._highs, self._lows, self._heap, self._unexplained = {}, {}, None, 0
+            if self.is_setting_up or time.time() < self.report["settled"] + START_UP_PAUSE:
+                self._publish(settled=time.time())
+            return
         with self.lock:
             profiler = sys.modules.get("torch.autograd.profiler")  # it would record this thread
             if self.is_stopped or getattr(profiler, "_is_profiler_enabled", False):
                 return
             now = Tick(time.time(), _levels(), roots.running_code())
         self.trends.ticks.append(now)
-        if self.is_setting_up or len(sys.modules) > self._modules + MANY_IMPORTS:
-            self._modules, self._censuses = len(sys.modules), 0
-            self._highs, self._lows, self._heap, self._unexplained = {}, {}, None, 0
-            if self.is_setting_up or now.seconds < self.report["settled"] + START_UP_PAUSE:
-                self._publish(settled=now.seconds)
-            return
         recent = [
             self.trends.ticks[-n].levels for n in range(1, min(3, len(self.trends.ticks)) + 1)
         ]
