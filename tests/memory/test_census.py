@@ -1,5 +1,6 @@
 """One walk: its sizes against known ones, and that it leaves the program as it was."""
 
+import asyncio
 import collections
 import functools
 import gc
@@ -20,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from leanloop.memory.leaks import roots
 from leanloop.memory.leaks.census import Census
 from leanloop.memory.leaks.naming import name_of
-from leanloop.memory.leaks.threads import GraphsInUse, paused
+from leanloop.memory.leaks.threads import InBackward, paused
 
 MIB = 2**20
 
@@ -174,6 +175,29 @@ def test_the_main_thread_is_halted_between_two_calls_and_can_be_interrupted_ther
     assert python("-c", script).split() == ["__bool__", "interrupted"]
 
 
+def test_a_thread_that_rests_on_an_in_place_line_hides_only_the_graphs():
+    def read():
+        count = 0
+        count += lock.acquire()
+
+    lock, kept = threading.Lock(), [torch.ones(MIB, requires_grad=True).exp()]
+    with lock:
+        threading.Thread(target=read).start()
+        time.sleep(0.1)
+        assert walk(kept=kept)["kept"][0] == pytest.approx(4 * MIB, rel=0.05)
+
+
+def test_a_waiting_coroutines_variable_has_its_own_name():
+    async def serve():
+        answers = [bytes(MIB)]
+        await asyncio.sleep(0)
+        return answers
+
+    with closing(serve()) as task:
+        task.send(None)
+        assert "answers" in walk(task=task)
+
+
 def test_a_path_is_written_as_in_the_code():
     class Net(torch.nn.Module):
         def __init__(self):
@@ -226,7 +250,7 @@ def test_no_graph_is_read_during_a_backward_that_is_written_in_python():
 
         @staticmethod
         def backward(ctx, gradient):
-            with pytest.raises(GraphsInUse):
+            with pytest.raises(InBackward):
                 walk(loss=loss)
             return gradient
 

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from leanloop.memory.leaks import roots
 from leanloop.memory.leaks.census import Census
-from leanloop.memory.leaks.threads import GraphsInUse, paused
+from leanloop.memory.leaks.threads import InBackward, paused
 
 
 class Doubled(torch.autograd.Function):
@@ -31,7 +31,7 @@ class Doubled(torch.autograd.Function):
 def walk(starts):
     while time.monotonic() < END:
         time.sleep(random.random() / 1000)
-        with suppress(GraphsInUse), paused(), closing(Census(starts())) as census:
+        with suppress(InBackward), paused(), closing(Census(starts())) as census:
             census.take()
             WALKS.append(None)
 

@@ -62,10 +62,12 @@ def test_it_does_not_import_torch_and_leaves_a_page():
     assert "<code>sleep 0.5</code>" in Path("out/report.html").read_text()
 
 
-@pytest.mark.parametrize("send", [os.kill, os.killpg])
-def test_a_signal_arrives_once(send):
-    script = """
-        import signal, time
+@pytest.mark.parametrize(("send", "leaves"), [(os.kill, 0), (os.killpg, 0), (os.killpg, 1)])
+def test_a_signal_arrives_once(send, leaves):
+    script = f"""
+        import os, signal, time
+        if {leaves}:
+            os.setpgid(0, 0)
         got = []
         signal.signal(signal.SIGINT, lambda *_: got.append(1))
         print(flush=True)

@@ -165,10 +165,11 @@ def _pass_on_signals(job: "subprocess.Popen[bytes]") -> None:
 
     def pass_on(number: int, frame: object) -> None:
         time.sleep(0.05)
-        if witnesses[0].poll() is None:
-            job.send_signal(number)
-        else:
+        if was_for_the_group := witnesses[0].poll() is not None:
             witnesses[0] = new_witness()
+        with suppress(ProcessLookupError):  # `timeout`, for one, moves to a group of its own
+            if not was_for_the_group or os.getpgid(job.pid) != os.getpgrp():
+                job.send_signal(number)
 
     for number in (*STOP_SIGNALS, signal.SIGQUIT):
         if signal.getsignal(number) != signal.SIG_IGN:

@@ -45,13 +45,15 @@ def _path(lineage: list[Node]) -> tuple[str, tuple[str, Any, str], str]:
         file = roots.file_of(objects.class_module(type(holder)))
         if kind == "closure" and roots.is_users((code := holder.__code__).co_filename):
             path, place, is_inside = name, (code.co_filename, -code.co_firstlineno, name), False
+        elif kind == "local" and roots.is_users((code := holder.cr_code).co_filename):
+            path, place, is_inside = name, (code.co_filename, code.co_firstlineno, name), False
         elif kind == "attribute" and name in objects.MODULE_DICTS:
             continue
         elif kind == "attribute" and _is_own_attribute(holder, name, file):
             class_name = objects.class_name(type(holder))
             path, is_inside = f"{'self' if is_inside else path}.{name}", False
             place, owner = (file, f"class {class_name}", f"self.{name}"), f"; class {class_name}"
-        elif is_inside or not kind or kind == "closure" or _attribute(node).startswith("_"):
+        elif is_inside or kind in ("", "closure", "local") or _attribute(node).startswith("_"):
             is_inside = True
         elif kind == "attribute" or (before in objects.MODULE_DICTS and str.isidentifier(name)):
             path += f".{name}"

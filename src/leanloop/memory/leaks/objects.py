@@ -16,7 +16,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
-from .threads import refuse_while_graphs_change
+from .threads import can_read_graphs, variables_of
 
 SAMPLE, SAMPLE_OF_INSTANCES = 16, 5
 WHOLE_IF_MIXED, WHOLE_IF_NAMED = 64, 512  # so many items may each have a role of their own
@@ -32,8 +32,8 @@ _OPAQUE = (types.ModuleType, types.CodeType, types.MethodDescriptorType, mmap.mm
 _DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _OF_TYPE = vars(type)
 
-# How a child is reached: ("attribute", name), ("item", key), ("closure", name), or None if there is
-# no way to write it.
+# How a child is reached: ("attribute", name), ("item", key), ("closure", name), a coroutine's
+# ("local", name), or None if there is no way to write it.
 Label = tuple[str, Any] | None
 
 
@@ -148,6 +148,8 @@ class Inspector:
         about = self._classes.get(id(kind)) or self._classes.setdefault(id(kind), _Class(kind))
         attributes = about.attributes(value)
         named: list[tuple[Label, Any]] = [(("attribute", k), v) for k, v in attributes.items()]
+        if kind is types.CoroutineType and (frame := value.cr_frame):
+            named += [(("local", name), each) for name, each in variables_of(frame).items()]
         size = about.size(value) + 40 * len(attributes)
         if about.container:
             return self._container(value, size, named)
@@ -202,8 +204,7 @@ class Inspector:
         base, trait = self._torch.TensorBase, ""  # type: ignore[union-attr]
         with suppress(RuntimeError), self._torch.DisableTorchFunction():  # type: ignore[union-attr]
             # Never `grad`: zero_grad() lets go of the GIL while that points to a freed tensor.
-            if not base.is_leaf.__get__(tensor):
-                refuse_while_graphs_change()
+            if not base.is_leaf.__get__(tensor) and can_read_graphs():
                 children.append((None, base.grad_fn.__get__(tensor)))
             children.append(
                 (("attribute", "_backward_hooks"), base._backward_hooks.__get__(tensor))
@@ -281,9 +282,8 @@ class _Class:
         ]
 
     def graph(self, node: Any) -> list[tuple[Label, Any]]:
-        refuse_while_graphs_change()
         found: list[Any] = []
-        for edge in self._edges:
+        for edge in self._edges if can_read_graphs() else ():
             with suppress(RuntimeError):  # backward has freed it
                 value = edge.__get__(node)
                 for each in value if type(value) is tuple else (value,):

@@ -23,7 +23,7 @@ from . import copies, roots
 from .census import Census
 from .heap import Heap, HeapHistory
 from .registries import GrowingRegistries
-from .threads import GraphsInUse, frames, paused, refuse_while_graphs_change
+from .threads import InBackward, frames, paused, refuse_during_backward
 from .trends import Tick, Trends
 
 TICK_SECONDS = 0.2
@@ -68,7 +68,12 @@ class Probe:
     def survey(self) -> None:
         began = time.monotonic()
         if sys.platform == "linux" and began > self._next_survey:
-            with suppress(Exception), paused(), closing(Census(roots.own_roots())) as census:
+            self._next_survey = began + 1  # a signal's handler may fork during the walk
+            with (
+                suppress(Exception),
+                paused(before_a_fork=True),
+                closing(Census(roots.own_roots())) as census,
+            ):
                 census.take()
                 self.surveyed = copies.survey(census)
             self._next_survey = began + max(0.5, (time.monotonic() - began) / OTHERWISE)
@@ -120,8 +125,8 @@ class Probe:
 
     def _retrying(self, action: Callable[[], None]) -> None:
         for _ in range(20):
-            with suppress(GraphsInUse), self.lock:
-                refuse_while_graphs_change()
+            with suppress(InBackward), self.lock:
+                refuse_during_backward()
                 if not self.is_stopped:
                     action()
                 return

@@ -10,17 +10,17 @@ import threading
 import time
 import types
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
-LONGEST_PAUSE = 0.9  # seconds
+LONGEST_PAUSE, LONGEST_TURN = 0.9, 0.5  # seconds, for the main thread and with the GIL
 PATIENCE = 0.2  # for the main thread to return from native code, after which it is taken to wait
 MONITOR = os.path.dirname(os.path.dirname(__file__))
 _IN_PLACE = re.compile(r"[a-z]_\(|[-+*/]=|(\]|\.data) ?=[^=]|\bout=")
 
 
-class GraphsInUse(Exception):
-    """Autograd changes and frees graphs without the GIL, so they must not be read now."""
+class InBackward(Exception):
+    """Autograd frees a graph's saved tensors without the GIL, so they must not be read now."""
 
 
 class _Halt:
@@ -30,50 +30,46 @@ class _Halt:
     """
 
     def __init__(self) -> None:
-        self._gate, self._state = threading.Lock(), "running"
+        self._gate, self._is_asked = threading.Lock(), False
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
-        with self._gate:
-            if threading.get_ident() != threading.main_thread().ident:
-                self._ask()
+        gate = threading.Lock()  # a new one, since a Ctrl-C may have left the last one locked
+        with gate:
+            self._gate = gate
+            if not self._is_asked:
+                self._is_asked, api = True, ctypes.pythonapi
+                # A ctypes callback would swallow a Ctrl-C, so Python is made to call `bool(self)`.
+                if api.Py_AddPendingCall(api.PyObject_IsTrue, ctypes.py_object(self)):
+                    self._is_asked = False
+            end = time.monotonic() + PATIENCE
+            while self._is_asked and time.monotonic() < end:
+                time.sleep(0.001)
             yield
 
-    def _ask(self) -> None:
-        if self._state == "running":
-            self._state, api = "asked", ctypes.pythonapi
-            # A ctypes callback would swallow a Ctrl-C, so Python is made to call `bool(self)`.
-            if api.Py_AddPendingCall(api.PyObject_IsTrue, ctypes.py_object(self)):
-                self._state = "running"
-        end = time.monotonic() + PATIENCE
-        while self._state == "asked" and time.monotonic() < end:
-            time.sleep(0.001)
-
     def __bool__(self) -> bool:
-        try:
-            self._state = "halted"
-            if self._gate.acquire(timeout=LONGEST_PAUSE):
-                self._state = "running"
-                self._gate.release()
-        finally:
-            self._state = "running"
+        gate, self._is_asked = self._gate, False
+        if gate.acquire(timeout=LONGEST_PAUSE):
+            gate.release()
         return False
 
 
-_main_thread_halted = _Halt()
+_halt = _Halt()
 
 
 @contextmanager
-def paused() -> Iterator[None]:
+def paused(before_a_fork: bool = False) -> Iterator[None]:
     """So that a walk sees one moment, and holds nothing that others have let go."""
-    with _main_thread_halted(), _keeping_the_gil(), _without_collections():
+    # A child would inherit a halt that is under way, and could never make another.
+    halts = threading.get_ident() != threading.main_thread().ident and not before_a_fork
+    with _halt() if halts else nullcontext(), _keeping_the_gil(), _without_collections():
         yield
 
 
 @contextmanager
 def _keeping_the_gil() -> Iterator[None]:
     interval = sys.getswitchinterval()
-    sys.setswitchinterval(LONGEST_PAUSE)
+    sys.setswitchinterval(LONGEST_TURN)
     try:
         # A thread that was waiting already still takes its turn, so let that pass first.
         end = time.perf_counter() + min(1.2 * interval, 0.02)
@@ -129,12 +125,15 @@ def variables_of(frame: types.FrameType) -> dict[str, Any]:
     return variables
 
 
-def refuse_while_graphs_change() -> None:
-    """Python can halt only the main thread, so the others are judged by the line they are on."""
+def refuse_during_backward() -> None:
     if any(frame.f_code.co_name == "_engine_run_backward" for frame in frames()):
-        raise GraphsInUse
+        raise InBackward
+
+
+def can_read_graphs() -> bool:
+    """Not while a thread that is not halted is on a line that may change a tensor in place."""
+    refuse_during_backward()
     with _without_collections():
         lines = [(top.f_code.co_filename, top.f_lineno) for top in sys._current_frames().values()]
-    for file, line in lines:
-        if not file.startswith(MONITOR) and _IN_PLACE.search(linecache.getline(file, line or 0)):
-            raise GraphsInUse
+    others = ((file, line) for file, line in lines if line and not file.startswith(MONITOR))
+    return not any(_IN_PLACE.search(linecache.getline(*place)) for place in others)
