@@ -15,6 +15,7 @@ import weakref
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import accumulate, repeat
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import IO, Any, Self, TypeVar, overload
@@ -102,9 +103,8 @@ class PackedList(Sequence[T]):
 
 def _pack(items: Iterable[Any], file: IO[bytes]) -> tuple[int, int]:
     """Write the items and then their offsets. Returns the count and where the offsets start."""
-    offsets = array("q", [0])
-    for item in items:
-        offsets.append(offsets[-1] + file.write(pickle.dumps(item, pickle.HIGHEST_PROTOCOL)))
+    pickles = map(pickle.dumps, items, repeat(pickle.HIGHEST_PROTOCOL))
+    offsets = array("q", accumulate(map(file.write, pickles), initial=0))
     file.write(offsets)
     file.flush()
     return len(offsets) - 1, offsets[-1]

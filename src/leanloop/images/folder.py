@@ -154,8 +154,9 @@ def _index(data: DataConfig, kind: TaskKind) -> tuple[Path, FileCounts, Notes, d
     numbers = {name: number for number, name in enumerate(counted.classes)}
 
     def entries(split: str) -> Iterator[tuple[str, Target]]:
-        files = (file for file, _ in listing.entries() if file.split == split)
-        return ((file.path, target_of(kind, file.label, numbers)) for file in files)
+        for paths, labels, _ in listing.columns(split):
+            targets = {label: target_of(kind, label, numbers) for label in set(labels)}
+            yield from zip(paths, map(targets.__getitem__, labels), strict=True)
 
     indexes = {}
     for split in counted.sizes:

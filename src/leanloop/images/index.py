@@ -2,27 +2,29 @@
 
 import difflib
 import hashlib
-import os
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, compress, islice
 from pathlib import Path
+
+import numpy as np
 
 from leanloop.config import DataConfig, TaskKind
 from leanloop.console import first_few, progress_bar
-from leanloop.data.packed import PackedList
 from leanloop.errors import UserError
 from leanloop.files import cache_folder
 from leanloop.images import suggestions
 from leanloop.images.demo import demo_folder
 from leanloop.images.finding import Finder
+from leanloop.images.found import Batch, FoundFiles, with_sizes
 from leanloop.images.labels import Labelled, classes_in
 from leanloop.images.layout import Level
 from leanloop.images.notes import Notes
-from leanloop.images.splits import SPLITS, UNUSED, File, assign_splits, portable
+from leanloop.images.overlap import BATCH
+from leanloop.images.splits import SPLITS, UNUSED, assign_splits, portable
 from leanloop.images.walk import NETPBM_SUFFIXES, Exclusions
 
 SAMPLED_PATHS = 2000  # for the suggestions
@@ -34,7 +36,7 @@ class Listing:
     base: Path  # what the paths are relative to
     data: DataConfig
     kind: TaskKind
-    files: PackedList[File]
+    files: FoundFiles
     splits: bytes  # see `assign_splits`
     given_splits: set[str]
     target_names: list[str]  # of a regression
@@ -45,6 +47,18 @@ class Listing:
         for (path, label, _, group, size), split in zip(self.files, self.splits, strict=True):
             if split != UNUSED:
                 yield Labelled(path, label, SPLITS[split], group), size
+
+    def columns(self, split: str) -> Iterator[tuple[list[str], list[str], list[int]]]:
+        """The paths, labels and sizes of one split, a batch at a time."""
+        is_in = np.frombuffer(self.splits, np.uint8) == SPLITS.index(split)
+        for number, start in enumerate(range(0, len(is_in), BATCH)):
+            if any(chosen := is_in[start : start + BATCH].tolist()):
+                paths, labels, _, _, sizes = self.files.batches[number]
+                yield (
+                    [*compress(paths, chosen)],
+                    [*compress(labels, chosen)],
+                    [*compress(sizes, chosen)],
+                )
 
 
 @dataclass
@@ -75,21 +89,20 @@ def list_files(
     return Listing(root, base, data, kind, files, splits, given - {""}, target_names, notes)
 
 
-def _find(finder: Finder) -> tuple[Path, PackedList[File], set[str], list[str]]:
+def _find(finder: Finder) -> tuple[Path, FoundFiles, set[str], list[str]]:
     """The finder holds every path, so it must be gone before the next step takes its memory."""
     given, netpbm = set[str](), set[str]()
 
-    def with_sizes(found: Iterator[Labelled]) -> Iterator[File]:
-        for path, label, split, group in progress_bar("Indexing", found, unit=" files"):
-            size = -1
-            with suppress(OSError):  # it keeps its place, and is reported when it is read
-                size = os.stat(f"{finder.base}/{path}").st_size
-            given.add(split)
-            if path.lower().endswith(NETPBM_SUFFIXES):
-                netpbm.add(f"*{path[-4:]}")
-            yield path, label, split, group, size
+    def noted(found: Iterator[Labelled]) -> Iterator[Batch]:
+        with progress_bar("Indexing", unit=" files") as bar:
+            for batch in with_sizes(finder.base, found):
+                given.update(batch.splits)
+                endings = {path[-4:] for path in batch.paths}
+                netpbm.update(f"*{end}" for end in endings if end.lower() in NETPBM_SUFFIXES)
+                bar.update(len(batch.paths))
+                yield batch
 
-    files = PackedList(with_sizes(finder.samples()))
+    files = FoundFiles(noted(finder.samples()))
     if netpbm:
         finder.notes.as_released["data.exclude"] = sorted(netpbm)
     if not finder.tables:
@@ -103,11 +116,14 @@ def count_files(listing: Listing) -> FileCounts:
     """Count the files, and refuse a data set that cannot be trained on."""
     sizes, counts = Counter[str](), defaultdict[str, Counter[str]](Counter)
     hashes = {split: hashlib.sha256() for split in SPLITS}
-    for (path, label, split, _), size in listing.entries():
-        sizes[split] += 1
-        for name in classes_in(listing.kind, label):
-            counts[split][name] += 1
-        hashes[split].update(portable(f"{path}\0{label}\0{size}\0"))
+    for split in SPLITS:
+        for paths, labels, lengths in listing.columns(split):
+            sizes[split] += len(paths)
+            for label, count in Counter(labels).items():
+                for name in classes_in(listing.kind, label):
+                    counts[split][name] += count
+            files = zip(paths, labels, lengths, strict=True)
+            hashes[split].update(portable("".join([f"{a}\0{b}\0{c}\0" for a, b, c in files])))
     used = [split for split in SPLITS if sizes[split]]
     is_held_out = listing.data.folds or "val" not in listing.given_splits
     classes = sorted({*counts["train"], *(counts["val"] if is_held_out else [])})
@@ -117,7 +133,8 @@ def count_files(listing: Listing) -> FileCounts:
         {split: hashes[split].hexdigest() for split in used},
         listing.target_names if listing.kind == "regression" else classes,
     )
-    sample = [file[0] for file in listing.files[:: max(1, sizes.total() // SAMPLED_PATHS) | 1]]
+    every = chain.from_iterable(batch.paths for batch in listing.files.batches)
+    sample = list(islice(every, 0, None, max(1, sizes.total() // SAMPLED_PATHS) | 1))
     suggestions.other_task(classes, listing.data, listing.kind, listing.notes)
     suggestions.masks(sample, classes, listing.data, listing.notes)
     try:

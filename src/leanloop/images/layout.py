@@ -1,15 +1,26 @@
 """Working out what a folder's subfolders mean. Whatever is unclear is refused or said."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from collections.abc import Iterator, Set
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache, reduce
+from itertools import compress
+from operator import truediv
 from pathlib import Path
 
 from leanloop.console import first_few
 from leanloop.errors import UserError
 from leanloop.images.labels import Labelled
-from leanloop.images.walk import Exclusions, contents, images_under, nfc
+from leanloop.images.overlap import overlapped
+from leanloop.images.walk import (
+    Contents,
+    Exclusions,
+    contents,
+    folders_above,
+    identity,
+    images_under,
+    nfc,
+)
 
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training", "trainset"), "train"),
@@ -20,46 +31,69 @@ _PICTURES = {"images", "image", "imgs", "img", "jpegimages"}
 _MASKS = {"masks", "mask", "labels", "label", "annotations", "gt", "segmentationclass"}
 
 
-@dataclass
 class Level:
     """One folder. What it holds is listed once, when it is first asked for."""
 
-    path: Path
-    excluded: Exclusions | None = None
-    _inside: dict[str, "Level"] = field(default_factory=dict)
+    def __init__(
+        self, path: Path, excluded: Exclusions | None = None, above: Set[int] | None = None
+    ) -> None:
+        self.path, self.excluded, self._above = path, excluded, above
+        self._inside: dict[str, Level] = {}
+        # Up to Python 3.11, a cached_property would let only one thread list at a time.
+        self._found: Contents | None = None
+        self._has_images: bool | None = None
+        self._names = ""  # of its images, until they are walked; a list would take four times more
 
     def __truediv__(self, name: str) -> "Level":
-        return self._inside.setdefault(name, Level(self.path / name, self.excluded))
+        if name not in self._inside:
+            self._inside[name] = Level(self.path / name, self.excluded, self._with_above)
+        return self._inside[name]
 
     def images(self, others: list[str] | None = None) -> Iterator[str]:
-        return images_under(self.path, self.excluded, others)
+        names, self._names = self._names, ""
+        top = replace(self._listed, images=names.split("/")) if names else None
+        return images_under(self.path, self.excluded, others, top, self._above)
 
     @cached_property
-    def _listed(self) -> tuple[list[str], list[str], list[str]]:
-        found = contents(self.path, self.excluded)
-        return found.folders, found.images[:6], found.others
+    def _with_above(self) -> Set[int]:
+        return folders_above(self.path) | {identity(self.path)}
+
+    @property
+    def _listed(self) -> Contents:
+        if not self._found:
+            found = contents(self.path, self.excluded)
+            self._found, self._names = (
+                replace(found, images=found.images[:6]),
+                "/".join(found.images),
+            )
+        return self._found
 
     @cached_property
     def folders(self) -> list[str]:
         """Those with an image somewhere below."""
-        return [name for name in self._listed[0] if (self / name).has_images]
+        names = self._listed.folders
+        return list(compress(names, overlapped(Level.has_images, [self / name for name in names])))
 
-    @cached_property
     def has_images(self) -> bool:
-        return next(self.images(), None) is not None
+        if self._has_images is None:
+            if self.path.is_symlink():  # it has other folders above it too
+                self._above = None
+            first = images_under(self.path, self.excluded, None, self._listed, self._above)
+            self._has_images = next(first, None) is not None
+        return self._has_images
 
     @property
     def empty(self) -> list[str]:
-        return [name for name in self._listed[0] if not (self / name).has_images]
+        return [name for name in self._listed.folders if not (self / name).has_images()]
 
     @property
     def loose(self) -> list[str]:
         """The first few images directly in it."""
-        return self._listed[1]
+        return self._listed.images
 
     @property
     def others(self) -> list[str]:
-        return self._listed[2]
+        return self._listed.others
 
     @property
     def tables(self) -> list[str]:
@@ -113,7 +147,8 @@ class Layout:
         passed_over: list[str] = []
         for folder, label, split, _ in self.class_folders:
             others: list[str] = []
-            for path in (self.levels[-1] / folder).images(others):
+            level = reduce(truediv, folder.split("/"), self.levels[-1])
+            for path in level.images(others):
                 yield Labelled(f"{folder}/{path}", label, split)
             passed_over += [f"{folder}/{name}" for name in others]
         if passed_over:

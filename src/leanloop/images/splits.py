@@ -1,35 +1,36 @@
 """Which training images are held out for validation: by a hash, or as one of several folds."""
 
 import hashlib
-from array import array
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
+from collections.abc import Callable, Iterable, Iterator
+from itertools import compress, groupby
 
 import numpy as np
 
 from leanloop.config import DataConfig, TaskKind
 from leanloop.console import first_few
 from leanloop.errors import UserError
+from leanloop.images.found import FoundFiles
 from leanloop.images.labels import classes_in, target_of
 from leanloop.images.notes import Notes
 from leanloop.images.walk import nfc
 
 SPLITS = ("train", "val", "test")
 TRAIN, VAL, TEST, UNUSED = range(4)
-File = tuple[str, str, str, str, int]  # path, label, the split that it came with, group, size
+_CODES = {"": TRAIN} | {name: code for code, name in enumerate(SPLITS)}
 
 
 def assign_splits(
-    files: Sequence[File], given: set[str], data: DataConfig, kind: TaskKind, notes: Notes
+    files: FoundFiles, given: set[str], data: DataConfig, kind: TaskKind, notes: Notes
 ) -> bytes:
     """For each file, its split's place in `SPLITS`, or `UNUSED`."""
-    splits, keys = bytearray(), array("Q")
-    for path, _, split, group, _ in files:
-        splits.append(SPLITS.index(split or "train"))
+    splits, keys = bytearray(), bytearray()
+    for batch in files.batches:
+        splits.extend(map(_CODES.__getitem__, batch.splits))
         # A hash decides, so adding files moves none between train and val.
-        keys.append(_hash(f"{data.split_seed}/{group or path}"))
-    codes, hashes = np.frombuffer(splits, np.uint8), np.frombuffer(keys, np.uint64)
+        names = (group or path for group, path in zip(batch.groups, batch.paths, strict=True))
+        keys += _hashes(f"{data.split_seed}/", names)
+    codes, hashes = np.frombuffer(splits, np.uint8), np.frombuffer(keys, ">u8")
     unit = "path" if data.group_column is None else repr(data.group_column)
     if data.folds and "val" in given:
         notes.warnings.append("data.folds divides the training images, so val's own are left out.")
@@ -38,7 +39,7 @@ def assign_splits(
         _warn_of_shared_groups(files, codes, hashes, notes)
     pool = np.flatnonzero(codes == TRAIN)
     if data.folds:
-        strata = _strata(lambda: (files[n][1] for n in map(int, pool)), kind, data.folds)
+        strata = _strata(lambda: (f[1] for f in compress(files, codes == TRAIN)), kind, data.folds)
         codes[pool[_folds(hashes[pool], strata, data.folds) == data.fold]] = VAL
         by_group = "" if data.group_column is None else f" by {unit}"
         notes.split_from.append(
@@ -56,8 +57,13 @@ def portable(text: str) -> bytes:
     return nfc(text).encode(errors="surrogateescape")
 
 
-def _hash(text: str) -> int:
-    return int.from_bytes(hashlib.blake2b(portable(text), digest_size=8).digest())
+def _hashes(prefix: str, names: Iterable[str]) -> bytes:
+    start, digests = hashlib.blake2b(portable(prefix), digest_size=8), []
+    for name in names:
+        one = start.copy()
+        one.update(name.encode() if name.isascii() else portable(name))
+        digests.append(one.digest())
+    return b"".join(digests)
 
 
 def _strata(labels: Callable[[], Iterator[str]], kind: TaskKind, folds: int) -> np.ndarray:
@@ -101,11 +107,10 @@ def _largest_groups_first(keys: np.ndarray, least: int) -> np.ndarray:
 
 
 def _warn_of_shared_groups(
-    files: Sequence[File], codes: np.ndarray, hashes: np.ndarray, notes: Notes
+    files: FoundFiles, codes: np.ndarray, hashes: np.ndarray, notes: Notes
 ) -> None:
     is_shared = np.isin(hashes, hashes[codes == TRAIN]) & np.isin(codes, (VAL, TEST))
-    firsts = np.unique(hashes[is_shared], return_index=True)[1]
-    if groups := [files[n][3] for n in np.flatnonzero(is_shared)[firsts].tolist()]:
+    if groups := {file[3] or file[0] for file in compress(files, is_shared)}:
         notes.warnings.append(
             f"The data's own split has these groups in train and also in val or test, and is kept "
             f"as it is: {first_few(sorted(groups))}."

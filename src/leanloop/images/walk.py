@@ -3,15 +3,17 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import translate
+from itertools import chain
 from pathlib import Path
 
 from leanloop.data.source import Unreadable
 from leanloop.errors import UserError
 from leanloop.images.decode import SIGNATURE, read_file
+from leanloop.images.overlap import overlapped
 
 MAX_DEPTH = 64
 NETPBM_SUFFIXES = (".ppm", ".pgm", ".pbm", ".pnm")
@@ -71,9 +73,11 @@ def contents(folder: str | Path, excluded: Exclusions | None = None) -> Contents
     try:
         with os.scandir(folder) as entries:
             for entry in entries:
-                is_clutter = entry.name.startswith(".") or entry.name.lower() in _CLUTTER
-                if not (is_clutter or (excluded and excluded.match(entry.path))):
-                    _kind(entry, found).append(entry.name)
+                name = entry.name.lower()
+                if not (
+                    name[0] == "." or name in _CLUTTER or (excluded and excluded.match(entry.path))
+                ):
+                    _kind(entry, name, found).append(entry.name)
     except OSError as error:
         raise UserError(
             f"Cannot list {folder} ({error.strerror}). Make it readable, or move it away."
@@ -81,46 +85,64 @@ def contents(folder: str | Path, excluded: Exclusions | None = None) -> Contents
     if own := {picture for name in found.others for picture in _OWN_PICTURES.get(name, ())}:
         found.images = [name for name in found.images if name not in own]
     for names in (found.folders, found.images, found.others):
-        names.sort(key=nfc)
+        names.sort(key=None if all(map(str.isascii, names)) else nfc)
     return found
 
 
 def images_under(
-    folder: Path, excluded: Exclusions | None = None, others: list[str] | None = None
+    folder: Path,
+    excluded: Exclusions | None = None,
+    others: list[str] | None = None,
+    top: Contents | None = None,
+    above: Set[int] | None = None,
 ) -> Iterator[str]:
-    """Relative paths with forward slashes. The first few other files are added to `others`."""
-    # A link back to the folder above, or above that, would pull in every other class.
-    visited = {_identity(parent) for parent in (*folder.parents, *folder.resolve().parents)}
+    """Relative paths with forward slashes. The first few other files are added to `others`.
 
-    def walk(prefix: str) -> Iterator[str]:
-        if (identity := _identity(folder / prefix)) in visited:
-            return
-        visited.add(identity)
-        if prefix.count("/") > MAX_DEPTH:
-            raise UserError(f"{folder} is over the limit of {MAX_DEPTH} folders deep. Flatten it.")
-        found = contents(folder / prefix, excluded)
-        if others is not None and len(others) < 6:
-            others.extend(prefix + name for name in found.others[:6])
-        yield from (prefix + name for name in found.images)
-        for name in found.folders:
-            yield from walk(f"{prefix}{name}/")
+    A caller who knows the folder's `contents` or its `folders_above` can pass them.
+    """
+    visited = set(folders_above(folder) if above is None else above)
 
-    return walk("")
+    def look(prefix: str) -> tuple[int, Contents | None]:
+        if (seen := identity(folder / prefix)) in visited:
+            return seen, None
+        return seen, top if top and not prefix else contents(folder / prefix, excluded)
+
+    def walk(prefixes: list[str]) -> Iterator[Iterator[str]]:
+        for prefix, (seen, found) in zip(prefixes, overlapped(look, prefixes), strict=True):
+            if not found or seen in visited:
+                continue
+            visited.add(seen)
+            if prefix.count("/") > MAX_DEPTH:
+                raise UserError(
+                    f"{folder} is over the limit of {MAX_DEPTH} folders deep. Flatten it."
+                )
+            if others is not None and len(others) < 6:
+                others.extend(prefix + name for name in found.others[:6])
+            yield map(prefix.__add__, found.images)
+            yield from walk([f"{prefix}{name}/" for name in found.folders])
+
+    return chain.from_iterable(walk([""]))
 
 
-def _kind(entry: os.DirEntry[str], found: Contents) -> list[str]:
-    with suppress(OSError):  # a link to itself
+def folders_above(folder: Path) -> set[int]:
+    """A link back to one of these would pull in every other class."""
+    return set(map(identity, {*folder.parents, *folder.resolve().parents}))
+
+
+def identity(folder: Path) -> int:
+    status = folder.stat()
+    return status.st_dev << 64 | status.st_ino if status.st_ino else hash(folder.resolve())
+
+
+def _kind(entry: os.DirEntry[str], name: str, found: Contents) -> list[str]:
+    try:
         if entry.is_dir():
             return found.folders
-    name = entry.name.lower()
+    except OSError:  # a link to itself
+        pass
     if name.endswith(IMAGE_SUFFIXES):
         return found.images
     with suppress(Unreadable):
         if not name.endswith(_RAW_SUFFIXES) and SIGNATURE.match(read_file(entry.path, 32)):
             return found.images
     return found.others
-
-
-def _identity(folder: Path) -> int:
-    status = folder.stat()
-    return status.st_dev << 64 | status.st_ino if status.st_ino else hash(folder.resolve())

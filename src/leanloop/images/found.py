@@ -1,0 +1,44 @@
+"""The files that were found, kept in batches of columns, since one at a time is far slower."""
+
+import os
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from leanloop.data.packed import PackedList
+from leanloop.images.labels import Labelled
+from leanloop.images.overlap import BATCH, overlapped
+
+
+class Batch(NamedTuple):
+    paths: tuple[str, ...]
+    labels: tuple[str, ...]
+    splits: tuple[str, ...]  # those that the files came with
+    groups: tuple[str, ...]
+    sizes: tuple[int, ...]
+
+
+class FoundFiles:
+    def __init__(self, batches: Iterable[Batch]) -> None:
+        self.batches = PackedList(batches)
+
+    def __len__(self) -> int:
+        return len(self.batches) and BATCH * (len(self.batches) - 1) + len(self.batches[-1].paths)
+
+    def __iter__(self) -> Iterator[tuple[str, str, str, str, int]]:
+        return (file for batch in self.batches for file in zip(*batch, strict=True))
+
+
+def with_sizes(base: Path, files: Iterator[Labelled]) -> Iterator[Batch]:
+    folder = f"{base}/"
+
+    def size_of(path: str) -> int:
+        try:
+            return os.stat(folder + path).st_size
+        except OSError:  # it keeps its place, and is reported when it is read
+            return -1
+
+    while some := list(islice(files, BATCH)):
+        paths, labels, splits, groups = zip(*some, strict=True)
+        yield Batch(paths, labels, splits, groups, tuple(overlapped(size_of, paths)))
