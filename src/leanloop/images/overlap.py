@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from typing import TypeVar
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 BATCH, TRIED, THREADS = 512, 2, 32
 SLOW_SECONDS = 1e-4  # of waiting, for one call
 
