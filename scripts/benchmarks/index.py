@@ -9,9 +9,19 @@ from contextlib import closing
 from copy import deepcopy
 from itertools import islice, pairwise
 from pathlib import Path
+from statistics import median
 from typing import Any
 
-from benchmarks.harness import MIB, Options, fresh, private_anonymous, proc_bytes, tree_held
+from benchmarks.harness import (
+    MIB,
+    Options,
+    fresh,
+    in_turn,
+    private_anonymous,
+    proc_bytes,
+    ratio,
+    tree_held,
+)
 
 IMAGENET = 1_281_167
 
@@ -103,6 +113,31 @@ def build(root: Path, overrides: list[str]) -> tuple[float, int, int]:
         return seconds, peak, private_anonymous(pool.pids[0])
 
 
+def indexing_seconds(name: str, scratch: Path) -> float:
+    from torchvision.datasets import ImageFolder
+
+    from leanloop import load_config
+    from leanloop.recipe.data import build_data
+
+    cfg, began = load_config(f"data.root={scratch / name}"), time.perf_counter()
+    ImageFolder(scratch / "classes") if name == "ImageFolder" else build_data(cfg)
+    return time.perf_counter() - began
+
+
+def against_image_folder(options: Options) -> None:
+    layouts = ["classes", "table"]
+    for layout in layouts:
+        add_files(options.scratch / layout, range(200_000), layout)
+    times = in_turn(options.rounds, indexing_seconds, ["ImageFolder", *layouts], options.scratch)
+    for layout in layouts:
+        print(
+            f"Indexing 200,000 files, {layout}: {median(times[layout]):.1f} s, "
+            f"{ratio(times[layout], times['ImageFolder'])} of ImageFolder's time",
+            flush=True,
+        )
+        shutil.rmtree(options.scratch / layout)
+
+
 def building(options: Options) -> None:
     several = ["task=multilabel", "data.label_separator=|"]
     for layout, settings in {
@@ -146,4 +181,5 @@ def run(options: Options) -> None:
         f"InfiniteSampler(2**40): first index in {seconds * 1e3:.2f} ms, peak {size / 1024:.0f} KiB"
     )
 
+    against_image_folder(options)
     building(options)

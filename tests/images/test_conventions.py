@@ -256,6 +256,11 @@ def test_what_a_suggestion_puts_right(name):
     assert any(read(*each.overrides)[0] == SUGGESTED[name][0] for each in notes.suggestions[:3])
 
 
+def test_a_split_that_only_a_table_labels_is_named():
+    build(*READ["a flat test folder with other names for the classes"])
+    assert "The test images are not in class folders" in " ".join(read()[1].warnings)
+
+
 def test_ordinary_folders_get_no_suggestion():
     names = ["red fox", "grey wolf", "mask", "no_mask", "a,b", "17"]
     build([f"{name}/{name}_{n}.jpg" for name in names for n in range(3)], {"README.txt": ["Hello"]})
