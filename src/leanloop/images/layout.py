@@ -167,7 +167,12 @@ def split_named(name: str) -> str | None:
 
 def split_in_path(path: str) -> tuple[str, str]:
     """The first folder that is named for a split, and that split."""
-    folder = next(filter(split_named, path.split("/")[:-1]), "")
+    return _split_in_folders(path.rpartition("/")[0])
+
+
+@lru_cache(1024)
+def _split_in_folders(folders: str) -> tuple[str, str]:
+    folder = next(filter(split_named, folders.split("/")), "")
     return folder, (folder and split_named(folder)) or ""
 
 

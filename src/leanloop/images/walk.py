@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import translate
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -37,6 +38,8 @@ _OWN_PICTURES = {
     "compare.csv": ("compare.png",),
     "evaluation.json": ("confusion.png", "mistakes.png", "curves.png", "scatter.png"),
 }
+# macOS spells accented names with combining marks; everyone else does not.
+nfc = partial(unicodedata.normalize, "NFC")
 
 
 @dataclass
@@ -61,11 +64,6 @@ class Exclusions:
         for glob in matching:
             self.unmatched.pop(glob, None)
         return bool(matching)
-
-
-def nfc(name: str) -> str:
-    """macOS spells accented names with combining marks; everyone else does not."""
-    return unicodedata.normalize("NFC", name)
 
 
 def contents(folder: str | Path, excluded: Exclusions | None = None) -> Contents:

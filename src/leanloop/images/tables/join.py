@@ -2,6 +2,8 @@
 
 from array import array
 from collections.abc import Iterator
+from functools import lru_cache, partial
+from itertools import chain
 from typing import NamedTuple
 
 from leanloop.config import TaskKind
@@ -17,6 +19,8 @@ from leanloop.images.tables.table import Table, cell
 CONFLICTING = "images have conflicting rows and are left out"
 SEVERAL = "images have several labels and are left out"
 CODES = {"0": "train", "1": "val", "2": "test"}
+REMEMBERED = 4096  # different labels, so that each of the usual few is worked out only once
+Said = tuple[Values | None, str, str]  # by one row: the label, the split and the group
 
 
 class Entry(NamedTuple):
@@ -27,7 +31,7 @@ class Entry(NamedTuple):
 
 
 class Joined:
-    """The rows wait in a mapped file, and a few integers link each image to its own."""
+    """What the rows say waits in a mapped file, and a few integers link each image to its own."""
 
     def __init__(
         self, tables: list[Table], kind: TaskKind, separator: str | None, by_name: bool
@@ -40,19 +44,35 @@ class Joined:
         # If so, an image that no table puts in a split is in none.
         self.lists_training = by_name and any(table.split == "train" for table in tables)
         self._paths = tables[0].files.paths
-        self._last, self._previous = array("i", [-1]) * len(self._paths), array("i")
-        self._rows = PackedList(row for table in tables for row in self._read(table))
+        # Each image's last row; and each row's previous one, and its place in `_said`.
+        self._last = array("i", [-1]) * len(self._paths)
+        self._previous, self._says = array("i"), array("i")
+        self._said = PackedList(self._new_ones(chain.from_iterable(map(self._read, tables))))
 
     def __iter__(self) -> Iterator[tuple[str, Entry | None]]:
         """Each image in order, with None if no row names it."""
-        for path, number in zip(self._paths, self._last, strict=True):
-            rows = []
-            while number >= 0:
-                rows.append(self._rows[number])
-                number = self._previous[number]
-            yield path, self._merged(rows) if rows else None
+        merged = lru_cache(REMEMBERED)(self._merged)
+        for path, row in zip(self._paths, self._last, strict=True):
+            numbers = []
+            while row >= 0:
+                numbers.append(self._says[row])
+                row = self._previous[row]
+            yield path, merged(*numbers) if numbers else None
 
-    def _merged(self, rows: list[tuple[Values | None, str, str]]) -> Entry:
+    def _new_ones(self, rows: Iterator[Said]) -> Iterator[Said]:
+        """Rows that say the same share one item."""
+        known: dict[Said, int] = {}
+        count = 0
+        for said in rows:
+            self._says.append(number := known.get(said, count))
+            if number == count:
+                if len(known) < REMEMBERED:
+                    known[said] = count
+                count += 1
+                yield said
+
+    def _merged(self, *numbers: int) -> Entry:
+        rows = [self._said[number] for number in numbers]
         kind, labels = self._reader.kind, {row[0] for row in rows if row[0] is not None}
         splits, groups = {row[1] for row in rows} - {""}, {row[2] for row in rows} - {""}
         if kind == "multilabel" and labels:  # which may come as a row for each label
@@ -65,17 +85,22 @@ class Joined:
         label = None if values is None else self._reader.text(values)
         return Entry(label, "".join(splits), "".join(groups))
 
-    def _read(self, table: Table) -> Iterator[tuple[Values | None, str, str]]:
-        reader, flagged = self._reader_for(table), split_of_flag(table)
-        has_labels = len(self.tables) == 1 or any(map(table.cells, table.labels))
+    def _read(self, table: Table) -> Iterator[Said]:
+        has_labels = table.labels and (len(self.tables) == 1 or any(map(table.cells, table.labels)))
+        split_of = lru_cache(REMEMBERED)(partial(self._split, table, split_of_flag(table)))
+        values_of = lru_cache(REMEMBERED)(partial(_values, table, self._reader_for(table)))
         for line, row in progress_bar("Reading labels", table.rows(), unit=" rows"):
-            name = cell(row, table.file)
+            name, values = cell(row, table.file), None
             try:
-                split = self._split(table, cell(row, table.split_column), flagged)
+                split = split_of(cell(row, table.split_column))
                 if (place := self._place(table, name, split)) is None:
                     self.problems.add("rows name no image and are left out", name or f"line {line}")
                     continue
-                values = self._values(table, reader, row) if table.labels and has_labels else None
+                if has_labels:
+                    is_long = bool(table.headings) and any(row[len(table.headings) :])
+                    values, problems = values_of(is_long, *[cell(row, n) for n in table.labels])
+                    for problem in problems:
+                        self.problems.add(problem, name)
             except ValueError as error:
                 raise UserError(f"{table.path.name}, line {line}: {error}.") from None
             self._previous.append(self._last[place])
@@ -90,7 +115,7 @@ class Joined:
             self.warnings.append(f"{table.path.name}: the numbers are read with decimal commas.")
         return LabelReader("regression", None, mark)
 
-    def _split(self, table: Table, said: str, flagged: str) -> str:
+    def _split(self, table: Table, flagged: str, said: str) -> str:
         named = table.split if self.by_name else ""
         if flagged and (flag := to_flag(said)) is not None:
             otherwise = (
@@ -113,26 +138,28 @@ class Joined:
             raise ValueError(f"{plain(name)} could be {paths}. Give its path")
         return found[0] if found else None
 
-    def _values(self, table: Table, reader: LabelReader, row: list[str]) -> Values | None:
-        name, cells = cell(row, table.file), [cell(row, n) for n in table.labels]
-        if table.headings and any(row[len(table.headings) :]):
-            if reader.kind != "classification":
-                raise ValueError("it has more cells than the header. Quote any that hold a comma")
-            self.problems.add("rows have more cells than the header", name)
-        if table.are_flags:
-            if odd := [text for text in cells if to_flag(text) is None]:
-                raise ValueError(f"{odd[0]!r} is neither 0 nor 1. Change it, or data.label_column")
-            if any(text.startswith("-") or not text for text in cells):
-                self.problems.add("rows have an empty cell or -1, which counts as 0", name)
-            on = (n for n, text in zip(table.labels, cells, strict=True) if to_flag(text))
-            values = LabelReader("classification").values([str(table.heading(n)) for n in on])
-        else:
-            try:
-                values = reader.values(cells)
-            except ValueError as error:
-                raise ValueError(f"{error}. Write it as a plain number, such as 1234.5") from None
-        if None in values:
-            self.problems.add("rows lack a target, and count only for the others", name)
-        if reader.kind == "multilabel" and not values and not table.are_flags:
-            self.problems.add("rows have an empty cell, which means that no label applies", name)
-        return values if values or reader.kind == "multilabel" else None
+
+def _values(
+    table: Table, reader: LabelReader, is_long: bool, *cells: str
+) -> tuple[Values | None, list[str]]:
+    """A row's label and its problems. `is_long` says that it has more cells than the header."""
+    if is_long and reader.kind != "classification":
+        raise ValueError("it has more cells than the header. Quote any that hold a comma")
+    problems = ["rows have more cells than the header"] if is_long else []
+    if table.are_flags:
+        if odd := [text for text in cells if to_flag(text) is None]:
+            raise ValueError(f"{odd[0]!r} is neither 0 nor 1. Change it, or data.label_column")
+        if any(text.startswith("-") or not text for text in cells):
+            problems.append("rows have an empty cell or -1, which counts as 0")
+        on = (n for n, text in zip(table.labels, cells, strict=True) if to_flag(text))
+        values = LabelReader("classification").values([str(table.heading(n)) for n in on])
+    else:
+        try:
+            values = reader.values(cells)
+        except ValueError as error:
+            raise ValueError(f"{error}. Write it as a plain number, such as 1234.5") from None
+    if None in values:
+        problems.append("rows lack a target, and count only for the others")
+    if reader.kind == "multilabel" and not values and not table.are_flags:
+        problems.append("rows have an empty cell, which means that no label applies")
+    return values if values or reader.kind == "multilabel" else None, problems

@@ -12,6 +12,8 @@ import numpy as np
 from leanloop.images.layout import split_named
 from leanloop.images.walk import IMAGE_SUFFIXES, nfc
 
+BUCKETS = 2**14  # of hashes, so that a search stays within a few cache lines
+
 
 class Files:
     """Images, found by path, by name, or by name without its extension."""
@@ -21,27 +23,30 @@ class Files:
         self.paths.sort(key=stem)
         # Sorted hashes take 16 bytes a file, and a dict of the names would take 120.
         hashes = np.fromiter(map(hash, map(stem, self.paths)), np.int64, len(self.paths))
-        order = np.argsort(hashes, kind="stable")
+        order = np.lexsort((hashes, hashes % BUCKETS))
         self._hashes, self._places = (array("q", each.tobytes()) for each in (hashes[order], order))
+        self._starts = [0, *np.bincount(hashes % BUCKETS, minlength=BUCKETS).cumsum().tolist()]
 
     def find(self, name: str, split: str | None = None) -> list[int]:
         """The best matches. Of equally good ones, those in a folder named for `split`."""
         name = nfc(name.replace("\\", "/"))
         if not (places := self._with_stem(stem(name)) or self._with_stem(stem(name + ".jpg"))):
             return []
+        if len(places) == 1 and "/" not in name:
+            return [places.start]
         # Thousands of folders may each hold a 1.jpg, so try the exact path before ranking them.
         exact = bisect_left(self.paths, name, places.start, places.stop, key=nfc)
         if exact < places.stop and nfc(self.paths[exact]) == name:
             return [exact]
-        if len(places) == 1 and "/" not in name:
-            return [places.start]
         scores = {n: _closeness(self.paths[n], name, split) for n in places}
         best = max(scores.values())
         return [n for n, score in scores.items() if score == best and best[0]]
 
     def _with_stem(self, text: str) -> range:
-        start = bisect_left(self._hashes, key := hash(text))
-        count = bisect_right(self._hashes, key, start) - start
+        bucket = (key := hash(text)) % BUCKETS
+        start, stop = self._starts[bucket : bucket + 2]
+        start = bisect_left(self._hashes, key, start, stop)
+        count = bisect_right(self._hashes, key, start, stop) - start
         return range(self._places[start], self._places[start] + count) if count else range(0)
 
 
@@ -55,9 +60,9 @@ def as_local(name: str, is_foreign: bool) -> str:
 
 def stem(path: str) -> str:
     """Without folders, extension, case or the leading zeros that a spreadsheet drops."""
-    name = nfc(path[path.rfind("/") + 1 :]).lower()
+    name = nfc(path.rpartition("/")[2]).lower()
     if name.endswith(IMAGE_SUFFIXES):
-        name = name[: name.rfind(".")]
+        name = name.rpartition(".")[0]
     return (name.lstrip("0") or "0") if name.isdecimal() else name
 
 

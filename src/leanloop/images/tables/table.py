@@ -69,7 +69,9 @@ class Table:
         found = self.files.find(name, split or self.split or None) if name else []
         if name and not (found or exactly or self.is_exact):
             return self.find(as_local(name, self.is_foreign), split, exactly=True)
-        return [n for n in found if self.files.paths[n].startswith(self.folder)]
+        if self.folder:
+            return [n for n in found if self.files.paths[n].startswith(self.folder)]
+        return found
 
     def cells(self, column: int) -> list[str]:
         """Those of the preview that are filled."""
