@@ -2,14 +2,23 @@ import json
 import re
 import shutil
 
-from running import command
+import pytest
+from running import command, leanloop, train
 
 from leanloop.tools import report
 
 
-def test_the_page_is_self_contained_with_findings_first(reference):
-    page = (reference.folder / "report.html").read_text()
-    assert re.findall(r"<h2>(\w+)", page) == ["Findings", "Memory", "Learning", "Settings"]
+def text_of(page):
+    return " ".join(re.sub("<.*?>", "", page).split())
+
+
+def test_the_page_is_self_contained_and_opens_with_its_verdict(reference):
+    page, summary = (reference.folder / "report.html").read_text(), reference.summary
+    assert re.findall(r"<h2>(\w+)", page) == ["Learning", "Memory", "Throughput", "Settings"]
+    assert text_of(page[page.index("</h1>") :]).startswith(
+        f"finished after 12 steps, with accuracy {summary['val_accuracy']:.4g} on val (step "
+        f"{summary['best_step']}) and {summary['test_accuracy']:.4g} on test. Memory peaked at"
+    )
     assert {source[:5] for source in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:"}
 
 
@@ -27,8 +36,21 @@ def test_a_killed_runs_leak_is_found_from_its_log(reference, tmp_path):
     command("report", run)
     page = (run / "report.html").read_text()
     assert "killed" in page
+    assert re.findall(r"<h2>(\w+)", page)[0] == "Findings"
     assert "private memory grows by 48 MiB a minute" in page
     assert "<script>" not in page
+
+
+@pytest.mark.slow
+def test_an_evaluation_is_marked_once_the_run_has_better_weights(photos):
+    run = train(
+        photos, "run", "trainer.epochs=3", "task.metric=loss", "trainer.stop_after=7", status=75
+    )
+    command("evaluate", "scores", "checkpoint=run")
+    assert "<h2>Evaluation</h2>" in (run.folder / "report.html").read_text()
+    leanloop("train", "resume=run", "trainer.report=true")
+    assert run.summary["best_step"] > 6
+    assert "<h2>Evaluation of older weights</h2>" in (run.folder / "report.html").read_text()
 
 
 def test_a_long_log_is_thinned_and_keeps_its_peak_and_its_end(reference, tmp_path):

@@ -28,7 +28,8 @@ MOST_ROWS = 2000  # a plot cannot show more, and a long run's log would not fit 
 _SETUP = ("start", "index", "model", "workers", "buffers", "first_batch", "forward", "backward")
 _LOOPS = ("train", "watch")
 _SPLIT_STYLES = {"train": "-", "val": "o-", "test": "s", "extra": "o-"}
-_NOT_SCORES = {"step", "split", "loss", "samples", "skipped", "samples_per_second", "data_wait"}
+_SPEEDS = ("samples_per_second", "data_wait")
+_NOT_SCORES = {"step", "split", "loss", "lr", "samples", "skipped", *_SPEEDS}
 _NOT_SCORES |= {"non_finite_steps", "skipped_steps"}
 
 
@@ -50,7 +51,9 @@ def write_report(folder: Path) -> None:
     if any(row["device"] for row in memory):
         pictures["device"] = _device_plot(memory)
     if metrics:
-        pictures["metrics"] = _metrics_plot(metrics)
+        scores = sorted({key for row in metrics for key in row} - _NOT_SCORES)
+        pictures["learning"] = _metrics_plot(metrics, ["loss", *scores, "lr"])
+        pictures["throughput"] = _metrics_plot(metrics, list(_SPEEDS))
     settings = ""
     with suppress(OSError):
         settings = (folder / "config.yaml").read_text("utf-8")
@@ -74,6 +77,7 @@ def write_report(folder: Path) -> None:
         stages=stage_table(latest, "html"),  # tabulate escapes its cells
         resumed_at=latest[0]["step"] if len(latest) < len(memory) else None,
         evaluation=evaluation,
+        is_outdated=_is_of_older_weights(evaluation, summary, memory),
         settings=settings,
         pictures={name: base64.b64encode(content).decode() for name, content in pictures.items()},
     )
@@ -105,6 +109,13 @@ def _read_summary(path: Path) -> dict[str, Any]:
     if path.exists() and not is_valid:
         log.warning(f"{path} is malformed, so the report is made from the logs alone.")
     return summary if is_valid else {}
+
+
+def _is_of_older_weights(evaluation: Row, summary: Row, memory: Sequence[Row]) -> bool:
+    """Whether the weights that were evaluated are neither the run's best nor its last."""
+    if not (evaluation and memory):
+        return False
+    return evaluation["step"] not in (summary.get("best_step"), memory[-1]["step"])
 
 
 def _since_last_start(rows: Sequence[Row]) -> Sequence[Row]:
@@ -195,9 +206,7 @@ def _stack(axes: Any, x: Sequence[float], rows: Sequence[Row]) -> None:
     axes.margins(x=0)
 
 
-def _metrics_plot(rows: Sequence[Row]) -> bytes:
-    scores = {key for row in rows for key in row} - _NOT_SCORES
-    keys = ["loss", *sorted(scores), "samples_per_second", "data_wait"]
+def _metrics_plot(rows: Sequence[Row], keys: list[str]) -> bytes:
     lines = -(-len(keys) // 5)
     drawing = figure(10, 2.7 * lines)
     for number, key in enumerate(keys, 1):
@@ -208,9 +217,9 @@ def _metrics_plot(rows: Sequence[Row]) -> bytes:
                 steps, values = ([row[name] for row in known] for name in ("step", key))
                 style = style if len(known) > 1 else "o"  # a line through one point is invisible
                 axes.plot(steps, values, style, color=colour, label=split, markersize=3)
-        axes.set(title=key.replace("_", " "), xlabel="step")
-        if key not in scores:
+        axes.set(title="learning rate" if key == "lr" else key.replace("_", " "), xlabel="step")
+        if key in ("lr", *_SPEEDS):
             axes.set_ylim(0, 1 if key == "data_wait" else None)
-        if key in ("loss", *scores) and axes.lines:
+        elif axes.lines:
             axes.legend()
     return png(drawing)
