@@ -1,7 +1,6 @@
-"""Loading initial weights into a model, from a file or from Hugging Face."""
+"""Loading initial weights into a model from a file, however that was saved."""
 
 import re
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,11 +9,10 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from leanloop.console import first_few, log, plain
-from leanloop.errors import UserError, first_line
+from leanloop.errors import UserError
 from leanloop.models.heads import last_layer
 from leanloop.saved import read_saved
 
-HUB_PATIENCE_SECONDS = 8
 State = dict[str, Tensor]
 _USUAL_KEYS = ("model", "state_dict", "model_state_dict")  # these win over an average, say
 _WRAPPERS = ("module", "_orig_mod")  # what DDP, AveragedModel and torch.compile add to a name
@@ -121,33 +119,3 @@ def _bare(name: str) -> str:
     name = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
     # torchvision's own download still spells "norm1" as "norm.1".
     return re.sub(r"(denselayer\d+\.(?:norm|conv))\.(\d)", r"\1\2", name)
-
-
-def fetch_pretrained(repository: str) -> Path:
-    import huggingface_hub as hub
-
-    name = "model.safetensors"
-    if isinstance(cached := hub.try_to_load_from_cache(repository, name), str):
-        return Path(cached)
-    outcome = [f"no answer in {HUB_PATIENCE_SECONDS} s"]
-
-    def ask() -> None:
-        try:
-            hub.get_hf_file_metadata(hub.hf_hub_url(repository, name))
-            outcome.clear()
-        except Exception as error:
-            outcome[0] = first_line(error)
-
-    # Behind a firewall the client waits and retries for minutes, so ask first, with a deadline.
-    question = threading.Thread(target=ask, daemon=True)
-    question.start()
-    question.join(HUB_PATIENCE_SECONDS)
-    if not outcome:
-        try:
-            return Path(hub.hf_hub_download(repository, name))
-        except Exception as error:
-            outcome.append(first_line(error))
-    raise UserError(
-        f"Cannot fetch the pretrained weights {repository} from Hugging Face ({outcome[0]}). "
-        "Give a local file with model.weights=FILE, or use model.pretrained=false."
-    )

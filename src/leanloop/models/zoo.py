@@ -1,18 +1,16 @@
 """The architectures that `model.builder` can name: leanloop's DenseNets, timm's, torchvision's."""
 
 import re
-from pathlib import Path
-from urllib.request import Request, urlopen
 
-import torch
 import torchvision
 from torch import nn
 
 from leanloop.config import DataConfig, ModelConfig
-from leanloop.errors import UserError, first_line
+from leanloop.errors import UserError
 from leanloop.models.densenet import ARCHITECTURES, densenet
+from leanloop.models.fetch import fetch_pretrained
 from leanloop.models.heads import last_layer
-from leanloop.models.weights import HUB_PATIENCE_SECONDS, fetch_pretrained, load_weights
+from leanloop.models.weights import load_weights
 
 
 def build_densenet(
@@ -31,7 +29,8 @@ def build_densenet(
     if cfg.pretrained and not cfg.weights:
         if name == "densenet_small":
             raise UserError("densenet_small has no pretrained weights. Use model.pretrained=false.")
-        load_weights(model, fetch_pretrained(f"timm/{name}.tv_in1k"), ["classifier"], None)
+        file = fetch_pretrained(f"timm/{name}.tv_in1k", _torchvision_url(name))
+        load_weights(model, file, ["classifier"], None)
     return model
 
 
@@ -93,22 +92,10 @@ def build_torchvision(cfg: ModelConfig, num_classes: int, data: DataConfig) -> n
         raise UserError(f"{name} cannot be built ({error}). Check model.options.") from None
     head = model.head_name = last_layer(model)  # type: ignore[assignment]
     if cfg.pretrained and not cfg.weights:
-        file = _download(torchvision.models.get_model_weights(name).DEFAULT.url)
+        file = fetch_pretrained(url=_torchvision_url(name))
         load_weights(model, file, [head], None, spare=re.compile(r"aux\d|AuxLogits"))
     return model
 
 
-def _download(url: str) -> Path:
-    """To where torchvision keeps it, so that an earlier download serves."""
-    file = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
-    if not file.exists():
-        try:
-            urlopen(Request(url, method="HEAD"), timeout=HUB_PATIENCE_SECONDS).close()
-            file.parent.mkdir(parents=True, exist_ok=True)
-            torch.hub.download_url_to_file(url, str(file), progress=False)
-        except OSError as error:
-            raise UserError(
-                f"Cannot fetch the pretrained weights {url} ({first_line(error)}). Give a local "
-                "file with model.weights=FILE, or use model.pretrained=false."
-            ) from None
-    return file
+def _torchvision_url(name: str) -> str:
+    return str(torchvision.models.get_model_weights(name).DEFAULT.url)

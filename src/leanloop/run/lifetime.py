@@ -62,7 +62,7 @@ def session_in(
     """`afterwards` follows the summary."""
     folder, world, stop = claim
     log.info(f"Run directory: {folder}")
-    run = Session(in_run_dir(cfg, folder), folder, world, stop)
+    run, is_refused = Session(in_run_dir(cfg, folder), folder, world, stop), False
     try:
         with run.monitor, run.resources:
             try:
@@ -75,13 +75,15 @@ def session_in(
             except (Stop, Exception) as error:
                 run.guard.stop_watching()
                 reason = stop.raised or run.guard.explain(error) or _explain(run, error) or error
+                is_refused = _is_refusal(run, reason)
                 _stop_early(run, reason)
                 if reason is error:
                     raise
                 raise reason from None
     finally:
         run.records.close()
-        if run.phase is not Phase.CHECKING and world.is_main:
+        # A table and a report would only bury the reason for a refusal.
+        if run.phase is not Phase.CHECKING and not is_refused and world.is_main:
             log.info(f"\n{run.monitor.table()}\n")
             release_freed_memory()
             afterwards(folder)
@@ -105,10 +107,13 @@ def _write_summary(run: Session, status: str, **results: object) -> None:
     run.records.write_summary(status, run.progress, **results, fitted=fitted)
 
 
+def _is_refusal(run: Session, reason: BaseException) -> bool:
+    return isinstance(reason, UserError) and run.phase in (Phase.CHECKING, Phase.SETTING_UP)
+
+
 def _stop_early(run: Session, reason: BaseException) -> None:
     """Save if the state is consistent, record why the run ended, and say how to resume."""
-    phase, diverged = run.phase, isinstance(reason, Diverged)
-    refused = isinstance(reason, UserError) and phase in (Phase.CHECKING, Phase.SETTING_UP)
+    phase, diverged, refused = run.phase, isinstance(reason, Diverged), _is_refusal(run, reason)
     if phase is Phase.CHECKING and (refused or run.records.status() == "finished"):
         return  # the run's files stay as they were
     if isinstance(reason, OutOfMemory):
