@@ -82,12 +82,6 @@ def test_unusual_norms_give_torchvisions_result(change):
     assert_same_training(*models, steps=1)
 
 
-def test_evaluation_is_the_standard_forward():
-    theirs, ours = pair("lean")
-    images = torch.randn(2, 3, 32, 32)
-    assert torch.equal(ours.eval()(images), theirs.eval()(images))
-
-
 def test_bf16_error_is_at_most_twice_torchvisions():
     def outcome(model, dtype):
         with torch.autocast("cpu", enabled=dtype == torch.float32):

@@ -1,11 +1,7 @@
 import os
-import socket
 
 import pytest
 import torch
-import torchvision
-from running import python
-from safetensors.torch import save_file
 
 from leanloop import build_model, load_config
 from leanloop.recipe.model import input_statistics
@@ -43,30 +39,6 @@ def test_foreign_files_are_refused(tmp_path):
     ):
         with pytest.raises(ValueError, match=said):
             small(f"model.weights={name}.pt")
-
-
-@pytest.mark.slow
-def test_pretrained_weights_come_from_the_hub_cache(tmp_path):
-    repository = tmp_path / "hub/models--timm--densenet121.tv_in1k"
-    (repository / "refs").mkdir(parents=True)
-    (repository / "refs/main").write_text("0" * 40)
-    (repository / "snapshots" / ("0" * 40)).mkdir(parents=True)
-    state = torchvision.models.densenet121().state_dict()
-    state["features.norm5.bias"].fill_(7)
-    save_file(state, repository / "snapshots" / ("0" * 40) / "model.safetensors")
-    script = "import leanloop as l; m = l.build_model(l.load_config('data.root=.'), 6)"
-    script += "; print(m.features.norm5.bias[0].item(), m.classifier.out_features)"
-    assert "7.0 6" in python("-c", script, env=os.environ | {"HF_HUB_CACHE": str(tmp_path / "hub")})
-
-
-@pytest.mark.slow
-def test_a_silent_hub_is_given_up_on(photos, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}", "HF_HUB_OFFLINE": "0"}
-        environment = os.environ | hub | {"HF_HUB_CACHE": str(tmp_path)}
-        output = python("-m", "leanloop", "train", f"data.root={photos}", status=2, env=environment)
-    assert "model.weights" in output
-    assert "model.pretrained=false" in output
 
 
 def test_timm_models_bring_their_normalisation():

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.models import DenseNet
 
+from leanloop.models.folded import can_fold, folded_features
 from leanloop.models.lean import can_run_lean, lean_block
 from leanloop.models.recompute import recomputed, saves_activations
 
@@ -36,6 +37,8 @@ class CheckpointedFeatures(nn.Sequential):
     """Keeps only each layer's new map, and runs the layer again in backward."""
 
     def forward(self, x: Tensor) -> Tensor:
+        if can_fold(self, x):
+            return folded_features(self, x)
         modules: list[Any] = list(self)
         if not saves_activations(self):
             return _run(modules, x)

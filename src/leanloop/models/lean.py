@@ -150,14 +150,12 @@ def _weights(layer: Any) -> list[Tensor]:
 def _layer_forward(layer: Any, maps: Tensor, bottleneck: Tensor) -> tuple[Tensor, _Kept]:
     """norm1, ReLU and conv1 into `bottleneck`; then norm2, ReLU and conv2 into a new map."""
     scale, shift = _scale_shift(layer.norm1, maps.dtype)
-    # With channels last, a 1x1 convolution is a matrix product with a row for each pixel.
-    kernel = layer.conv1.weight.flatten(1).to(maps.dtype)
-    norm, pixels = layer.norm2, bottleneck[:, 0].numel()
-    parts = []
-    for rows, out in _tiles(_rows(maps), _rows(bottleneck)):
-        torch.mm(_affine(rows, scale, shift).relu_(), kernel.T, out=out)
-        _, m, s = torch.native_batch_norm(out, norm.weight, None, None, None, True, 0, norm.eps)
-        parts.append((len(out) / pixels, m, s))  # its share, mean and inverse deviation
+    kernel, norm = layer.conv1.weight.to(maps.dtype), layer.norm2
+    pixels, parts = bottleneck[:, 0].numel(), []
+    for tile, out in _tiles(maps, bottleneck):
+        rows = _rows(out.copy_(F.conv2d(_affine(tile, scale, shift).relu_(), kernel)))
+        _, m, s = torch.native_batch_norm(rows, norm.weight, None, None, None, True, 0, norm.eps)
+        parts.append((len(rows) / pixels, m, s))  # its share, mean and inverse deviation
     # The batch's statistics follow from the tiles', which were taken while each was in cache.
     mean = torch.stack([share * m for share, m, _ in parts]).sum(0)
     variance = torch.stack([share * (s**-2 + (m - mean) ** 2) for share, m, s in parts]).sum(0)
@@ -183,7 +181,7 @@ def _second_half_backward(layer: Any, kept: _Kept, grad_new: Tensor, out: Tensor
     totals = [torch.zeros_like(weight) for weight in _weights(layer)[3:]]
     for tile, grad, grad_hidden in _tiles(kept.bottleneck, grad_new, out):
         hidden = kept.normalised(tile, norm.weight, norm.bias).relu_()
-        grad, grad_kernel = _conv3x3_backward(grad, hidden, kernel)
+        grad, grad_kernel = _conv_backward(grad, hidden, kernel)
         aten.threshold_backward.grad_input(grad, hidden, 0, grad_input=grad_hidden)
         _, *norm_grads = aten.native_batch_norm_backward(
             *(grad_hidden, tile, norm.weight, None, None, kept.mean, kept.variance.rsqrt()),
@@ -202,19 +200,19 @@ def _first_half_backward(
     # and those two means are its shift's and its scale's gradients over the number of pixels.
     gain = layer.norm2.weight * kept.variance.rsqrt()
     slope, offset = (-gain * total / grad[:, 0].numel() for total in second[:2])
-    gain = gain.to(grad.dtype)
+    gain = gain.to(grad.dtype)[:, None, None]
 
     scale, shift = _scale_shift(layer.norm1, maps.dtype)
-    kernel = layer.conv1.weight.flatten(1).to(maps.dtype)
+    kernel = layer.conv1.weight.to(maps.dtype)
     grad_kernel = torch.zeros_like(layer.conv1.weight)
     norm_grads = layer.norm1.weight.new_zeros(2, len(scale))
-    tensors = (maps, grad_maps, kept.bottleneck, grad)
-    for rows, grad_rows, bottleneck, grad_hidden in _tiles(*map(_rows, tensors)):
+    for tile, grad_tile, bottleneck, grad_hidden in _tiles(maps, grad_maps, kept.bottleneck, grad):
         grad_out = kept.normalised(bottleneck, slope, offset).addcmul_(grad_hidden, gain)
-        active = _affine(rows, scale, shift).relu_()
-        grad_kernel[:, :, 0, 0].add_(grad_out.T @ active)
-        grad_active = _relu_backward_(grad_out @ kernel, active)
-        _affine_backward_(grad_active, rows, scale, grad_rows, norm_grads)
+        active = _affine(tile, scale, shift).relu_()
+        grad_active, part = _conv_backward(grad_out, active, kernel)
+        grad_kernel += part
+        _relu_backward_(grad_active, active)
+        _affine_backward_(_rows(grad_active), _rows(tile), scale, _rows(grad_tile), norm_grads)
     return [*norm_grads, grad_kernel]
 
 
@@ -253,8 +251,8 @@ def _affine_backward_(
     norm_grads[0].add_(grad.mul_(rows).sum(0))
 
 
-def _conv3x3_backward(grad: Tensor, x: Tensor, kernel: Tensor) -> tuple[Tensor, Tensor]:
-    stride = padding = dilation = [1, 1]
+def _conv_backward(grad: Tensor, x: Tensor, kernel: Tensor) -> tuple[Tensor, Tensor]:
+    stride, dilation, padding = [1, 1], [1, 1], [side // 2 for side in kernel.shape[2:]]
     grad_x, grad_kernel, _ = aten.convolution_backward(
         grad, x, kernel, None, stride, padding, dilation, False, [0, 0], 1, [True, True, False]
     )

@@ -147,7 +147,7 @@ def load_trained(cfg: Config, any_task: bool = False) -> Trained:
         layout = saved.get("input", {}).get("channels_last", "auto")
     changes = {
         **_architecture(cfg, saved, path),
-        "model.activations": "standard",
+        "model.activations": "standard" if cfg.model.activations == "standard" else "auto",
         "model.channels_last": layout,
         "data.image_size": preprocessing["image_size"],
         "data.channels": preprocessing.get("channels", 3),
