@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 from pathlib import Path
 
 # Before torch is imported. Two processes whose threads spin for the same cores crawl.
@@ -11,6 +12,10 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["PYTHONPATH"] = os.pathsep.join(
     [str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")]
 ).rstrip(os.pathsep)
+# Under nohup or in the background these are ignored, which the tests' processes would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+if hasattr(signal, "SIGHUP"):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 import pytest
 from hypothesis import settings
