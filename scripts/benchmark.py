@@ -11,7 +11,7 @@ from pathlib import Path
 import jobs  # noqa: F401  (puts this clone's src/ first)
 from benchmarks.harness import Options, describe_hardware, fresh
 
-DEFAULT = ("model", "loader")
+DEFAULT = ("model", "inference", "loader")
 SECTIONS = (*DEFAULT, "compiled", "recompute", "index", "monitor", "diagnosis", "predict")
 SECTIONS += ("plan", "device_plan", "leaks")
 

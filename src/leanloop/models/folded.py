@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from torchvision.models.densenet import _DenseBlock, _DenseLayer, _Transition
 
 # On a CPU, the buffer takes about this much for each thread, and so stays in the cache.
-BUFFER_BYTES = 2**22
+BUFFER_BYTES = 2**23
 _STEM = (nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.MaxPool2d)
 _PLAIN = (*_STEM, nn.AvgPool2d, _DenseBlock, _DenseLayer, _Transition)
 
