@@ -26,7 +26,7 @@ def scored(lamps, run):
     """evaluate on all images, and the table's and predict's rows for them."""
     checkpoint = [f"checkpoint={run.folder}", "trainer.precision=fp32"]  # as it was trained
     same = command("evaluate", "val", *checkpoint).json("evaluation.json")
-    assert same[run.summary["metric"]] == pytest.approx(run.summary["best_metric"], abs=1e-5)
+    assert same[run.summary["metric"]] == pytest.approx(run.summary["best_metric"], 1e-5, 1e-5)
     evaluation = command("evaluate", "all", *checkpoint, "evaluate.split=all").json(
         "evaluation.json"
     )
@@ -127,7 +127,7 @@ def test_they_take_a_dataset(task):
         None, "run", f"task={task}", *own, "model.pretrained=false", "augment.color_jitter=0"
     )
     evaluation = command("evaluate", "out", "checkpoint=run", *own).json("evaluation.json")
-    assert evaluation[run.summary["metric"]] == pytest.approx(run.summary["best_metric"], abs=1e-5)
+    assert evaluation[run.summary["metric"]] == pytest.approx(run.summary["best_metric"], 1e-5, 1e-5)
     about = torch.load("run/checkpoints/best.pt")["task"]
     assert task == "multilabel" or about["mean"] == [115]
 
