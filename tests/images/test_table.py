@@ -207,6 +207,16 @@ def test_a_doubtful_number_is_refused(tmp_path, content, said):
         read(tmp_path, AB, content, "regression", label_column="kg")
 
 
+def test_a_remark_beside_a_sheets_numbers_is_named_and_not_refused(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["f", "kg"], ["a.jpg", 7], ["b.jpg", 1.5, "weighed twice"]):
+        book.active.append(row)
+    book.save(tmp_path / "labels.xlsx")
+    found, warnings = read(tmp_path, AB, None, "regression", label_column="kg")
+    assert [json.loads(label) for label, _ in found.values()] == [7, 1.5]
+    assert "more cells than the header: b.jpg" in warnings
+
+
 @pytest.mark.parametrize("setting", ["file_column", "label_column", "split_column", "group_column"])
 def test_a_heading_that_is_not_there(tmp_path, setting):
     with pytest.raises(ValueError, match=f"data.{setting}: .* no column 'nope'. It has f, label"):

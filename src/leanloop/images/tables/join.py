@@ -143,7 +143,7 @@ def _values(
     table: Table, reader: LabelReader, is_long: bool, *cells: str
 ) -> tuple[Values | None, list[str]]:
     """A row's label and its problems. `is_long` says that it has more cells than the header."""
-    if is_long and reader.kind != "classification":
+    if is_long and table.dialect.delimiter and reader.kind != "classification":
         raise ValueError("it has more cells than the header. Quote any that hold a comma")
     problems = ["rows have more cells than the header"] if is_long else []
     if table.are_flags:
