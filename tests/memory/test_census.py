@@ -72,6 +72,12 @@ def test_a_graph_counts_and_is_not_recomputed():
     assert len(calls) == 1
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="it does not show a graph's saved tensors")
+def test_a_view_counts_for_the_graph_of_the_whole():
+    x = torch.ones(MIB, requires_grad=True)
+    assert walk(x=x, kept=x.exp().mean().view(1))["kept"][0] == pytest.approx(4 * MIB, rel=0.05)
+
+
 def test_none_of_the_users_code_runs_and_no_value_is_shown():
     calls = []
 

@@ -1,4 +1,4 @@
-"""Trains in many ways while another thread takes one census after another. It must not crash."""
+"""Trains in many ways while another thread takes censuses. It must neither crash nor hang."""
 
 import faulthandler
 import random
@@ -62,6 +62,8 @@ def change_graphs():
         HELD[1] = view = whole[:2]
         whole.mul_(weight)
         view.add_(1)
+        whole.mul_(weight)
+        view.sum()  # which rebuilds the view's graph, on a line that changes nothing in place
         HELD[0] = whole = Doubled.apply(weight.exp()).sin()
         time.sleep(0)
         whole.detach_()
@@ -75,6 +77,7 @@ def change_graphs_in_a_thread():
 
 if __name__ == "__main__":
     faulthandler.enable()
+    faulthandler.dump_traceback_later(120, exit=True)
     sys.setswitchinterval(1e-5)
     END, HELD = 0, [None, None]
     train()  # the first step imports much

@@ -204,8 +204,10 @@ class Inspector:
         base, trait = self._torch.TensorBase, ""  # type: ignore[union-attr]
         with suppress(RuntimeError), self._torch.DisableTorchFunction():  # type: ignore[union-attr]
             # Never `grad`: zero_grad() lets go of the GIL while that points to a freed tensor.
-            if not base.is_leaf.__get__(tensor) and can_read_graphs():
-                children.append((None, base.grad_fn.__get__(tensor)))
+            # A view's own graph is behind a lock, whose holder may be waiting for the GIL.
+            whole = base._base.__get__(tensor) if base._is_view(tensor) else tensor
+            if not base.is_leaf.__get__(whole) and can_read_graphs():
+                children.append((None, base.grad_fn.__get__(whole)))
             children.append(
                 (("attribute", "_backward_hooks"), base._backward_hooks.__get__(tensor))
             )
