@@ -18,6 +18,7 @@ SUDDEN_GROWTH = GIB
 # Shares of the time that true readings may take: while nothing happens, while memory moves or the
 # limit is near, for a row of the log, and while copy-on-write may be nearing the limit.
 CALM, BUSY, FOR_A_ROW, URGENT = 0.005, 0.015, 0.02, 0.05
+FIRST_COPIES = 32 * MIB  # what a forked worker that was never read may have copied
 WHOLE_SHARE = 0.024  # for all sampling together; readings that can wait do so above it
 
 
@@ -130,6 +131,7 @@ class Sampler:
         is_busy = abs(held - self._held_when_read) > held / 50 or held > 0.8 * self.limit
         is_busy = is_busy or self.has_unread_processes
         unseen = self._unseen_rate * (time.monotonic() - self._read_at)
+        unseen += self.has_unread_processes * self.latest.worker_count * FIRST_COPIES
         is_urgent = unseen > abs(self.limit - held) / 3
         if self.can_afford(BUSY if is_busy else CALM) or (is_urgent and self._is_older(URGENT)):
             self.read()
