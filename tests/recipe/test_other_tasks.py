@@ -127,7 +127,9 @@ def test_they_take_a_dataset(task):
         None, "run", f"task={task}", *own, "model.pretrained=false", "augment.color_jitter=0"
     )
     evaluation = command("evaluate", "out", "checkpoint=run", *own).json("evaluation.json")
-    assert evaluation[run.summary["metric"]] == pytest.approx(run.summary["best_metric"], 1e-5, 1e-5)
+    assert evaluation[run.summary["metric"]] == pytest.approx(
+        run.summary["best_metric"], 1e-5, 1e-5
+    )
     about = torch.load("run/checkpoints/best.pt")["task"]
     assert task == "multilabel" or about["mean"] == [115]
 
