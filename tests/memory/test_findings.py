@@ -26,8 +26,14 @@ def test_steady_growth_is_found_under_the_steps_swings(part):
         lambda t: 400 * (t > 50),
         lambda t: 300 * (t % 7),
         lambda t: t / 50,
+        lambda t: min(t, 66),
     ],
-    ids=["warm-up", "one jump", "sawtooth", "negligible"],
+    ids=["warm-up", "one jump", "sawtooth", "negligible", "a cache that has filled"],
 )
 def test_what_is_not_a_leak(curve):
     assert findings("main", curve) == []
+
+
+@pytest.mark.parametrize("period", [5, 10, 17, 20])
+def test_a_leak_in_steps_has_not_levelled_off(period):
+    assert len(findings("main", lambda t: t // period * period)) == 1

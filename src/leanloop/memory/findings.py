@@ -122,6 +122,9 @@ def _rate(history: Sequence[Sample], part: str, least: int) -> float | None:
     evenness = 0.05 if part == "workers" else 0.15
     if rise < least or min(b - a for a, b in pairwise(floors)) < evenness * rise:
         return None
+    # The floors lag, so they still rise for a while after a cache has filled.
+    if _floor_since(history, part, 0.95) - _floor_since(history, part, 0.75) < 0.02 * rise:
+        return None
     first, last = (history[len(history) * n // WINDOWS] for n in (1, WINDOWS - 1))
     return rise / max(last.seconds - first.seconds, 1e-3) * 60
 
@@ -130,6 +133,12 @@ def _floors(history: Sequence[Sample], part: str) -> list[int]:
     """A step's activations come and go. A leak raises the floor under them."""
     edges = [len(history) * n // WINDOWS for n in range(1, WINDOWS + 1)]
     return [min(each.parts[part] for each in history[a:b]) for a, b in pairwise(edges)]
+
+
+def _floor_since(history: Sequence[Sample], part: str, share: float) -> int:
+    """Once that share of the history's time had passed."""
+    start = history[0].seconds + share * (history[-1].seconds - history[0].seconds)
+    return min(each.parts[part] for each in history if each.seconds >= start)
 
 
 def starvation(waited: float, elapsed: float) -> list[Finding]:
