@@ -177,7 +177,7 @@ def cache_in_spawned_workers():
 @loop("opened")
 def cache_of_the_first_epoch():
     loader = DataLoader(Caching(8 * (STEPS // 3)), 8, num_workers=2, persistent_workers=True)
-    for _ in range(3):
+    for _ in range(4):
         collections.deque(steps(batches=loader), 0)
 
 

@@ -192,6 +192,9 @@ def _growing(
     measure, traits = suspect["measure"], list(suspect["traits"])
     part = _PARTS.get(measure, "main" if is_main else "workers")
     seconds = suspect["end"] - suspect["start"]
+    if report["is_worker"]:  # its first census comes late, so count back at the same rate
+        whole = seconds * suspect["size"] / suspect["gain"]
+        seconds = max(seconds, min(whole, suspect["end"] - report["settled"]))
     life = max(report["seen"], time.time() if is_main else 0) - report["settled"]
     share_of_life = seconds / max(seconds, life)
     if suspect["is_level"] and not _stays_once_level(suspect, report, share_of_life):
