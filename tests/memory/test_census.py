@@ -22,6 +22,7 @@ from leanloop.memory.leaks import roots
 from leanloop.memory.leaks.census import Census
 from leanloop.memory.leaks.naming import name_of
 from leanloop.memory.leaks.threads import InBackward, paused
+from leanloop.memory.leaks.trends import NOTICEABLE, Tick, Trends
 
 MIB = 2**20
 
@@ -334,3 +335,18 @@ def test_an_interrupt_during_the_survey_before_a_fork_arrives():
             print("interrupted")
     """
     assert python("-c", script) == "interrupted\n"
+
+
+def test_an_attribute_that_was_empty_at_the_first_walk_is_named_and_not_its_holder():
+    class Task:
+        history = ()
+
+    task, trends = Task(), Trends()
+    task.weights = np.ones(MIB)
+    for seconds in (0, 1):
+        levels = dict.fromkeys(NOTICEABLE, 0) | {"bytes": (100 + 40 * seconds) * MIB}
+        with paused(), closing(Census([roots.Root("task", task, __file__, 1, "")])) as census:
+            census.take()
+            trends.add(census, Tick(seconds, levels, []), levels, 0)
+        task.history += (bytes(40 * MIB),)
+    assert [each["culprit"] for each in trends.suspects(least_rises=1)] == ["task.history"]

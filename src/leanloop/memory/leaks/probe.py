@@ -33,7 +33,7 @@ AT_A_WORKERS_START = GROWTH | {"bytes": 12 * 2**20}
 AT_NEW_HIGHS, OTHERWISE = 0.04, 0.008
 FIRST_CENSUSES, AT_FIRST = 6, 0.25  # a fast leak must be named before it ends the run
 UNEXPLAINED = 3  # after so many new highs that no variable explains, libraries are searched too
-START_UP_PAUSE = 3  # seconds without many imports, after which a program has started
+QUIET_TICKS = 15  # without an import, after which a program has started, however slow the machine
 MANY_IMPORTS = 20  # growth is judged anew after so many
 
 
@@ -50,6 +50,7 @@ class Probe:
         # A walk copies the pages that it reads, so a forked one starts with its own frames.
         self._parents_frames = set(map(id, frames())) if forked_from else set()
         self.trends, self._modules = Trends(), len(sys.modules)
+        self._modules_at_last_tick = self._quiet_ticks = 0
         self._highs: dict[str, int] = {}
         self._lows: dict[str, int] = {}  # since the last census
         self._heap: HeapHistory | None = None
@@ -85,10 +86,13 @@ class Probe:
             self._retrying(lambda: self._take_census(now, now.levels, least_rises=1))
 
     def _tick(self) -> None:
+        self._quiet_ticks += len(sys.modules) == self._modules_at_last_tick
+        self._modules_at_last_tick = len(sys.modules)
         if self.is_setting_up or len(sys.modules) > self._modules + MANY_IMPORTS:
             self._modules, self._censuses = len(sys.modules), 0
             self._highs, self._lows, self._heap, self._unexplained = {}, {}, None, 0
-            if self.is_setting_up or time.time() < self.report["settled"] + START_UP_PAUSE:
+            if self.is_setting_up or self._quiet_ticks < QUIET_TICKS:
+                self._quiet_ticks = 0
                 self._publish(settled=time.time())
             return
         with self.lock:
@@ -115,6 +119,8 @@ class Probe:
 
         least = AT_A_WORKERS_START if self.report["is_worker"] and not self._censuses else GROWTH
         age = time.time() - self.report["settled"]
+        if self.report["is_worker"] and self._censuses == 2 and self.trends.has_rises:
+            return waited > 2 * TICK_SECONDS  # a small cache is soon full, so confirm it at once
         if is_above(self._highs):
             share = AT_FIRST if self._censuses < FIRST_CENSUSES else AT_NEW_HIGHS
             return waited > max(2 * TICK_SECONDS, self._cost / share, min(30, age / 30))

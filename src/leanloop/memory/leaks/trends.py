@@ -116,7 +116,8 @@ class Trends:
 
     def _update(self, key: tuple[Any, ...], point: Point, variable: Node, node: Node) -> None:
         if not (series := self._series.get(key)) or point.size < series.last_rise.size / 2:
-            series = self._series[key] = Series(point, point, shrank=series is not None)
+            first = point if series else self._origin(key[0], point, variable)
+            series = self._series[key] = Series(first, first, shrank=series is not None)
         items = _digest(node)
         if point.size >= series.last_rise.size * 1.02 + NOTICEABLE[key[0]]:
             pause = point.seconds - series.last_rise.seconds
@@ -130,6 +131,14 @@ class Trends:
         else:
             series.is_replacing = items != series.items
         series.items, series.checked_at = items, point.seconds
+
+    def _origin(self, measure: str, point: Point, variable: Node) -> Point:
+        """A new variable that accounts for its holder's first rise was empty before that."""
+        for node in variable.lineage()[:-1]:
+            holder = self._series.get((measure, *node.key))
+            if holder and holder.rises == 1 and 0.7 < point.size / holder.gain < 1.3:
+                return holder.first._replace(size=0)
+        return point
 
     def _describe(self, series: Series, measure: str) -> dict[str, Any]:
         start, end = series.first, series.last_rise
