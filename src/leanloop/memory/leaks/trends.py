@@ -133,7 +133,9 @@ class Trends:
         series.items, series.checked_at = items, point.seconds
 
     def _origin(self, measure: str, point: Point, variable: Node) -> Point:
-        """A new variable that accounts for its holder's first rise was empty before that."""
+        """A new attribute that accounts for its holder's first rise was empty before that."""
+        if not variable.label or variable.label[0] != "attribute":
+            return point
         for node in variable.lineage()[:-1]:
             holder = self._series.get((measure, *node.key))
             if holder and holder.rises == 1 and 0.7 < point.size / holder.gain < 1.3:
