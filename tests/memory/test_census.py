@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 from leanloop.memory.leaks import roots
 from leanloop.memory.leaks.census import Census
+from leanloop.memory.leaks.diagnosis import Diagnosis
 from leanloop.memory.leaks.naming import name_of
 from leanloop.memory.leaks.threads import InBackward, paused
 from leanloop.memory.leaks.trends import NOTICEABLE, Tick, Trends
@@ -350,3 +351,44 @@ def test_an_attribute_that_was_empty_at_the_first_walk_is_named_and_not_its_hold
             trends.add(census, Tick(seconds, levels, []), levels, 0)
         task.history += (bytes(40 * MIB),)
     assert [each["culprit"] for each in trends.suspects(least_rises=1)] == ["task.history"]
+
+
+def test_what_an_import_allocates_does_not_dilute_a_leaks_share():
+    script = """if True:
+        import sys, time, types
+        from leanloop.memory.leaks import probe
+
+        def tick():
+            time.sleep(0.45)
+            watcher._tick()
+
+        def leak():
+            for kept in (inputs, scores, targets):
+                kept.append(b"x" * 2**21)
+
+        watcher, inputs, scores, targets = probe.Probe(), [], [], []
+        tick()
+        library = b"x" * 2**24
+        tick()
+        library *= 8
+        sys.modules.update({f"part{n}": types.ModuleType(f"part{n}") for n in range(50)})
+        tick()
+        for _ in range(8):
+            leak()
+            tick()
+        print(*(each["culprit"] for each in watcher.report["suspects"]))
+    """
+    Path("late.py").write_text(script)
+    assert python("late.py") in ("inputs\n", "scores\n", "targets\n")
+
+
+def test_a_workers_cache_counts_for_what_it_held_before_the_first_walk():
+    name = {"culprit": "cache", "what": "a dict", "location": None, "traits": [], "others": []}
+    trend = {"measure": "bytes", "start": 4, "end": 5, "size": 25 * MIB, "gain": 5 * MIB}
+    trend |= {"measured": 5 * MIB, "holes": 0, "during": None, "goes_on": True}
+    trend |= {"shrank": False, "is_level": True, "is_bounded": False}
+    report = {"pid": 2, "born": 0, "settled": 0, "seen": 20, "is_worker": True}
+    diagnosis = Diagnosis(main=1)
+    diagnosis._reports[2] = report | {"suspects": [name | trend]}
+    [found] = diagnosis.explanations(lambda part, rate: "")
+    assert found.stands_alone and found.finding["culprit"] == "cache"

@@ -220,7 +220,7 @@ def _growing(
     traits += ["batch"] * (measure in ("shared", "files") and "Storage" in traits)
     traits += ["worker"] * report["is_worker"] + [measure, ""]
     fix = next(text for trait, text in ADVICE.items() if any(trait in each for each in traits))
-    is_large = sum(each["gain"] for each in peers) >= LEAST[measure]
+    is_large = rate * seconds / 60 >= LEAST[measure]
     is_sure = is_large and share_of_life >= BRIEF and not suspect["shrank"]
     finding = _finding(part, suspect, f"{_subject(suspect)} {trend} {fix}")
     return Explanation(part, finding, is_sure, seconds)

@@ -11,6 +11,7 @@ import signal
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import asdict
@@ -51,6 +52,7 @@ class Probe:
         self._parents_frames = set(map(id, frames())) if forked_from else set()
         self.trends, self._modules = Trends(), len(sys.modules)
         self._modules_at_last_tick = self._quiet_ticks = 0
+        self._recent: deque[dict[str, int]] = deque(maxlen=3)  # levels, whose least is the floor
         self._highs: dict[str, int] = {}
         self._lows: dict[str, int] = {}  # since the last census
         self._heap: HeapHistory | None = None
@@ -91,6 +93,7 @@ class Probe:
         if self.is_setting_up or len(sys.modules) > self._modules + MANY_IMPORTS:
             self._modules, self._censuses = len(sys.modules), 0
             self._highs, self._lows, self._heap, self._unexplained = {}, {}, None, 0
+            self._recent.clear()
             if self.is_setting_up or self._quiet_ticks < QUIET_TICKS:
                 self._quiet_ticks = 0
                 self._publish(settled=time.time())
@@ -101,10 +104,8 @@ class Probe:
                 return
             now = Tick(time.time(), _levels(), roots.running_code())
         self.trends.ticks.append(now)
-        recent = [
-            self.trends.ticks[-n].levels for n in range(1, min(3, len(self.trends.ticks)) + 1)
-        ]
-        floors = {measure: min(levels[measure] for levels in recent) for measure in GROWTH}
+        self._recent.append(now.levels)
+        floors = {measure: min(levels[measure] for levels in self._recent) for measure in GROWTH}
         self._highs = floors | self._highs
         self._lows = {key: min(size, self._lows.get(key, size)) for key, size in floors.items()}
         if self._is_due(now.seconds - self._census_at, floors):
