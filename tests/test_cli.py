@@ -1,3 +1,7 @@
+import os
+import sys
+
+import pytest
 import toy
 import yaml
 from running import ROOT, command, python
@@ -30,3 +34,15 @@ def test_a_fork_is_told_which_of_the_demos_settings_it_gets():
     real = command("train", "real", *toy.SETTINGS, "demo.enabled=false")
     assert "demo's settings" not in real.output
     assert yaml.safe_load((real.folder / "config.yaml").read_text())["data"]["image_size"] == 224
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Other systems have another OpenMP.")
+@pytest.mark.parametrize(
+    ("own", "spins"),
+    [({}, 10000), ({"OMP_WAIT_POLICY": "PASSIVE"}, 0), ({"GOMP_SPINCOUNT": "7"}, 7)],
+)
+def test_idle_threads_soon_sleep_unless_the_user_has_chosen(own, spins):
+    others = {key: value for key, value in os.environ.items() if "OMP_" not in key}
+    script = "from leanloop.cli import main; main(['train', '--cfg', 'job']); import torch"
+    output = python("-c", script, env=others | own | {"OMP_DISPLAY_ENV": "VERBOSE"})
+    assert f"GOMP_SPINCOUNT = '{spins}'" in output

@@ -34,7 +34,7 @@ from leanloop.errors import Failure, OutOfMemory, Stop, UserError, explain_syste
 from leanloop.explaining import explaining_settings
 from leanloop.memory.allocator import prefer_huge_pages
 from leanloop.overrides import load_config, sweep_choices
-from leanloop.processes import exit_without_other_ranks, is_among_ranks
+from leanloop.processes import exit_without_other_ranks, is_among_ranks, share_cores
 from leanloop.signals import StopRequests, exit_on_signals
 from leanloop.sweep.launch import sweep
 
@@ -56,6 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     exit_on_signals()
     log_to_terminal()
     prefer_huge_pages()
+    share_cores()
     try:
         status = _run(arguments)
     except Exception:

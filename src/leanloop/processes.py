@@ -1,4 +1,4 @@
-"""Starting a job in a fresh process, and ending one that has failed among other ranks."""
+"""Processes side by side: starting one, sharing the cores, and ending one among other ranks."""
 
 import atexit
 import os
@@ -18,6 +18,16 @@ def python_path() -> str:
     """With which another process imports this same source tree."""
     paths = [str(Path(__file__).resolve().parents[1]), os.environ.get("PYTHONPATH")]
     return os.pathsep.join(filter(None, paths))
+
+
+def share_cores() -> None:
+    """Have idle compute threads sleep sooner. OpenMP reads this once, when torch is imported.
+
+    By default they spin thirty times as long, on a core that a worker or another run needs.
+    Not spinning at all would slow down a run that is alone.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 
 def run_module(module: str, arguments: Sequence[str], output: IO[Any] | None = None) -> int:
