@@ -11,6 +11,7 @@ import time
 import weakref
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -392,3 +393,18 @@ def test_a_workers_cache_counts_for_what_it_held_before_the_first_walk():
     diagnosis._reports[2] = report | {"suspects": [name | trend]}
     [found] = diagnosis.explanations(lambda part, rate: "")
     assert found.stands_alone and found.finding["culprit"] == "cache"
+
+
+def test_a_walk_that_runs_out_of_time_is_not_taken_for_shrinking(monkeypatch):
+    kept, trends = [], Trends()
+    for step, looks in enumerate([1000, 1000, 1000, 3]):
+        kept.append(bytes(40 * MIB))
+        # A clock that allows so many looks at it, as a starved process's would.
+        clock = itertools.chain([0] * looks, itertools.repeat(9))
+        monkeypatch.setattr(f"{Census.__module__}.time", SimpleNamespace(monotonic=clock.__next__))
+        levels = dict.fromkeys(NOTICEABLE, 0) | {"bytes": 40 * step * MIB}
+        with closing(Census([roots.Root("kept", kept, __file__, 1, "")])) as census:
+            census.take()
+            trends.add(census, Tick(step, levels, []), levels, 0)
+    assert census.is_late
+    assert [(each["culprit"], each["shrank"]) for each in trends.suspects()] == [("kept", False)]

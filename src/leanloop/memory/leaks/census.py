@@ -12,7 +12,7 @@ from . import objects, roots
 from .objects import Label, Storage
 from .roots import Root
 
-MOST_OBJECTS, MOST_SECONDS = 30_000, 0.45
+MOST_OBJECTS, MOST_SECONDS = 30_000, 0.65
 LARGE_ATOM = 4096  # a smaller string or number just counts toward whatever holds it
 
 

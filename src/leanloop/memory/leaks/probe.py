@@ -161,7 +161,8 @@ class Probe:
         self._unexplained += is_high and not (suspects or is_explained)
         if self._unexplained >= (UNEXPLAINED if self.trends.has_rises else 2):
             self._parents_frames.clear()
-        is_known = is_explained or self._unexplained >= 2 * UNEXPLAINED  # after the libraries too
+        # Only a whole walk, of the libraries too, shows that no variable holds the memory.
+        is_known = is_explained or (self._unexplained >= 2 * UNEXPLAINED and not census.is_late)
         if (
             suspects
             or self.report["suspects"]

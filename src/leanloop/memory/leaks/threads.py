@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-LONGEST_PAUSE, LONGEST_TURN = 0.9, 0.5  # seconds, for the main thread and with the GIL
+LONGEST_PAUSE, LONGEST_TURN = 0.9, 0.7  # seconds, for the main thread and with the GIL
 PATIENCE = 0.2  # for the main thread to return from native code, after which it is taken to wait
 MONITOR = os.path.dirname(os.path.dirname(__file__))
 _IN_PLACE = re.compile(r"[a-z]_\(|[-+*/]=|(\]|\.data) ?=[^=]|\bout=")

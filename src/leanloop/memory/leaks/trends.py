@@ -73,9 +73,12 @@ class Trends:
                 :MOST_VARIABLES
             ]:
                 point = Point(now.seconds, node.total(measure), floors[measure], holes)
-                if (key := (measure, *variable.key)) not in seen:
-                    seen.add(key)
+                known = self._series.get(key := (measure, *variable.key))
+                # A walk that ran out of time can show that a variable grew, but not that it shrank.
+                is_cut_short = census.is_late and known and point.size < known.last_rise.size
+                if key not in seen and not is_cut_short:
                     self._update(key, point, variable, node)
+                seen.add(key)
         gone = () if census.is_late else self._series.keys() - seen
         for key in gone:  # freed, or its function has returned
             series = self._series[key]
