@@ -24,7 +24,7 @@ test-all: install ## The quick and the slow tests
 	$(PYTEST) -n auto --maxprocesses 4 -m "not gpu" $(ARGS)
 
 smoke-test: install ## Take every toggle through a few real steps
-	$(PYTHON) scripts/smoke_test.py
+	$(PYTHON) scripts/smoke_test.py $(ARGS)
 
 gpu-test: install ## The tests that need CUDA
 	$(PYTEST) -m gpu $(ARGS)

@@ -123,10 +123,12 @@ augment:
 optimizer:
   _target_: null
   name: adamw # any optimizer in torch.optim
-  lr: ${if_set:${demo.enabled},${demo.lr},4.0e-4} # the peak learning rate
+  # The peak learning rate. For Adam and AdamW, auto takes it from the scale of the initial weights.
+  lr: ${if_set:${demo.enabled},${demo.lr},4.0e-4}
   # A new head, and a task's own parameters, train at this multiple of the rate. It is 1 if the
   # model or the optimizer has a _target_.
   head_lr_factor: ${if_set:${model._target_},${optimizer._target_},1.0,${if_set:${demo.enabled},${demo.head_lr_factor},10.0}}
+  layer_decay: 1.0 # each quarter of the body trains at this share of the next quarter's rate
   weight_decay: 0.05 # not applied to norms and biases
   momentum: 0.9 # for the optimizers that take one, such as sgd
   clip_norm: null # clip the gradient to this norm

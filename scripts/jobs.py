@@ -19,9 +19,11 @@ from typing import Any
 
 import psutil
 
-SOURCE = str(Path(__file__).resolve().parents[1] / "src")
+SCRIPTS = Path(__file__).resolve().parent
+SOURCE = str(SCRIPTS.parent / "src")
 sys.path.insert(0, SOURCE)
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [SOURCE, os.environ.get("PYTHONPATH")]))
+_FOLDERS = [SOURCE, os.environ.get("PYTHONPATH"), str(SCRIPTS)]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _FOLDERS))
 
 _CAN_FORK = "forkserver" in multiprocessing.get_all_start_methods()
 _CONTEXT = multiprocessing.get_context("forkserver" if _CAN_FORK else "spawn")
@@ -36,7 +38,7 @@ class Job:
         self._log.touch()
         words = [str(argument) for argument in arguments]
         if _CAN_FORK:
-            _CONTEXT.set_forkserver_preload(["leanloop.cli", "leanloop.job", "matplotlib.figure"])
+            _CONTEXT.set_forkserver_preload(["job_server"])
         self._process = _CONTEXT.Process(
             target=_run, args=(words, str(self._log), dict(os.environ), os.getcwd())
         )

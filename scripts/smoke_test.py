@@ -1,4 +1,7 @@
-"""Take every toggle through a few real steps: make smoke-test"""
+"""Take every toggle through a few real steps: make smoke-test
+
+Words narrow it to the toggles that hold one of them: make smoke-test ARGS="storage spawn"
+"""
 
 import json
 import multiprocessing
@@ -61,12 +64,15 @@ def check(overrides: str, run_dir: Path, reference: Path | None) -> list[str]:
     return problems
 
 
-def main() -> int:
+def main(words: list[str]) -> int:
+    toggles = [t for t in SAME_RESULT + OWN_RESULT if not words or any(w in t for w in words)]
+    if not toggles:
+        sys.exit(f"No toggle holds {' or '.join(words)}. They are listed in {__file__}.")
     unavailable = {"forkserver"} - set(multiprocessing.get_all_start_methods())
     failed = 0
     with tempfile.TemporaryDirectory() as scratch:
         reference = Path(scratch, "0")
-        for number, overrides in enumerate(["", *SAME_RESULT, *OWN_RESULT]):
+        for number, overrides in enumerate(["", *toggles]):
             if any(method in overrides for method in unavailable):
                 print(f"Not exercised: {overrides}, which this system lacks.")
                 continue
@@ -94,4 +100,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

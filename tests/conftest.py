@@ -1,4 +1,5 @@
 import os
+import random
 import shutil
 import signal
 from pathlib import Path
@@ -17,7 +18,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 if hasattr(signal, "SIGHUP"):
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
+import numpy as np
 import pytest
+import torch
 from hypothesis import settings
 from running import ROOT, make_lamps, make_photos, train
 
@@ -33,6 +36,13 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """Otherwise a test's random weights would depend on the tests that ran before it."""
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(0)
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
 from jobs import Job, weights_digest
 from PIL import Image
 
@@ -26,6 +27,11 @@ SMALL = [
     ),
 ]
 STEPS = 12  # of a run with SMALL on the photos
+
+
+def exhaustive(*values):
+    """A further case of a slow test."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 def put_image(path, colour=(120, 120, 120), seed=0, size=(24, 32)):

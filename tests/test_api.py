@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import matplotlib
 import own
 import pytest
 import torch
@@ -25,6 +26,7 @@ def process_state():
         [(log.level, list(log.handlers), list(log.filters), log.propagate) for log in loggers],
         (sys.stdout, sys.stderr, torch.get_num_threads(), random.getstate()),
         torch.get_rng_state().tolist(),
+        matplotlib.rcParams["font.size"],
     )
 
 
@@ -37,9 +39,10 @@ def test_calls_match_the_command_and_leave_the_process_as_it_was(photos, referen
             leanloop.load_config(*settings(photos, *overrides), f"run_dir={name}")
         )
 
+    matplotlib.rcdefaults()
     before = process_state()
     assert train("run", "trainer.stop_after=5").summary["status"] == "interrupted"
-    result = train("run")
+    result = train("run", "trainer.report=true")
     with ThreadPoolExecutor() as threads:
         others = list(threads.map(train, ["first", "second"]))
     with pytest.raises(ValueError, match="cannot resume"):
@@ -172,13 +175,14 @@ def test_a_notebook_trains_twice_and_survives_an_interrupt(tmp_path, monkeypatch
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
     with notebook() as cell:
         error, shown = cell("""
-import leanloop, own
+import leanloop, own, torch
 from PIL import Image
 class Mine(own.Colours): pass
 def train(*overrides):
     cfg = leanloop.load_config(*own.QUICK, "loader.num_workers=2", "optimizer.lr=0.01", *overrides)
     return leanloop.train(cfg, own.Net(3), {"train": Mine("pil"), "val": Mine("pil")})
-first, second = train(), train("trainer.epochs=4")
+torch.manual_seed(0)
+first, second = train(), train("trainer.epochs=6")
 print(leanloop.load_model(second.run_dir).predict([Image.new("RGB", (9, 9), (50, 50, 180))]))
 """)
         assert not error, shown

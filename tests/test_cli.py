@@ -25,6 +25,7 @@ def test_a_typo_exits_2_before_any_work(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_fork_is_told_which_of_the_demos_settings_it_gets():
     output = command("train", "demo", *toy.SETTINGS).output
     (said,) = [line for line in output.splitlines() if "demo's settings" in line]
@@ -36,10 +37,11 @@ def test_a_fork_is_told_which_of_the_demos_settings_it_gets():
     assert yaml.safe_load((real.folder / "config.yaml").read_text())["data"]["image_size"] == 224
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="Other systems have another OpenMP.")
 @pytest.mark.parametrize(
     ("own", "spins"),
-    [({}, 10000), ({"OMP_WAIT_POLICY": "PASSIVE"}, 0), ({"GOMP_SPINCOUNT": "7"}, 7)],
+    [({}, 3000), ({"OMP_WAIT_POLICY": "PASSIVE"}, 0), ({"GOMP_SPINCOUNT": "7"}, 7)],
 )
 def test_idle_threads_soon_sleep_unless_the_user_has_chosen(own, spins):
     others = {key: value for key, value in os.environ.items() if "OMP_" not in key}

@@ -48,6 +48,22 @@ def test_the_guides_edits_work_and_resume_exactly(fork, photos, tmp_path):
     assert "It fits" in plan
 
 
+@pytest.mark.slow
+def test_the_optional_files_can_be_deleted_as_the_guide_says(fork, photos):
+    package = fork / "src/leanloop"
+    for name in ("models/lean.py", "models/folded.py", "auto_rate.py"):
+        (package / name).unlink()
+    for name, pattern, replacement in [
+        ("models/densenet.py", r".*(models\.lean|can_fold|folded_features).*\n", ""),
+        ("models/densenet.py", r"(?s)class LeanFeatures.*?\n\n\n", ""),
+        ("models/densenet.py", "LeanFeatures", "CheckpointedFeatures"),
+        ("recipe/loop.py", r".*with_auto_rate.*\n", ""),
+    ]:
+        (package / name).write_text(re.sub(pattern, replacement, (package / name).read_text()))
+    output = python(fork / "train.py", *settings(photos, "run_dir=run"))
+    assert "Best weights: test" in output
+
+
 ALONE = {
     "data/packed.py": """
 from packed import PackedList

@@ -32,6 +32,7 @@ def arguments(verb, photos, reference):
     return [*trained, f"data.root={photos / 'train'}", "predict.save=logits"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verb", OUTPUTS)
 def test_no_verb_replaces_someone_elses_file(verb, photos, reference, tmp_path):
     for number, name in enumerate(OUTPUTS[verb].split()):
@@ -51,6 +52,7 @@ def test_every_verb_replaces_its_own_files(verb, photos, reference):
     assert all((result.folder / name).exists() for name in OUTPUTS[verb].split())
 
 
+@pytest.mark.slow
 def test_a_config_that_looks_like_a_runs_is_kept_but_a_stopped_start_is_not(photos, reference):
     shutil.copy(reference.folder / "config.yaml", ".")
     assert "holds config.yaml," in train(photos, ".", status=2).output
@@ -67,6 +69,7 @@ def test_someone_elses_report_is_kept_and_the_run_still_finishes(photos, tmp_pat
     assert (tmp_path / "report.html").read_text() == "mine"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("content", ["[1]", "5", '{"status": "finished"}', '{"sta'])
 def test_a_malformed_summary_stops_neither_the_report_nor_the_run(
     photos, reference, tmp_path, content
@@ -77,6 +80,7 @@ def test_a_malformed_summary_stops_neither_the_report_nor_the_run(
     assert train(photos, run, "trainer.max_steps=13").summary["steps"] == 13
 
 
+@pytest.mark.slow
 def test_a_run_directory_that_is_moved_gets_a_short_message(photos):
     endless = ["trainer.epochs=9999", "trainer.report=true", "run_dir=run"]
     job = Job("train", *settings(photos, *endless))
@@ -88,6 +92,7 @@ def test_a_run_directory_that_is_moved_gets_a_short_message(photos):
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "named"),
     [

@@ -61,6 +61,7 @@ def test_links_in_the_docs_lead_somewhere():
             assert (page.parent / target).exists(), f"{page.name}: {target}"
 
 
+@pytest.mark.slow
 def test_the_segmentation_example_learns_and_resumes(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     example = ["--config-dir", "examples", "experiment=segmentation", "trainer.device=cpu"]
@@ -81,6 +82,7 @@ def test_the_segmentation_example_learns_and_resumes(tmp_path, monkeypatch):
 def test_a_fork_without_its_optional_parts_trains(fork, photos):
     for folder in ("tools", "fit", "memory/leaks"):
         shutil.rmtree(fork / "src/leanloop" / folder)
+        (fork / "src/leanloop" / folder / "__pycache__").mkdir(parents=True)  # as git rm leaves it
     python(fork / "train.py", *settings(photos, "trainer.report=true", "run_dir=run"))
     assert os.path.exists("run/checkpoints/best.pt")
     assert not os.path.exists("run/report.html")
@@ -89,10 +91,13 @@ def test_a_fork_without_its_optional_parts_trains(fork, photos):
 @pytest.mark.slow
 def test_a_renamed_fork_passes_its_smoke_test(fork):
     assert "already" in python(fork / "scripts/rename.py", "torch", status=1)
-    subprocess.run(["make", "rename", "NAME=my_fork"], cwd=fork, check=True)
+    subprocess.run(["make", "rename", "NAME=my_longer_project"], cwd=fork, check=True)
+    for words in ("check --fix --select I", "format", "check"):  # as make format and make lint do
+        python("-m", "ruff", *words.split(), ".", cwd=fork)
     texts = [f for f in fork.rglob("*") if f.suffix in (".py", ".md", ".toml", ".yaml", ".jinja")]
     assert not [file for file in texts if re.search(r"\bleanloop\b", file.read_text())]
-    assert "The smoke test passed" in python(fork / "scripts/smoke_test.py")
+    by_name = ["start_method", "stream", "report"]  # these find a module or a file by its name
+    assert "The smoke test passed" in python(fork / "scripts/smoke_test.py", *by_name)
 
 
 @pytest.mark.slow

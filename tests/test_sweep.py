@@ -10,7 +10,7 @@ import own
 import pytest
 import yaml
 from jobs import Job
-from running import ROOT, leanloop, put_text, python, settings
+from running import ROOT, exhaustive, leanloop, put_text, python, settings
 
 pytestmark = pytest.mark.slow
 LAUNCHERS = {
@@ -37,7 +37,7 @@ def test_each_job_gets_a_fresh_process(photos):
     assert Path("sweep/px16/.hydra/config.yaml").exists()
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("launcher", ["basic", exhaustive("joblib"), "submitit"])
 def test_a_failed_job_fails_the_sweep_and_a_repeat_skips_the_rest(launcher):
     words = ["-m", *LAUNCHERS[launcher], "+model.activation=relu,nothing"]
     output = sweep(*words, status=2)

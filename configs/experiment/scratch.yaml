@@ -1,10 +1,8 @@
 # @package _global_
-# A starting point for random weights: longer, with more regularisation. It has not been tuned.
+# For random weights, tuned with densenet_small on TrashNet (docs/benchmarks.md). If a larger model
+# overfits, add augment.policy=trivial augment.mixup=0.2.
 model:
   pretrained: false
-augment:
-  policy: trivial
-  mixup: 0.2
 optimizer:
   lr: 2.0e-3
   head_lr_factor: 1.0

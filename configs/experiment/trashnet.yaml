@@ -1,5 +1,5 @@
 # @package _global_
-# For TrashNet's photos (docs/data.md says where to get them). Not yet tuned on a DenseNet.
+# For TrashNet's photos (docs/data.md says where to get them). docs/benchmarks.md has its scores.
 data:
   root: data/trashnet
   cache: ram

@@ -1,5 +1,6 @@
 """A PyTorch training template that shows where its memory goes."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +34,11 @@ _MODULES = {
     "train": "api",
 }
 __all__ = list(_MODULES)
+
+
+def has_part(folder: str) -> bool:
+    """False once a fork has deleted that folder, even if git has left its __pycache__."""
+    return os.path.exists(os.path.join(__path__[0], folder, "__init__.py"))
 
 
 def __getattr__(name: str) -> Any:

@@ -73,6 +73,7 @@ def train(
     folder = claim.folder.resolve()
     _settings_used[folder] = cfg.replace({})
     _settings_used[folder]._origin = Origin()  # or the given objects would never be freed
+    _models_given.pop(folder, None)  # an earlier call's, in the same folder
     if model is not None:
         _models_given[folder] = model
     if claim.stop.received and is_main_thread():
@@ -108,7 +109,7 @@ def load_model(
 
 @contextmanager
 def _as_a_guest() -> Iterator[ExitStack]:
-    """What a run changes in the process is put back afterwards."""
+    """Puts back the caller's logging, thread count, random generators and grad mode."""
     with (
         showing_log(),
         keeping_threads_and_generators(),
@@ -152,7 +153,7 @@ def _with_parts(
 
 
 def _unless_set(cfg: Config, key: str, value: Any) -> dict[str, Any]:
-    """The default that config.yaml would have given, had it known of the part."""
+    """config.yaml derives `key` from a `_target_`, which a part given in Python does not have."""
     composed, (section, name) = cfg.origin.composed, key.split(".")
     if cfg.resume or not composed or not OmegaConf.is_interpolation(composed[section], name):
         return {}

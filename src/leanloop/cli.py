@@ -24,9 +24,8 @@ import traceback
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib import import_module
-from importlib.util import find_spec
 
-from leanloop import __version__, showing
+from leanloop import __version__, has_part, showing
 from leanloop.composing import Arguments, as_dict, hydra_parser, lenient_argparse, resolving
 from leanloop.config import Config
 from leanloop.console import log, log_to_terminal
@@ -51,7 +50,7 @@ _IN_TRAINING = (
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
     words = sys.argv[1:] if arguments is None else list(arguments)
-    if words[:1] == ["watch"] and find_spec("leanloop.tools"):
+    if words[:1] == ["watch"] and has_part("tools"):
         return int(import_module("leanloop.tools.watch").main(words[1:]))
     exit_on_signals()
     log_to_terminal()
@@ -138,7 +137,7 @@ def _train(arguments: Arguments) -> None:
 
 
 def _run_tool(verb: str, arguments: Arguments) -> None:
-    if not find_spec("leanloop.tools"):
+    if not has_part("tools"):
         raise Failure(f"{verb} lives in tools/, which this copy does not have.")
     _refuse(arguments, _IN_TRAINING, f"on {verb}. Leave it out")
     if verb != "compare":  # which takes lists of values

@@ -188,7 +188,11 @@ def literal(text: str) -> str:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
+def absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
 def _folder(flag: str, path: str) -> str:
-    if not os.path.isdir(path := os.path.abspath(os.path.expanduser(path))):
+    if not os.path.isdir(path := absolute(path)):
         raise UserError(f"{flag}: {path} is not a folder. Check the path.")
     return path

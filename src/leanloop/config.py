@@ -1,7 +1,8 @@
 """The type and allowed values of every setting. Defaults and their comments are in configs/.
 
 A setting marked `Fixed` decides what a run learns and cannot change when it resumes. All the
-others are free.
+others are free. A default in this file is for checkpoints from before that setting existed, so it
+must keep the old behaviour.
 """
 
 import re
@@ -22,7 +23,7 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
-from leanloop.memory.sizes import MIB, parse_size
+from leanloop.memory.sizes import checked_limit
 
 T = TypeVar("T")
 FIXED = "fixed on resume"
@@ -48,13 +49,7 @@ PATH_KEYS = (
 )
 
 
-def _size(value: str | int) -> str | int:
-    if value != "auto" and parse_size(value) < MIB:
-        raise ValueError("give a unit, as in 8GiB")
-    return value
-
-
-Size = Annotated[str | int, AfterValidator(_size)]
+Size = Annotated[str | int, AfterValidator(checked_limit)]
 
 
 def _false_is_off(value: object) -> object:
@@ -253,8 +248,9 @@ class AugmentConfig(Section):
 
 class OptimizerConfig(Pluggable):
     name: Fixed[str]
-    lr: Fixed[Positive]
+    lr: Fixed[Auto | Positive]
     head_lr_factor: Fixed[Positive]
+    layer_decay: Fixed[Annotated[float, Field(gt=0, le=1)]] = 1.0
     weight_decay: Fixed[NonNegative]
     momentum: Fixed[Fraction]
     clip_norm: Fixed[Positive | None]

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 
 from hydra._internal.callbacks import Callbacks
@@ -12,6 +11,7 @@ from hydra.core.utils import configure_log, run_job
 from hydra.types import HydraContext
 from omegaconf import DictConfig, open_dict, read_write
 
+from leanloop import has_part
 from leanloop.composing import Arguments, literal
 from leanloop.config import Config
 from leanloop.console import log
@@ -56,7 +56,7 @@ def train_in(claim: Claim, cfg: Config) -> Session:
 
 
 def _train_unless_view_fails(run: Session) -> bool:
-    """A builder's model gets the faster layout, and only running it shows if it can take that."""
+    """False if the model cannot take the layout that `model.channels_last=auto` chose for it."""
     try:
         _train(run)
     except RuntimeError as error:
@@ -70,7 +70,7 @@ def _train_unless_view_fails(run: Session) -> bool:
 
 
 def _train(run: Session) -> None:
-    if find_spec("leanloop.fit"):
+    if has_part("fit"):
         import_module("leanloop.fit.training").train_fitted(run, loop.train)
     else:
         loop.train(run)
@@ -108,7 +108,7 @@ def train_as_hydra_job(cfg: Config, arguments: Arguments) -> None:
 
 
 def _write_report(cfg: Config, run_dir: Path) -> None:
-    if not (cfg.trainer.report and find_spec("leanloop.tools")):
+    if not (cfg.trainer.report and has_part("tools")):
         return
     try:
         # A process that is past its limit already is evidently not killed for that.

@@ -1,6 +1,7 @@
 """Scores from totals that add up over batches and ranks, in memory that stays flat.
 
-Each function gives a value for each class or target, which is NaN where it is not defined.
+A score has a value for each class or target, which is NaN where it is not defined. `macro` averages
+the others.
 """
 
 from dataclasses import dataclass

@@ -1,14 +1,11 @@
 """`${model_input:...}` in config.yaml: how the chosen timm model's images were prepared."""
 
 from contextlib import suppress
-from operator import attrgetter
-from pathlib import Path
 from typing import Any
 
-import yaml
 from omegaconf import DictConfig, OmegaConf
 
-from leanloop.config import Config, leaves
+from leanloop.config import leaves
 
 
 def model_input(name: str, default: Any, *, _root_: DictConfig) -> Any:
@@ -32,17 +29,6 @@ def left_to_model(raw: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]
     keys = [key for key, text in leaves(raw) if "${model_input:" in str(text)]
     is_timm = _is_timm(values.get("model"))
     return {key: value for key, value in leaves(values) if is_timm and key in keys}
-
-
-def input_of_run(cfg: Config, run: Path) -> dict[str, Any]:
-    """A run goes on with the input that it began with, whatever timm's defaults are now."""
-    unset = [key for key, value in cfg.origin.from_model.items() if attrgetter(key)(cfg) == value]
-    if not (unset and any(run.glob("checkpoints/*.pt"))):
-        return {}
-    saved: dict[str, Any] = {"augment.interpolation": "bilinear"}  # before it was a setting
-    with suppress(OSError, AttributeError, ValueError, yaml.YAMLError):
-        saved |= leaves(yaml.safe_load((run / "config.yaml").read_text("utf-8")))
-    return {key: saved[key] for key in unset if key in saved}
 
 
 def _is_timm(model: Any) -> bool:

@@ -12,12 +12,13 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from leanloop.composing import Arguments, as_dict, literal, quote_path, resolving
-from leanloop.config import PATH_KEYS, Config, Origin, leaves, with_texts
+from leanloop.composing import Arguments, absolute, as_dict, literal, quote_path, resolving
+from leanloop.config import PATH_KEYS, Config, Origin, as_overrides, leaves, with_texts
 from leanloop.console import log
 from leanloop.errors import UserError
 from leanloop.explaining import explaining_settings
-from leanloop.model_input import input_of_run, left_to_model
+from leanloop.model_input import left_to_model
+from leanloop.retuned import former_values
 
 # Where nobody has changed Hydra's own default, leanloop chooses a new folder.
 _HYDRAS_RUN_DIR = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"
@@ -70,10 +71,9 @@ def from_values(values: Mapping[str, Any]) -> Config:
 
 def in_run_dir(cfg: Config, folder: Path) -> Config:
     """Hydra's `output_dir` was a forecast. Only a run that has claimed its folder knows it."""
-    changes = input_of_run(cfg, folder)
-    if cfg.origin.composed and (told := cfg.origin.composed.hydra.runtime.output_dir) != str(
-        folder
-    ):
+    changes = former_values(cfg, folder)
+    told = cfg.origin.composed.hydra.runtime.output_dir if cfg.origin.composed else str(folder)
+    if told != str(folder):
         for name, value in cfg.as_dict().items():
             is_section = (
                 name in Config.model_fields and name != "logger" and isinstance(value, dict)
@@ -89,7 +89,7 @@ def announce_demo_settings(cfg: Config) -> None:
     """Name the settings that took their values from the config's `demo` section."""
     values = dict(leaves(cfg.as_dict()))
     if cfg.origin.from_demo and not cfg.data.root:
-        applied = " ".join(f"{key}={values[key]}".lower() for key in cfg.origin.from_demo)
+        applied = " ".join(as_overrides({key: values[key] for key in cfg.origin.from_demo}))
         is_demo = cfg.data.source in ("folder", "stream") and cfg.data.function == "demo"
         (log.info if is_demo and not cfg.data.datasets else log.warning)(
             f"Without data.root, the demo's settings apply: {applied}. Set your own, or use "
@@ -100,7 +100,7 @@ def announce_demo_settings(cfg: Config) -> None:
 def sweep_choices(overrides: Sequence[str]) -> list[list[str]]:
     """For each override, the plain overrides that it expands to: `a=1,2` gives `a=1` and `a=2`."""
     choices = [[flag] for flag in overrides if flag.startswith("--")]
-    for text in (quote_path(each, sweeping=True) for each in overrides if [each] not in choices):
+    for text in (quote_path(o, sweeping=True) for o in overrides if not o.startswith("--")):
         with explaining_settings():
             parsed = OverridesParser.create().parse_overrides([text])[0]
         # An interval or a glob is for the sweeper to draw from.
@@ -128,13 +128,13 @@ def _settle_run_dir(composed: DictConfig, typed: list[str]) -> str | None:
     named = {key: str(path) for key, path in named.items() if path is not None}
     first, chosen = next(iter(named.items()))
     for key in named.keys() & typed:
-        if os.path.realpath(_absolute(named[key])) != os.path.realpath(_absolute(chosen)):
+        if os.path.realpath(absolute(named[key])) != os.path.realpath(absolute(chosen)):
             raise UserError(
                 f"A run resumes in its own directory. Leave out {key}, or copy the run."
                 if first == "resume"
                 else f"{first} and {key} name different folders. Leave one of them out."
             )
-    hydra.run.dir = hydra.runtime.output_dir = literal(_absolute(chosen))
+    hydra.run.dir = hydra.runtime.output_dir = literal(absolute(chosen))
     return None if is_unset and first == "hydra.run.dir" else chosen
 
 
@@ -180,14 +180,10 @@ def _without_paths(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _absolute(path: str) -> str:
-    return os.path.abspath(os.path.expanduser(path))
-
-
 def _checked_path(key: str, cfg: Config, typed: str) -> str:
     if not typed:
         raise UserError(f"{key} is empty. Give a path, or null.")
-    path = Path(_absolute(typed))
+    path = Path(absolute(typed))
     if key == "data.labels" and not path.exists() and cfg.data.root:
         path = Path(cfg.data.root, typed)
     if key in ("data.root", "data.labels", "checkpoint") and not path.exists():

@@ -23,11 +23,11 @@ def python_path() -> str:
 def share_cores() -> None:
     """Have idle compute threads sleep sooner. OpenMP reads this once, when torch is imported.
 
-    By default they spin thirty times as long, on a core that a worker or another run needs.
+    By default they spin a hundred times as long, on a core that a worker or another run needs.
     Not spinning at all would slow down a run that is alone.
     """
     if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 
 def run_module(module: str, arguments: Sequence[str], output: IO[Any] | None = None) -> int:

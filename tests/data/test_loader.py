@@ -8,7 +8,7 @@ from itertools import islice
 import psutil
 import pytest
 import torch
-from running import put_image, settings, snapshot
+from running import put_image, python, settings, snapshot
 
 from leanloop import load_config, open_batches
 from leanloop.data.order import one_pass
@@ -181,3 +181,29 @@ def test_a_dead_pin_thread_is_reported_as_that(photos, monkeypatch):
         monkeypatch.setattr(torch.Tensor, "pin_memory", sys.exit)
         with pytest.raises(Exception, match="The pin thread has died"):
             list(loader.batches("val", one_pass(15, 2)))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork and USS")
+@pytest.mark.slow
+def test_a_full_collection_beside_forked_workers_copies_no_pages():
+    script = """
+import gc, weakref, psutil
+from leanloop.data.pool import WorkerPool
+from leanloop.data.workers import WorkerSettings
+class Cycle:
+    def __init__(self):
+        self.me = self
+cycle, garbage = Cycle(), weakref.ref(Cycle())
+later = weakref.ref(cycle)
+pool = WorkerPool(range(4), WorkerSettings(1, 2, "fork"), 60).start()
+assert list(pool.map(range(4))) == [0, 1, 2, 3]
+before = psutil.Process().memory_full_info().uss
+gc.collect()
+print(psutil.Process().memory_full_info().uss - before)
+assert garbage() is None
+pool.close()
+del cycle
+gc.collect()
+assert later() is None
+"""
+    assert int(python("-c", script)) < 5 * 2**20

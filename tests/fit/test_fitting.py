@@ -5,7 +5,7 @@ import re
 import oversized
 import pytest
 import torch
-from running import command, finish, launch, settings, train
+from running import command, exhaustive, finish, launch, settings, train
 from watchdog import MIB, large_photos, leaking, watched
 
 from leanloop.data.batch import Batch
@@ -44,6 +44,7 @@ def test_a_cache_that_does_not_fit_moves_to_disk(photos):
     assert [row["stage"] for row in run.rows("memory.jsonl")].count("start") == 1
 
 
+@pytest.mark.slow
 def test_safe_refuses_at_once_and_its_advice_is_what_all_does(photos):
     refused = train(photos, "run", *HUGE, status=3)
     assert "workers" not in [row["stage"] for row in refused.rows("memory.jsonl")]
@@ -55,6 +56,7 @@ def test_safe_refuses_at_once_and_its_advice_is_what_all_does(photos):
     assert f"BatchNorm now sees {split['loader.batch_size']} samples" in run.output
 
 
+@pytest.mark.slow
 def test_an_unforeseen_shortage_starts_over_as_if_it_had_been_asked_for(photos):
     refused = train(photos, "refused", UNFORESEEN, status=3)
     assert advice(refused) == ["loader.batch_size=4", "trainer.accumulate_steps=2"]
@@ -63,6 +65,7 @@ def test_an_unforeseen_shortage_starts_over_as_if_it_had_been_asked_for(photos):
     assert (run.summary["fitted"], run.weights) == (advice(refused), advised.weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["KeepsATable", "ReadsValuesAndDecays", "ComparesAllTriples"])
 def test_tracing_ones_own_code_leaves_no_mark_and_refuses_nothing(photos, task):
     words = [f"task.name=plants.{task}", "data.image_size=128", "trainer.max_steps=2"]
@@ -96,7 +99,9 @@ def test_all_ranks_fit_alike(photos):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("seed", "fit"), [(0, "off"), (2, "safe"), (3, "safe"), (4, "off")])
+@pytest.mark.parametrize(
+    ("seed", "fit"), [(0, "off"), (2, "safe"), exhaustive(3, "safe"), exhaustive(4, "off")]
+)
 def test_an_oversized_run_or_its_advice_finishes_under_a_watchdog(tmp_path, seed, fit):
     runs = oversized.trial(*oversized.oversized(seed, tmp_path), fit, tmp_path)
     assert [run.status for run in runs] == ([3, 0] if fit == "off" else [0]), runs[-1].output
@@ -132,7 +137,7 @@ def test_large_images_that_the_sample_missed_cost_workers(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("verb", ["evaluate", "predict", "check"])
+@pytest.mark.parametrize("verb", ["evaluate", "predict", exhaustive("check")])
 def test_the_other_verbs_keep_to_the_limit(reference, tmp_path, verb):
     root = large_photos(tmp_path / "photos", 48 if verb == "check" else 12, 6000, "bmp")
     for old, new in (("a", "red"), ("b", "blue")):

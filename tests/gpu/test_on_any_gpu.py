@@ -99,6 +99,7 @@ def test_a_frozen_body_stays_as_it_was(photos, reference):
     assert changed == {"classifier.weight", "classifier.bias"}
 
 
+@slow
 def test_the_other_verbs_agree_with_the_cpu(photos, reference):
     shutil.copy(reference.folder / "checkpoints/best.pt", ".")  # evaluate would add to the run
 

@@ -72,6 +72,7 @@ def test_auto_is_lean_only_where_standard_would_not_fit(photos, simulate, card, 
     assert "activations: auto" in (run.folder / "config.yaml").read_text()
 
 
+@slow
 def test_an_unforeseen_shortage_moves_to_each_leaner_setting_in_turn(photos, simulate):
     simulate(free_mib=110, grabbed_mib=100, fails_in="runtime")
     run = train(photos, "run", *LARGE, STANDARD, "memory.fit=all")
@@ -93,6 +94,7 @@ def test_device_limit_holds_a_run_to_the_size_that_was_planned_for(photos, simul
     assert planned["peak_bytes"] - gpu.CONTEXT == pytest.approx(measured, rel=0.1)
 
 
+@slow
 def test_the_stage_table_and_the_report_show_the_devices_peaks(photos, simulate):
     simulate()
     run = train(photos, "run", *LARGE, "trainer.report=true")

@@ -58,6 +58,11 @@ def test_loading_never_changes_the_weights(form):
     assert resumed.weights == whole.weights
 
 
+def test_an_unreadable_sample_is_no_class_to_balance():
+    source = build_data(load_config(*own.settings(form="broken"))).splits["train"]
+    assert set(source.labels()) == {0, 1, 2}
+
+
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [

@@ -19,7 +19,7 @@ import torch
 from running import python
 from torch.utils.checkpoint import checkpoint
 
-from leanloop.memory.leaks import roots
+from leanloop.memory.leaks import probe, roots
 from leanloop.memory.leaks.census import Census
 from leanloop.memory.leaks.diagnosis import Diagnosis
 from leanloop.memory.leaks.naming import name_of
@@ -354,6 +354,7 @@ def test_an_attribute_that_was_empty_at_the_first_walk_is_named_and_not_its_hold
     assert [each["culprit"] for each in trends.suspects(least_rises=1)] == ["task.history"]
 
 
+@pytest.mark.slow
 def test_what_an_import_allocates_does_not_dilute_a_leaks_share():
     script = """if True:
         import sys, time, types
@@ -387,7 +388,7 @@ def test_a_workers_cache_counts_for_what_it_held_before_the_first_walk():
     name = {"culprit": "cache", "what": "a dict", "location": None, "traits": [], "others": []}
     trend = {"measure": "bytes", "start": 4, "end": 5, "size": 25 * MIB, "gain": 5 * MIB}
     trend |= {"measured": 5 * MIB, "holes": 0, "during": None, "goes_on": True}
-    trend |= {"shrank": False, "is_level": True, "is_bounded": False}
+    trend |= {"shrank": False, "has_ended": False, "is_level": True, "is_bounded": False}
     report = {"pid": 2, "born": 0, "settled": 0, "seen": 20, "is_worker": True}
     diagnosis = Diagnosis(main=1)
     diagnosis._reports[2] = report | {"suspects": [name | trend]}
@@ -408,3 +409,63 @@ def test_a_walk_that_runs_out_of_time_is_not_taken_for_shrinking(monkeypatch):
             trends.add(census, Tick(step, levels, []), levels, 0)
     assert census.is_late
     assert [(each["culprit"], each["shrank"]) for each in trends.suspects()] == [("kept", False)]
+
+
+def suspects_after(values, scope="", running_between=()):
+    """Of one walk a second, each of which finds the next value in the same variable."""
+    trends = Trends()
+    for step, value in enumerate(values):
+        levels = dict.fromkeys(NOTICEABLE, 0) | {"bytes": 40 * step * MIB}
+        trends.ticks.append(Tick(step - 0.5, levels, [(name, 1) for name in running_between]))
+        with paused(), closing(Census([roots.Root("x", value, __file__, 1, scope)])) as census:
+            census.take()
+            trends.add(census, Tick(step, levels, []), levels, 0)
+    return trends.suspects()
+
+
+@pytest.mark.parametrize("running, is_gone", [(["main"], True), (["main", "forward"], False)])
+def test_a_local_is_gone_once_its_function_has_returned_between_two_walks(running, is_gone):
+    """Walks that land ever deeper in slow forward passes see ever larger activations."""
+    activations = (bytes(40 * n * MIB) for n in (1, 2, 3))
+    [suspect] = suspects_after(activations, "forward", running)
+    assert suspect["shrank"] == is_gone
+
+
+@pytest.mark.parametrize("bound, is_level", [(3, True), (4, False), (None, False)])
+def test_a_full_container_is_level_at_once(bound, is_level):
+    cache = functools.lru_cache(bound)(lambda n: bytes(40 * MIB))
+    recent = collections.deque(maxlen=bound)
+    for container, fill in [(cache, cache), (recent, lambda n: recent.append(bytes(40 * MIB)))]:
+        [suspect] = suspects_after((fill(n), container)[1] for n in range(3))
+        assert (suspect["is_level"], suspect["is_bounded"]) == (is_level, bound is not None)
+
+
+@pytest.mark.parametrize("importing, is_starting", [(5, False), (40, True)])
+def test_a_pause_ends_the_start_only_if_it_outlasts_the_imports(
+    monkeypatch, importing, is_starting
+):
+    """On a slow machine, the pause between torch's imports and an optimizer's is long too."""
+    watcher = probe.Probe()
+
+    def tick(imports):
+        for _ in range(imports):
+            monkeypatch.setitem(sys.modules, f"module{len(sys.modules)}", None)
+        watcher._tick()
+
+    for imports in [30] * importing + [0] * 25:
+        tick(imports)
+    settled = watcher.report["settled"]
+    tick(30)
+    assert (watcher.report["settled"] > settled) == is_starting
+
+
+@pytest.mark.parametrize("loading, is_reported", [(10, False), (30, True)])
+def test_loading_before_the_last_import_is_judged_against_the_whole_run(loading, is_reported):
+    name = {"culprit": "images", "location": None, "what": "a list", "traits": ["list"]}
+    trend = dict.fromkeys(("size", "gain", "measured"), 80 * MIB) | {"measure": "bytes"}
+    trend |= dict.fromkeys(("shrank", "has_ended", "is_bounded", "goes_on"), False)
+    trend |= {"start": 0, "end": loading, "is_level": True, "holes": 0, "others": [], "during": ""}
+    report = {"pid": 2, "born": 0, "settled": 35, "seen": 50, "is_worker": False}
+    diagnosis = Diagnosis(main=1)
+    diagnosis._reports[2] = report | {"suspects": [name | trend]}
+    assert bool(diagnosis.explanations(lambda part, rate: "")) == is_reported

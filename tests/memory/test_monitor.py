@@ -71,6 +71,23 @@ print(json.dumps(monitor.findings))
     assert "a minute and reaches the limit in" in finding["message"]
 
 
+def test_unnamed_growth_is_announced_only_after_the_first_steps():
+    loop = """
+import ctypes, leanloop
+malloc = ctypes.CDLL(None).malloc
+from leanloop.memory import monitor as module
+module.SETTLING_SECONDS, malloc.restype = 0, ctypes.c_void_p
+with leanloop.MemoryMonitor(limit="4GiB") as monitor:
+    monitor.forget_warm_up(until_step=40)
+    for step in range(50):
+        print("step", step, flush=True)
+        ctypes.memset(ctypes.c_void_p(malloc(2**21)), 1, 2**21)
+        monitor.mark("train", step)
+        monitor.diagnose(is_final=False)
+"""
+    assert "step 40\nThe main process's memory grows" in python("-c", loop)
+
+
 def test_it_finds_a_starved_loop():
     with MemoryMonitor() as monitor:
         list(monitor.timed(time.sleep(0.12) for _ in range(12)))
@@ -121,3 +138,24 @@ def test_a_workers_spike_and_growth_show_between_true_readings():
     assert after["estimated"]
     assert after["peak_bytes"] - before["held_bytes"] == pytest.approx(200 * MIB, rel=0.05)
     assert after["held_bytes"] - before["held_bytes"] == pytest.approx(50 * MIB, rel=0.1)
+
+
+@linux
+@pytest.mark.slow
+def test_the_search_for_leaks_does_not_grow_a_worker_that_reads_a_shared_cache():
+    script = """
+import mmap, os, time, psutil, torchvision
+from leanloop import MemoryMonitor
+cache = mmap.mmap(-1, 240 * 2**20)
+cache[::4096]
+with MemoryMonitor():
+    if not (pid := os.fork()):
+        before = psutil.Process().memory_full_info().uss
+        for start in range(0, len(cache), 2**21):
+            cache[start : start + 2**21 : 4096]
+            time.sleep(0.05)
+        print(psutil.Process().memory_full_info().uss - before, flush=True)
+        os._exit(0)
+    os.waitpid(pid, 0)
+"""
+    assert int(python("-c", script)) < 8 * MIB

@@ -10,6 +10,11 @@ from leanloop.models import lean
 from leanloop.models.densenet import ARCHITECTURES, densenet
 
 
+@pytest.fixture(params=[False, True], ids=["convolutions", "products"])
+def either_form(request, monkeypatch):
+    monkeypatch.setattr(lean, "AS_PRODUCTS", request.param)
+
+
 def pair(activations, name="densenet_small", dropout=0.0):
     """torchvision's model and ours, with awkward scales and different statistics in each norm."""
     torch.manual_seed(0)
@@ -51,7 +56,7 @@ def assert_same_training(theirs, ours, size=(3, 3, 44, 36), steps=3):
 @pytest.mark.parametrize(
     ("activations", "tile"), [("lean", 2**21), ("lean", 3000), ("checkpoint", 1)]
 )
-def test_it_is_torchvisions_model_in_float64(monkeypatch, activations, tile, dropout):
+def test_it_is_torchvisions_model_in_float64(monkeypatch, either_form, activations, tile, dropout):
     monkeypatch.setattr(lean, "TILE_BYTES", tile)
     assert_same_training(*pair(activations, dropout=dropout))
 
@@ -61,7 +66,7 @@ def test_densenet121_too():
     assert_same_training(*pair("lean", "densenet121"), size=(4, 3, 64, 64), steps=2)
 
 
-def test_a_tile_of_one_pixel(monkeypatch):
+def test_a_tile_of_one_pixel(monkeypatch, either_form):
     monkeypatch.setattr(lean, "TILE_BYTES", 1)
     assert_same_training(*pair("lean"), size=(5, 3, 16, 16), steps=1)
 
@@ -82,7 +87,7 @@ def test_unusual_norms_give_torchvisions_result(change):
     assert_same_training(*models, steps=1)
 
 
-def test_bf16_error_is_at_most_twice_torchvisions():
+def test_bf16_error_is_at_most_twice_torchvisions(either_form):
     def outcome(model, dtype):
         with torch.autocast("cpu", enabled=dtype == torch.float32):
             logits = model.to(dtype)(images.to(dtype))

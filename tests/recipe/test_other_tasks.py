@@ -8,7 +8,18 @@ import onnxruntime
 import pytest
 import torch
 from PIL import Image, ImageOps
-from running import LAMPS, command, finish, launch, leanloop, put_image, put_text, settings, train
+from running import (
+    LAMPS,
+    command,
+    exhaustive,
+    finish,
+    launch,
+    leanloop,
+    put_image,
+    put_text,
+    settings,
+    train,
+)
 from sklearn import metrics as reference
 
 from leanloop import load_model
@@ -36,6 +47,7 @@ def scored(lamps, run):
     return evaluation, truth, [predicted[row["file"]] for row in truth]
 
 
+@slow
 def test_several_labels_are_learned(lamps):
     run = train(lamps, "run", *LAMPS["multilabel"], *LEARN, "task.class_weights=balanced")
     assert run.summary["val_map"] > 0.95 and run.summary["val_macro_f1"] > 0.9
@@ -51,6 +63,7 @@ def test_several_labels_are_learned(lamps):
     assert labels == json.loads(predicted[0]["label"])
 
 
+@slow
 def test_numbers_are_learned_and_come_in_their_own_units(lamps):
     run = train(lamps, "run", *LAMPS["regression"], *LEARN, "task.metric=mae")
     assert run.summary["val_r2"] > 0.8 and run.summary["higher_is_better"] is False
@@ -96,7 +109,7 @@ def test_an_export_of_a_grey_padded_regression_follows_its_own_description(lamps
 @pytest.mark.parametrize(
     "task",
     [
-        [*LAMPS["multilabel"], "augment.mixup=0.2"],
+        exhaustive([*LAMPS["multilabel"], "augment.mixup=0.2"]),
         [*LAMPS["regression"], "task.name=own.MedianError", "task.metric=median_error"],
     ],
 )

@@ -16,6 +16,7 @@ def rates(run):
     return [row["lr"] for row in run.rows("metrics.jsonl") if row["split"] == "train"]
 
 
+@pytest.mark.slow
 def test_the_guides_first_example_resumes_on_the_same_bits(tmp_path, monkeypatch):
     first = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/forking.md").read_text(), re.DOTALL)[1]
     assert first == (ROOT / "examples/experiment/plain.yaml").read_text()

@@ -5,17 +5,20 @@ from running import STEPS, command, settings, train
 from leanloop import build_model, load_config
 from leanloop.recipe.schedule import rate_factor
 
-FEATURES = [
-    *("loader.balanced=true", "augment.policy=trivial augment.mixup=0.4", "trainer.ema=0.9"),
-    *("optimizer.clip_norm=0.01", "optimizer.name=sgd", "schedule.name=linear"),
+FEATURES = ["trainer.ema=0.9"]
+SLOW_FEATURES = [
+    "augment.policy=trivial augment.mixup=0.4",
     "trainer.accumulate_steps=2 loader.batch_size=4 loader.sampling=infinite",
-    pytest.param("trainer.precision=bf16", marks=pytest.mark.slow),
-    pytest.param("trainer.precision=fp16 trainer.max_steps=6", marks=pytest.mark.slow),
-    pytest.param("model=timm model.name=resnet10t model.pretrained=false", marks=pytest.mark.slow),
+    *("loader.balanced=true", "optimizer.clip_norm=0.01", "optimizer.name=sgd"),
+    *("schedule.name=linear", "optimizer.lr=auto optimizer.layer_decay=0.5"),
+    *("trainer.precision=bf16", "trainer.precision=fp16 trainer.max_steps=6"),
+    "model=timm model.name=resnet10t model.pretrained=false",
 ]
 
 
-@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize(
+    "feature", [*FEATURES, *(pytest.param(f, marks=pytest.mark.slow) for f in SLOW_FEATURES)]
+)
 def test_each_feature_acts_and_resumes_exactly(photos, reference, feature):
     whole = train(photos, "whole", *feature.split())
     assert whole.weights != reference.weights
@@ -57,6 +60,7 @@ def test_tensorboard(photos):
     assert [event.step for event in board.Scalars("val/accuracy")] == [STEPS // 2, STEPS]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["debug", "low_memory", "scratch", "trashnet"])
 def test_presets_run(photos, preset):
     quick = [
@@ -74,6 +78,17 @@ def test_presets_run(photos, preset):
         "trainer.report=false",
     )
     assert run.summary["steps"] == 2
+
+
+@pytest.mark.slow
+def test_a_run_from_before_its_preset_was_retuned_resumes_with_the_same_command(photos):
+    words = ["experiment=scratch", f"data.root={photos}", "model=densenet_small"]
+    words += ["data.image_size=16", "trainer.max_steps=4", "trainer.report=false"]
+    former = ["augment.policy=trivial", "augment.mixup=0.2"]
+    whole = command("train", "whole", *words, *former)
+    command("train", "cut", *words, *former, "trainer.stop_after=2", status=75)
+    assert "mixup was 0.2" in command("train", "cut", *words, "augment.mixup=0", status=2).output
+    assert command("train", "cut", *words).weights == whole.weights
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """What a fork's own task can do."""
 
+import own
 import pytest
 import torch
 import toy
@@ -12,12 +13,18 @@ def temperature(folder, name="last.pt"):
     return torch.load(f"{folder}/checkpoints/{name}")["training"]["task"]["temperature"]
 
 
+@pytest.mark.slow
 def test_two_views_of_a_batch_stay_apart(photos):
     two_views = ["task.name=plants.TwoViews", "trainer.max_steps=3"]
     runs = [
         train(photos, way, *two_views, f"memory.preallocate={way}") for way in ("zeros", "none")
     ]
     assert runs[0].weights == runs[1].weights
+
+
+def test_mixup_takes_a_model_with_more_outputs_than_classes():
+    words = own.settings("+model.num_classes=5", "augment.mixup=0.4", "task.class_weights=[1,2,3]")
+    assert command("train", "run", *words).summary["status"] == "finished"
 
 
 def test_a_tasks_parameters_are_trained_saved_and_resumed():
@@ -34,6 +41,7 @@ def test_the_test_scores_the_best_weights_with_the_task_as_it_was_then():
     assert summary["test_loss"] == summary["val_loss"]  # the two splits hold the same points
 
 
+@pytest.mark.slow
 def test_a_checkpoint_without_the_tasks_parameters_resumes():
     command("train", "run", *toy.SETTINGS, "trainer.stop_after=4", status=75)
     saved = torch.load("run/checkpoints/last.pt")
@@ -77,6 +85,7 @@ def test_the_logged_rate_is_the_optimizers(photos):
     assert rates[-1] == groups[0]["lr"]
 
 
+@pytest.mark.slow
 def test_a_tasks_statistics_survive_a_nan_and_a_lone_sample(monkeypatch):
     centred = [*toy.SETTINGS, "task.name=toy.Centred", "loader.batch_size=7"]
     whole = command("train", "whole", *centred)

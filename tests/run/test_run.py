@@ -9,10 +9,10 @@ TOGGLES = [
     *("data.storage=list", "data.storage=numpy", "data.storage=tensor"),
     *("loader.num_workers=0", "loader.num_workers=5", "loader.prefetch_factor=4"),
     *("loader.pin_memory=true", "memory.preallocate=empty", "memory.preallocate=none"),
-    "data.storage=tensor loader.num_workers=2 loader.prefetch_factor=1 loader.start_method=spawn "
-    "loader.pin_memory=true memory.preallocate=none",
 ]
 SLOW_TOGGLES = [
+    "data.storage=tensor loader.num_workers=2 loader.prefetch_factor=1 loader.start_method=spawn "
+    "loader.pin_memory=true memory.preallocate=none",
     *("loader.start_method=spawn", "loader.start_method=forkserver", "loader.num_workers=64"),
 ]
 
@@ -56,6 +56,7 @@ def test_infinite_sampling_takes_its_length_from_the_epochs(photos):
     )
 
 
+@pytest.mark.slow
 def test_a_batch_too_small_for_batchnorm_leaves_no_trace(tmp_path):
     root = put_files(tmp_path / "five", *(f"{'ab'[n % 2]}/{n}.jpg" for n in range(5)))
     pairs = ["data.val_fraction=0", "loader.batch_size=2", "trainer.epochs=1"]
@@ -66,6 +67,7 @@ def test_a_batch_too_small_for_batchnorm_leaves_no_trace(tmp_path):
     assert "loader.batch_size" in train(root, "one", *pairs, "loader.batch_size=1", status=2).output
 
 
+@pytest.mark.slow
 def test_the_stage_table_tells_empty_from_zeros():
     held = {}
     for strategy in ("zeros", "empty", "none"):

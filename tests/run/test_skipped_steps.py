@@ -44,6 +44,7 @@ def test_scattered_steps_are_skipped_counted_and_said(spoiled):
     assert {int(moments["step"]) for moments in state.values()} == {4}
 
 
+@pytest.mark.slow
 def test_a_streak_is_counted_across_a_pause(spoiled):
     paused = spoiled("loss", [3, 4, 5], "trainer.stop_after=5", status=75)
     assert (paused.summary["skipped_steps"], paused.summary["findings"]) == (3, [])
@@ -62,6 +63,7 @@ def test_a_collapsing_loss_scale_stops_the_run(spoiled):
     assert run.summary["steps"] == 24
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overflows", [1, 6])
 def test_sgd_survives_overflows_in_its_first_steps(spoiled, overflows):
     sgd = ["trainer.precision=fp16", "optimizer.name=sgd"]

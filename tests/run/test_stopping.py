@@ -48,10 +48,10 @@ def saved_step():
     ("name", "group", "method"),
     [
         ("SIGTERM", True, "fork"),
-        ("SIGINT", True, "fork"),
-        ("SIGHUP", True, "fork"),
-        ("SIGUSR1", False, "fork"),
-        ("SIGUSR2", True, "fork"),
+        pytest.param("SIGINT", True, "fork", marks=pytest.mark.slow),
+        pytest.param("SIGHUP", True, "fork", marks=pytest.mark.slow),
+        pytest.param("SIGUSR1", False, "fork", marks=pytest.mark.slow),
+        pytest.param("SIGUSR2", True, "fork", marks=pytest.mark.slow),
         pytest.param("SIGTERM", True, "spawn", marks=pytest.mark.slow),
         pytest.param("SIGUSR1", True, "forkserver", marks=pytest.mark.slow),
     ],
@@ -70,6 +70,7 @@ def test_a_signal_saves_at_the_next_step(photos, reference, monkeypatch, name, g
     assert train(photos, "run", "task.name=plants.Slow").weights == reference.weights
 
 
+@pytest.mark.slow
 def test_a_signal_during_validation_validates_again_on_resume(photos, reference, monkeypatch):
     monkeypatch.setenv("SLOW_VALIDATION", "1")
     job = under_way(photos)
@@ -82,6 +83,7 @@ def test_a_signal_during_validation_validates_again_on_resume(photos, reference,
     assert run.weights == reference.weights
 
 
+@pytest.mark.slow
 def test_a_signal_while_waiting_inside_a_step_still_saves(photos):
     job = under_way(photos, "trainer.epochs=9999", "trainer.accumulate_steps=3", HANGS)
     Path("hang").touch()
@@ -164,6 +166,7 @@ def test_a_killed_worker_is_replaced_and_the_weights_are_the_same(
     assert run.weights == reference.weights
 
 
+@pytest.mark.slow
 def test_workers_that_are_killed_at_the_same_sample_are_given_up(photos):
     fatal = "augment.transforms=[{_target_:plants.KillsItsWorker}]"
     run = train(photos, "run", fatal, "loader.num_workers=4", status=3)
@@ -183,6 +186,7 @@ def test_a_dead_worker_is_named_and_the_run_saved(photos, death, status):
     assert saved_step() == Result(Path("run"), "").summary["steps"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("blow", "then", "status"),
     [
@@ -237,6 +241,13 @@ def test_trouble_inside_a_step_keeps_the_last_checkpoint(
     )
     assert said in run.output
     assert (run.summary["status"], saved_step()) == (recorded, 6)
+    assert ("To resume" in run.output) == (recorded != "diverged")
+
+
+def test_a_run_that_fails_before_any_save_does_not_offer_to_resume(photos, monkeypatch):
+    monkeypatch.setenv("FAULT", "bug")
+    run = train(photos, "run", "task.name=plants.GoesBad", "trainer.eval_every=12", status=1)
+    assert "a bug in the task" in run.output and "To resume" not in run.output
 
 
 def test_the_guard_saves_when_the_container_runs_short(photos, monkeypatch):
@@ -252,6 +263,6 @@ def test_one_bad_step_is_passed_over(photos):
     assert run.summary["val_accuracy"] > 0.6
 
 
-@pytest.mark.parametrize("kills", [2, pytest.param(6, marks=pytest.mark.slow)])
-def test_killed_at_random_moments(tmp_path, kills):
-    assert faults.count_losses(tmp_path, kills, seed=kills) == 0
+@pytest.mark.slow
+def test_killed_at_random_moments(tmp_path):
+    assert faults.count_losses(tmp_path, 6, seed=6) == 0

@@ -1,6 +1,7 @@
 import csv
 import shutil
 
+import pytest
 from running import command, put_files
 
 
@@ -57,6 +58,7 @@ def test_names_stay_text(tmp_path):
     assert "-1" in {row["label"] for row in samples(result).values()}
 
 
+@pytest.mark.slow
 def test_outputs_inside_the_data_do_not_become_a_class(tmp_path):
     put_files(tmp_path, "calm/1.jpg", "calm/2.jpg", "upset/1.jpg", "upset/confusion.png")
     for run in ("outputs/first", "outputs/second"):

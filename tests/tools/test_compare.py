@@ -22,6 +22,11 @@ def test_agreement_is_reported_and_a_failure_stops_nothing(photos):
     assert "Recommended" in output
 
 
+def test_a_glob_is_refused_rather_than_dropped():
+    refused = command("compare", "out", "model=glob(densenet*)", "data.storage=list,mmap", status=2)
+    assert "Write out a glob" in refused.output
+
+
 def test_a_small_folder_shows_what_a_long_list_would_do(photos):
     (listed, mapped), _ = compare(
         photos, "data.storage=list,mmap", "data.repeat_to=400000", "compare.loader_only=true"

@@ -44,6 +44,19 @@ def test_a_gpu_is_planned_for_without_one(photos):
     assert "an estimate" in result.output and "600 MiB for CUDA's context" in result.output
 
 
+def test_a_recomputed_model_is_also_planned_without_recomputing(photos):
+    resnet = [
+        "model=torchvision",
+        "model.name=resnet18",
+        "model.pretrained=false",
+        "model.dropout=0",
+    ]
+    words = settings(photos, *resnet, "model.activations=checkpoint", "data.image_size=128")
+    result = command("plan", "out", *words, "trainer.device=cuda", "memory.device_limit=8GiB")
+    each = result.json("plan.json")["device"]["bytes_per_sample"]
+    assert each["standard"] > 1.1 * each["checkpoint"]
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_without_a_gpu_it_asks_for_the_size():
     assert "memory.device_limit=" in command("plan", "out", "trainer.device=cuda", status=2).output

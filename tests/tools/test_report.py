@@ -2,6 +2,7 @@ import json
 import re
 import shutil
 
+import matplotlib
 import pytest
 from running import command, leanloop, train
 
@@ -64,3 +65,9 @@ def test_a_long_log_is_thinned_and_keeps_its_peak_and_its_end(reference, tmp_pat
 
 def test_a_folder_without_a_run_is_refused():
     assert "memory.jsonl" in command("report", ".", status=2).output
+
+
+def test_drawing_leaves_the_callers_plot_style_alone(reference):
+    with matplotlib.rc_context({"font.size": 20}):
+        assert report.memory_plot(reference.rows("memory.jsonl")).startswith(b"\x89PNG")
+        assert matplotlib.rcParams["font.size"] == 20

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from leaky_loops import LOOPS
-from running import ROOT, command, free_port, put_text, python
+from running import ROOT, command, exhaustive, free_port, put_text, python
 
 WATCH = [sys.executable, "-m", "leanloop", "watch"]
 QUIET = [*WATCH, "run_dir=out", "trainer.report=false", "--"]
@@ -92,6 +92,7 @@ def test_a_signal_arrives_once(send, leaves):
         ("python x.py", "after two dashes"),
         ("rundir=a -- true", "no setting rundir"),
         ("memory.limit=much -- true", "not a size"),
+        ("memory.limit=8 -- true", "give a unit"),
         ("-- no-such-command", "Cannot run no-such-command"),
         ("run_dir=mine -- true", "did not write"),
     ],
@@ -132,24 +133,37 @@ def test_it_follows_the_ranks_of_torchrun():
 
 @slow
 @pytest.mark.parametrize(
-    "names",
+    "name",
     [
-        "figures_beside_workers array_of_objects cache_in_a_forkservers_workers",
-        "library_registry native fragmentation",
-        "at_each_validation cache_of_the_first_epoch exceptions",
-        "bounded_cache evicting_dict preloading filling_a_buffer",
-        "beside_a_list_of_references three_lists references_alone",
+        *("figures_beside_workers", "array_of_objects", "native", "fragmentation"),
+        *("at_each_validation", "bounded_cache", "preloading", "three_lists"),
+        *map(exhaustive, ("cache_in_a_forkservers_workers", "library_registry", "exceptions")),
+        *map(exhaustive, ("cache_of_the_first_epoch", "evicting_dict", "filling_a_buffer")),
+        *map(exhaustive, ("beside_a_list_of_references", "references_alone")),
     ],
 )
-def test_leaks_are_named_and_healthy_loops_are_not(names):
-    script = [sys.executable, ROOT / "scripts/leaky_loops.py"]
-    jobs = {
-        name: subprocess.Popen([*WATCH, f"run_dir={name}", *QUIET[-2:], *script, name])
-        for name in names.split()
-    }
-    assert [job.wait(300) for job in jobs.values()] == [0] * len(jobs)
-    for name in jobs:
-        culprits, right = [f["culprit"] or "" for f in summary(name)["findings"]], LOOPS[name][1]
-        assert len(culprits) == (right is not None), name
-        assert all(right in culprit and bool(right) == bool(culprit) for culprit in culprits), name
-        assert SAID.get(name, "") in str(summary(name)["findings"])
+def test_leaks_are_named_and_healthy_loops_are_not(name):
+    """One at a time: with many to a core, a short loop's start and exit would outlast it."""
+    python(*QUIET[1:], sys.executable, ROOT / "scripts/leaky_loops.py", name)
+    findings, right = summary()["findings"], LOOPS[name][1]
+    culprits = [finding["culprit"] or "" for finding in findings]
+    assert len(culprits) == (right is not None)
+    assert all(right in culprit and bool(right) == bool(culprit) for culprit in culprits)
+    assert SAID.get(name, "") in str(findings)
+
+
+@slow
+def test_a_leak_is_still_named_after_its_function_has_returned():
+    script = """
+        import os, time
+        def main():
+            kept = []
+            for step in range(250):
+                kept.append(os.urandom(2**19))
+                time.sleep(0.03)
+        main()
+        time.sleep(2.5)
+    """
+    put_text("leaky.py", script)
+    python(*QUIET[1:], sys.executable, "leaky.py")
+    assert [finding["culprit"] for finding in summary()["findings"]] == ["kept"]

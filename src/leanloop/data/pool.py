@@ -48,12 +48,13 @@ class WorkerPool:
         pin: Callable[[Any], Any] | None = None,
     ) -> None:
         self._dataset, self._workers, self._timeout, self._pin = dataset, workers, timeout, pin
+        self._forks = workers.count > 0 and workers.start_method == "fork"
         self._requests = _Requests()
         self._context = _RecordingContext(workers.start_method)
         self._orders: SimpleQueue[tuple[Iterator[Any], Future[Any]] | None] = SimpleQueue()
         self._receiver = threading.Thread(target=self._receive, name="batches", daemon=True)
         self._loader: Iterable[Any] = ()
-        # They ignore SIGTERM, so Python would wait at exit for those of a pool that nobody closed.
+        # Workers ignore SIGTERM, so Python would wait at exit for those of an unclosed pool.
         util.Finalize(self, _kill, [self._context.processes], exitpriority=0)
 
     def start(self) -> Self:
@@ -74,6 +75,11 @@ class WorkerPool:
             generator=torch.Generator(),  # or each iter() would draw from the global generator
         )
         try:
+            if self._forks:
+                # A full collection, on either side of the fork, would copy every page of Python
+                # objects. So those alive now are set aside until `close`.
+                gc.collect()
+                gc.freeze()
             # Python would swallow an exception that a signal raises in the middle of a fork.
             with (
                 postponing_stop_signals(),
@@ -112,6 +118,8 @@ class WorkerPool:
 
     def close(self) -> None:
         """Workers hold nothing worth keeping, and a hung one would not leave when asked."""
+        if self._forks:
+            gc.unfreeze()
         if not self.pids:
             return
         with _ignoring_child_exits():
@@ -271,11 +279,9 @@ def _starting_workers(start_method: str) -> Iterator[None]:
     if start_method != "fork":
         resource_tracker.ensure_running()  # which unblocks some of the signals
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    gc.freeze()  # or a worker's first full collection would copy every page of Python objects
     try:
         yield
     finally:
-        gc.unfreeze()
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 

@@ -19,7 +19,11 @@ class Supervisor(Protocol):
         """Called before each set of workers starts."""
 
     def approve(self, loss: WorkerKilled, batches: int, changes: dict[str, int] | None) -> None:
-        """Raises unless the workers are to be replaced. `changes` is None if that is no use."""
+        """Return to have the workers replaced, or raise.
+
+        `batches` is how many the killed workers delivered. `changes` are the settings for the new
+        ones, or None if new ones would be of no use.
+        """
 
 
 class RenewablePool:

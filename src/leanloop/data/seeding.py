@@ -64,7 +64,7 @@ def stored_generators(owner: object) -> list[Any]:
 
 
 def held_by(owner: object, depth: int = 7) -> list[Any]:
-    """An object and what is in its attributes, at any depth of wrappers and transforms."""
+    """An object and what its attributes hold, through `depth` layers of wrappers and transforms."""
     seen: dict[int, object] = {}
     level = [owner]
     for _ in range(depth):

@@ -37,7 +37,10 @@ class SupportsLabels(Protocol):
 @runtime_checkable
 class SupportsTargets(Protocol):
     def targets(self) -> Iterable[Any] | None:
-        """Each sample's label as `load` gives it. Else a task's statistics come from a sample."""
+        """Each sample's label as `load` gives it, for class weights and a regression's scale.
+
+        Without it, or if it returns None, some samples are loaded to estimate those.
+        """
 
 
 @runtime_checkable

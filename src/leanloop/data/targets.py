@@ -18,7 +18,7 @@ LOADED_SAMPLES = 2000  # from a source that cannot list its labels
 
 
 def class_weights(cfg: TaskConfig, data: Data, is_multilabel: bool) -> Tensor | None:
-    """For a multilabel task, each class's `pos_weight`."""
+    """Each class's weight in the loss, or None. For a multilabel task, it is the `pos_weight`."""
     weights, classes = cfg.class_weights, data.classes
     if weights is None:
         return None

@@ -1,1 +1,4 @@
-"""Predicting a run's memory, and changing its settings to fit. A fork can delete this."""
+"""Predicting a run's memory, and changing its settings to fit.
+
+Training works without this folder, but tools/ imports it.
+"""

@@ -39,7 +39,7 @@ def training_step(cfg: Config, classes: list[str], recompute: bool = False) -> W
             recompute_blocks(model)
         task = build_task(cfg.replace({}), classes, lambda images: images.to(dtype), device)
         split_loss(task.loss(model, batch))[0].backward()
-        if cfg.task.maker not in TASKS:  # whose evaluation takes less than its step
+        if cfg.task.maker not in TASKS:  # a built-in task's evaluation takes less than its step
             with torch.no_grad(), evaluating(model, task):
                 task.totals(model, batch)
 

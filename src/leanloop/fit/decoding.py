@@ -11,10 +11,11 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from leanloop.images.decode import MAX_PIXELS, open_with_pillow
+from leanloop.images.decode import MAX_PIXELS, jpeg_factor, open_with_pillow
 
 FILE_SIZES, HEADERS, LARGEST_FILES = 4000, 300, 8
 ROUNDS = 3
+TYPICAL_CROP = 0.6  # of the picture's shorter side
 SECONDS = 0.15  # for the sizes and again for the headers of a split, in case the storage is slow
 # Bytes for each pixel while a file is decoded. The largest of those that apply counts.
 BY_FORMAT = {"WEBP": 16, "JPEG2000": 20, "AVIF": 10, "HEIF": 10}
@@ -24,7 +25,7 @@ OTHER_MODES, DEEP_COLOUR, PROGRESSIVE_JPEG = 8, 30, 3
 
 @dataclass
 class Decoding:
-    """Of one split."""
+    """The memory that decoding one split's images takes."""
 
     files: int
     sampled: list[int]  # the bytes that a fair sample of the files take, largest first
@@ -63,14 +64,14 @@ def sample_decoding(base: str, entries: Sequence[Sequence[object]], side: int) -
 def _pixel_bytes(path: str, side: int) -> int:
     with suppress(Exception), open_with_pillow(path) as image:  # a broken file is skipped later
         if (pixels := image.width * image.height) <= MAX_PIXELS:
-            return int(pixels * _bytes_a_pixel(image, shrink=0.6 * min(image.size) / side))
+            return int(pixels * _bytes_a_pixel(image, TYPICAL_CROP * min(image.size) / side))
     return 0
 
 
 def _bytes_a_pixel(image: Image.Image, shrink: float) -> float:
     """`shrink` is how much smaller than the file a typical crop is decoded."""
     if image.format in ("JPEG", "MPO"):
-        factor = max(n for n in (1, 2, 4, 8) if n <= max(1, shrink))
+        factor = jpeg_factor(shrink)
         return 5 / factor**2 + PROGRESSIVE_JPEG * bool(image.info.get("progressive"))
     is_deep = image.mode in ("RGB", "RGBA") and ";16" in str(getattr(image, "tile", ""))
     by_mode = DEEP_COLOUR if is_deep else BY_MODE.get(image.mode, OTHER_MODES)

@@ -184,9 +184,9 @@ def training_footprint(cfg: Config, data: Data, model: nn.Module, now: Snapshot)
     def activations(way: Activations) -> int:
         traced, recompute = model, False
         if way != choose_activations(cfg):
-            if cfg.model.maker == "densenet":
+            if cfg.model.maker == "densenet" or way == "standard":
                 other = without_weights(cfg).replace({"model.activations": way})
-                traced = build_model(other, len(data.classes))
+                traced = build_model(other, len(data.classes), data=data)
             else:
                 recompute = True
         work, dtype = training_step(cfg, data.classes, recompute), DTYPES[now.hardware.precision]

@@ -86,7 +86,10 @@ def least_change(
 
 
 def fitting(cfg: Config, footprint: Footprint, may_split: bool) -> Changes | None:
-    """Nothing if `cfg` fits. The batch is split only if the safe changes are not enough."""
+    """The changes that make `cfg` fit: {} if it fits already, and None if none are enough.
+
+    The batch is split only if the safe changes are not enough.
+    """
     if not any(footprint.excess(cfg)):
         return {}
     for split in [False, True] if may_split else [False]:

@@ -37,10 +37,12 @@ class DatasetSource:
     data: DataConfig
     augment: AugmentConfig
     fields: conventions.Fields | None = None
-    numbers: dict[str, int] = field(default_factory=dict)  # of the classes, if labels are checked
+    # Each class's number by its name. It is empty if labels are passed on unchecked.
+    numbers: dict[str, int] = field(default_factory=dict)
     first_label: Any = None
     fingerprint: str = ""
-    is_center_cropped: bool = False  # and nothing else, so `predict` can do the same
+    # Whether leanloop's framing is all that happens to an image, so that `predict` can repeat it.
+    is_center_cropped: bool = False
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -58,7 +60,12 @@ class DatasetSource:
         return self.fields[1] if self.fields and len(self.fields) > 1 else None
 
     def labels(self) -> Iterable[int]:
-        return map(int, np.unique(self.raw_labels(), return_inverse=True)[1])
+        labels = self.raw_labels()
+        if self.numbers and "-1" not in self.numbers:
+            # As a class of their own, unreadable samples would get a class's share of the draws.
+            is_read = labels.astype(str) != "-1"
+            labels = np.where(is_read, labels, labels[is_read.argmax()])
+        return map(int, np.unique(labels, return_inverse=True)[1])
 
     def targets(self) -> Iterable[Any] | None:
         if not self.numbers:

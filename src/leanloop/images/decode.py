@@ -90,7 +90,7 @@ class Picture:
         with self._as_unreadable():
             if image := self._image:
                 return np.array(image.reduce(factor) if factor > 1 else image), factor
-            factor = max(n for n in (1, 2, 4, 8) if n <= factor)  # libjpeg's fast sizes
+            factor = jpeg_factor(shrink)
             pixels = self._decode_jpeg(factor)
             return np.array(self._decode_with_pillow(factor)) if pixels is None else pixels, factor
 
@@ -262,6 +262,11 @@ def _jpeg_orientation(content: bytes) -> int:
         if (orientation := exif.get(ExifTags.Base.Orientation, 1)) in range(2, 9):
             return int(orientation)
     return 1
+
+
+def jpeg_factor(shrink: float) -> int:
+    """The largest of libjpeg's fast reductions that is at most `shrink`."""
+    return max(n for n in (1, 2, 4, 8) if n <= max(1, shrink))
 
 
 @contextmanager

@@ -4,14 +4,14 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from leanloop.config import DataConfig, TaskKind
 from leanloop.console import first_few, plain, progress_bar
 from leanloop.errors import UserError
 from leanloop.images import suggestions
-from leanloop.images.labels import Labelled, LabelReader
+from leanloop.images.labels import File, LabelReader
 from leanloop.images.layout import Layout, Level, find_layout, split_in_path
 from leanloop.images.notes import Notes, Tally
 from leanloop.images.tables import beside, nearby
@@ -35,7 +35,7 @@ class Finder:
         self.base = self.root.path
         self._reader = LabelReader(self.kind, self.data.label_separator)
 
-    def samples(self) -> Iterator[Labelled]:
+    def samples(self) -> Iterator[File]:
         if self.data.label_pattern:
             return self._by_pattern(re.compile(self.data.label_pattern))
         layout = find_layout(self.root)
@@ -50,20 +50,20 @@ class Finder:
                     layout, self.tables, files_in, self.data, self.kind, self.notes
                 )
 
-    def _by_pattern(self, pattern: re.Pattern[str]) -> Iterator[Labelled]:
+    def _by_pattern(self, pattern: re.Pattern[str]) -> Iterator[File]:
         self.notes.labels_from, problems = "data.label_pattern", Tally()
         for path in self.root.images():
             match = pattern.search(path)
             found = match and (match.groupdict().get("label") or match[min(1, pattern.groups)])
             if label := self._label(found or "", path):
-                yield Labelled(path, label, self._split_of_folder(path))
+                yield path, label, self._split_of_folder(path.rpartition("/")[0]), ""
             else:
                 problems.add(
                     "images get no single label from data.label_pattern and are left out", path
                 )
         self.notes.warnings += problems.sentences()
 
-    def _by_named_tables(self, layout: Layout, files: Files) -> Iterator[Labelled]:
+    def _by_named_tables(self, layout: Layout, files: Files) -> Iterator[File]:
         opened = [
             open_table(Path(path), files, self.data, split) for split, path in self.data.tables
         ]
@@ -77,9 +77,7 @@ class Finder:
             return self._with_folders(layout, tables, is_asked=True)
         return self._by_tables(tables, by_name)
 
-    def _by_convention(
-        self, layout: Layout, files_in: Callable[[int], Files]
-    ) -> Iterator[Labelled]:
+    def _by_convention(self, layout: Layout, files_in: Callable[[int], Files]) -> Iterator[File]:
         has_classes = len(layout.classes) > 1
         is_wanted = self.kind != "classification" or bool(self.data.label_columns)
         found = None if self.data.labels is False else nearby.find(layout, files_in, self.data)
@@ -107,7 +105,7 @@ class Finder:
             *(choose_columns(t, self.data, self.kind, layout.classes, first) for t in rest),
         ]
 
-    def _by_folders(self, layout: Layout) -> Iterator[Labelled]:
+    def _by_folders(self, layout: Layout) -> Iterator[File]:
         self.base, self.tables = layout.base, []
         self._describe_folders(layout, layout.unsorted)
         labels = {each.label: self._label(each.label, each.path) for each in layout.class_folders}
@@ -116,7 +114,7 @@ class Finder:
         files = layout.files(self.notes.warnings)
         if all(name == label for name, label in labels.items()):
             return files
-        return (file._replace(label=labels[file.label]) for file in files)
+        return ((path, labels[name], split, group) for path, name, split, group in files)
 
     def _describe_folders(self, layout: Layout, unsorted: dict[str, str]) -> None:
         if layout.masks:
@@ -133,7 +131,7 @@ class Finder:
 
     def _with_folders(
         self, layout: Layout, tables: list[Table], is_asked: bool = False
-    ) -> Iterator[Labelled]:
+    ) -> Iterator[File]:
         joined = Joined(tables, "classification", None, by_name=True)
         survey = beside.Survey(layout, self.base, joined)
         if not is_asked and survey.cuts_across() and beside.is_plainly_labelled(tables[0]):
@@ -166,7 +164,7 @@ class Finder:
             for file in survey.samples(takes_split, self.notes.warnings)
         )
 
-    def _by_tables(self, tables: list[Table], by_name: bool) -> Iterator[Labelled]:
+    def _by_tables(self, tables: list[Table], by_name: bool) -> Iterator[File]:
         self.tables, first = tables, tables[0]
         suggestions.other_columns(first, self.data, self.kind, self.notes)
         suggestions.groups_and_splits(first, self.data, self.notes)
@@ -183,17 +181,18 @@ class Finder:
         self._describe_tables(joined, gives_split=True)
         return self._labelled(joined)
 
-    def _labelled(self, joined: Joined) -> Iterator[Labelled]:
+    def _labelled(self, joined: Joined) -> Iterator[File]:
         problems, name = Tally(), _names(joined.tables)
+        split_of = lru_cache(self._split_of_folder)
         for path, entry in joined:
             if not entry or entry.label is None:
                 problem = entry and entry.problem
-                problems.add(problem or "images have no label and are left out", path)
+                problems.add(problem or beside.UNLABELLED, path)
             elif joined.lists_training and not (entry.split or split_in_path(path)[1]):
                 problems.add(beside.UNLISTED, path)
             else:
-                split = entry.split or self._split_of_folder(path)
-                yield Labelled(path, entry.label, split, entry.group)
+                split = entry.split or split_of(path.rpartition("/")[0])
+                yield path, entry.label, split, entry.group
         self.notes.warnings += [f"{name}: {sentence}" for sentence in problems.sentences()]
         if self.kind == "classification" and problems.counts.keys() & {SEVERAL, CONFLICTING}:
             self.notes.suggest("If an image may have several labels", {"task": "multilabel"})
@@ -217,8 +216,8 @@ class Finder:
         if joined.decodes_names:
             notes.as_released["data.exact_names"] = True
 
-    def _split_of_folder(self, path: str) -> str:
-        folder, split = split_in_path(path)
+    def _split_of_folder(self, folders: str) -> str:
+        folder, split = split_in_path(f"{folders}/")
         if split and (source := f"the folder {plain(folder)}/") not in self.notes.split_from:
             self.notes.split_from.append(source)
         return split
@@ -246,4 +245,4 @@ def _list(level: Level) -> Files:
 
 
 def _names(tables: list[Table]) -> str:
-    return first_few([table.folder + table.path.name for table in tables])
+    return first_few([table.name for table in tables])

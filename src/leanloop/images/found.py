@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from leanloop.data.packed import PackedList
-from leanloop.images.labels import Labelled
+from leanloop.images.labels import File
 from leanloop.images.overlap import BATCH, overlapped
 
 
@@ -30,7 +30,7 @@ class FoundFiles:
         return (file for batch in self.batches for file in zip(*batch, strict=True))
 
 
-def with_sizes(base: Path, files: Iterator[Labelled]) -> Iterator[Batch]:
+def with_sizes(base: Path, files: Iterator[File]) -> Iterator[Batch]:
     folder = f"{base}/"
 
     def size_of(path: str) -> int:

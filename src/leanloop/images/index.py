@@ -20,7 +20,7 @@ from leanloop.images import suggestions
 from leanloop.images.demo import demo_folder
 from leanloop.images.finding import Finder
 from leanloop.images.found import Batch, FoundFiles, with_sizes
-from leanloop.images.labels import Labelled, classes_in
+from leanloop.images.labels import File, Labelled, classes_in
 from leanloop.images.layout import Level
 from leanloop.images.notes import Notes
 from leanloop.images.overlap import BATCH
@@ -93,7 +93,7 @@ def _find(finder: Finder) -> tuple[Path, FoundFiles, set[str], list[str]]:
     """The finder holds every path, so it must be gone before the next step takes its memory."""
     given, netpbm = set[str](), set[str]()
 
-    def noted(found: Iterator[Labelled]) -> Iterator[Batch]:
+    def noted(found: Iterator[File]) -> Iterator[Batch]:
         with progress_bar("Indexing", unit=" files") as bar:
             for batch in with_sizes(finder.base, found):
                 given.update(batch.splits)

@@ -38,6 +38,9 @@ class Labelled(NamedTuple):
     group: str = ""
 
 
+File = tuple[str, str, str, str]  # a `Labelled` as a plain tuple, which is much quicker to make
+
+
 @dataclass(frozen=True)
 class LabelReader:
     kind: TaskKind

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from leanloop.console import first_few
 from leanloop.errors import UserError
-from leanloop.images.labels import Labelled
+from leanloop.images.labels import File, Labelled
 from leanloop.images.overlap import overlapped
 from leanloop.images.walk import (
     Contents,
@@ -143,13 +143,13 @@ class Layout:
     def classes(self) -> set[str]:
         return set() if self.problem else {folder.label for folder in self.class_folders}
 
-    def files(self, warnings: list[str]) -> Iterator[Labelled]:
+    def files(self, warnings: list[str]) -> Iterator[File]:
         passed_over: list[str] = []
         for folder, label, split, _ in self.class_folders:
             others: list[str] = []
             level = reduce(truediv, folder.split("/"), self.levels[-1])
             for path in level.images(others):
-                yield Labelled(f"{folder}/{path}", label, split)
+                yield f"{folder}/{path}", label, split, ""
             passed_over += [f"{folder}/{name}" for name in others]
         if passed_over:
             warnings.append(

@@ -9,8 +9,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
-BATCH, TRIED, THREADS = 512, 2, 32
-SLOW_SECONDS = 1e-4  # of waiting, for one call
+BATCH, TRIED, THREADS = 512, 2, 32  # the first TRIED calls of each batch are timed
+SLOW_SECONDS = 1e-4  # threads are used if each of those waits this much longer than it computes
 
 
 def overlapped(call: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
@@ -22,9 +22,9 @@ def _parts(call: Callable[[T], R], items: Sequence[T]) -> Iterator[Iterator[R]]:
     for start in range(0, len(items), BATCH):
         least_wait, rest = math.inf, items[start + TRIED : start + BATCH]
         for item in items[start : start + TRIED]:
-            waited = _seconds_waited()
+            waited = _waited_less_computed()
             result = call(item)
-            least_wait = min(least_wait, _seconds_waited() - waited)
+            least_wait = min(least_wait, _waited_less_computed() - waited)
             yield iter([result])
         if least_wait < SLOW_SECONDS:
             yield map(call, rest)
@@ -33,5 +33,6 @@ def _parts(call: Callable[[T], R], items: Sequence[T]) -> Iterator[Iterator[R]]:
                 yield pool.map(call, rest)
 
 
-def _seconds_waited() -> float:
-    return time.perf_counter() - time.thread_time()
+def _waited_less_computed() -> float:
+    """A clock of the time spent waiting minus that spent computing, which threads cannot share."""
+    return time.perf_counter() - 2 * time.thread_time()

@@ -28,7 +28,7 @@ def assign_splits(
     for batch in files.batches:
         splits.extend(map(_CODES.__getitem__, batch.splits))
         # A hash decides, so adding files moves none between train and val.
-        names = (group or path for group, path in zip(batch.groups, batch.paths, strict=True))
+        names = [group or path for group, path in zip(batch.groups, batch.paths, strict=True)]
         keys += _hashes(f"{data.split_seed}/", names)
     codes, hashes = np.frombuffer(splits, np.uint8), np.frombuffer(keys, ">u8")
     unit = "path" if data.group_column is None else repr(data.group_column)

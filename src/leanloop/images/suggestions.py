@@ -19,7 +19,6 @@ from leanloop.images.tables.columns import choose_columns, flag_columns, split_o
 from leanloop.images.tables.join import CODES
 from leanloop.images.tables.names import Files
 from leanloop.images.tables.nearby import MOST_TABLES, table_names
-from leanloop.images.tables.rows import PREVIEW_ROWS
 from leanloop.images.tables.table import LABEL_WORDS, Table, cell, open_table, word
 from leanloop.images.walk import NETPBM_SUFFIXES
 
@@ -167,16 +166,16 @@ def _label_settings(
         found.append({"task": "regression", "data.label_column": column})
     if with_chosen and table.labels:
         is_plausible = len(set(table.cells(table.labels[0]))) < len(table.preview)
-        is_plausible = is_plausible or len(table.preview) == PREVIEW_ROWS or bool(table.headings)
+        is_plausible = is_plausible or table.is_cut or bool(table.headings)
         found[:0] = [{}] * is_plausible
     return found
 
 
 def _repeats(table: Table, column: int) -> bool:
     cells = table.cells(column)
-    is_sorted = len(table.preview) + table.rows_above == PREVIEW_ROWS  # later rows may differ
     is_named = word(str(table.heading(column))) in LABEL_WORDS
-    return is_named or (1 < len(set(cells)) < 0.8 * len(cells)) or (is_sorted and not table.labels)
+    may_repeat_later = table.is_cut and not table.labels
+    return is_named or (1 < len(set(cells)) < 0.8 * len(cells)) or may_repeat_later
 
 
 def _is_identifier(table: Table, column: int) -> bool:
@@ -186,10 +185,10 @@ def _is_identifier(table: Table, column: int) -> bool:
 
 
 def _groups_images(table: Table, column: int) -> bool:
-    cells, is_cut = table.cells(column), len(table.preview) + table.rows_above == PREVIEW_ROWS
+    cells = table.cells(column)
     is_named = bool(_GROUP.search(word(cell(table.headings, column))))
     return _is_identifier(table, column) and (
-        1 < len(set(cells)) < len(cells) or (is_named and is_cut)
+        1 < len(set(cells)) < len(cells) or (is_named and table.is_cut)
     )
 
 
@@ -198,8 +197,7 @@ def encoding(table: Table, data: DataConfig, notes: Notes) -> None:
         odd = (text for _, row in table.rows() for text in row if not text.isascii())
         example = "".join(f", which gives {text!r}" for text in islice(odd, 1))
         notes.warnings.append(
-            f"{plain(table.folder + table.path.name)} is read as {table.dialect.encoding}"
-            f"{example}. If that is wrong, "
+            f"{plain(table.name)} is read as {table.dialect.encoding}{example}. If that is wrong, "
             "set data.encoding, for example to shift_jis, gbk or cp1251."
         )
 
@@ -253,7 +251,7 @@ def labels_in_names(paths: Sequence[str], data: DataConfig, notes: Notes) -> Non
 
 
 def masks(paths: Sequence[str], classes: Collection[str], data: DataConfig, notes: Notes) -> None:
-    """`paths` is a sample. A class called "mask" is none."""
+    """Suggest excluding what look like masks among some `paths`, unless a class is so named."""
     netpbm = [path for path in paths if path.lower().endswith(NETPBM_SUFFIXES)]
     if 0 < len(netpbm) < len(paths):
         message = f"{plain(netpbm[0])} is a sample. If such files are depth maps or masks"

@@ -72,10 +72,18 @@ def contents(folder: str | Path, excluded: Exclusions | None = None) -> Contents
         with os.scandir(folder) as entries:
             for entry in entries:
                 name = entry.name.lower()
-                if not (
-                    name[0] == "." or name in _CLUTTER or (excluded and excluded.match(entry.path))
-                ):
-                    _kind(entry, name, found).append(entry.name)
+                if name[0] == "." or name in _CLUTTER or (excluded and excluded.match(entry.path)):
+                    continue
+                try:
+                    is_folder = entry.is_dir()
+                except OSError:  # a link to itself
+                    is_folder = False
+                if is_folder:
+                    found.folders.append(entry.name)
+                elif name.endswith(IMAGE_SUFFIXES) or _starts_like_an_image(entry.path):
+                    found.images.append(entry.name)
+                else:
+                    found.others.append(entry.name)
     except OSError as error:
         raise UserError(
             f"Cannot list {folder} ({error.strerror}). Make it readable, or move it away."
@@ -132,15 +140,9 @@ def identity(folder: Path) -> int:
     return status.st_dev << 64 | status.st_ino if status.st_ino else hash(folder.resolve())
 
 
-def _kind(entry: os.DirEntry[str], name: str, found: Contents) -> list[str]:
-    try:
-        if entry.is_dir():
-            return found.folders
-    except OSError:  # a link to itself
-        pass
-    if name.endswith(IMAGE_SUFFIXES):
-        return found.images
+def _starts_like_an_image(path: str) -> bool:
     with suppress(Unreadable):
-        if not name.endswith(_RAW_SUFFIXES) and SIGNATURE.match(read_file(entry.path, 32)):
-            return found.images
-    return found.others
+        return not path.lower().endswith(_RAW_SUFFIXES) and bool(
+            SIGNATURE.match(read_file(path, 32))
+        )
+    return False

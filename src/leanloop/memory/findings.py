@@ -10,7 +10,7 @@ from .sizes import MIB, format_size
 
 WINDOWS = 5  # the history is cut into this many, and the first is warm-up
 LEAST_SAMPLES = 2 * WINDOWS
-LEAST_BYTES = 12 * MIB
+LEAST_BYTES, LEAST_FILES = 12 * MIB, 30  # less growth than this is no finding
 
 # part: (its name in a sentence, the likely fix)
 PARTS = {
@@ -86,7 +86,8 @@ def growth(
     """A finding for each part that keeps rising. `room` is how much more each part may take."""
     findings = []
     for part, (name, fix) in PARTS.items():
-        least = {"open_files": 30, "main": max(LEAST_BYTES, held // 50)}.get(part, LEAST_BYTES)
+        own = {"open_files": LEAST_FILES, "main": max(LEAST_BYTES, held // 50)}
+        least = own.get(part, LEAST_BYTES)
         # A program frees its memory as it ends, so its last moments are also left out.
         ends = (len(history), len(history) * 9 // 10)
         if rate := next(filter(None, (_rate(history[:end], part, least) for end in ends)), None):

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeVar
 
@@ -72,9 +71,10 @@ class MemoryMonitor:
         self._path: Path | None = None
         self._unwritten: list[Row] = []
         self._history: list[Sample] = []
+        self._lowest: Reading | None = None  # of the ticks since the history's last sample
         self._latest_row: Row = {"open_files": 0, "device": {}}
         self._spacing = self._looped_seconds = 0.0
-        self._carried_peak = 0
+        self._carried_peak = self._quiet_until_step = 0
         self._found: dict[str, Finding] = {}
         self._events: dict[str, Finding] = {}  # reported from outside, and never withdrawn
         self._announced: set[tuple[str, str | None]] = set()
@@ -167,9 +167,10 @@ class MemoryMonitor:
         """A cheap estimate, fast enough for every step."""
         return self.sampler.estimate().held
 
-    def forget_warm_up(self) -> None:
-        """Judge growth from here on."""
+    def forget_warm_up(self, until_step: int = 0) -> None:
+        """Judge growth from here on. Before that step, announce only what a variable explains."""
         with self._lock:
+            self._quiet_until_step = until_step
             self._history.clear()
 
     def table(self) -> str:
@@ -195,8 +196,11 @@ class MemoryMonitor:
         self.on_tick()
         now = time.monotonic()
         with self._lock:
+            # A reading from the middle of a slow step would pass its activations off as the floor.
+            if not self._lowest or self.held_bytes <= self._lowest.held:
+                self._lowest = self.sampler.latest
             if now > self._remembered_at + HISTORY_SECONDS:
-                self._remember(self._describe(self.sampler.latest))
+                self._remember(self._describe(self._lowest))
             if now > self._next_diagnosis and self._history:
                 self._next_diagnosis = now + DIAGNOSIS_SECONDS
                 self.diagnose(is_final=False)
@@ -212,7 +216,7 @@ class MemoryMonitor:
         if self._history and seconds - self._history[-1].seconds < self._spacing:
             sample = self._history.pop().merged(sample)
         self._history.append(sample)
-        self._latest_row = row
+        self._latest_row, self._lowest = row, None
         if len(self._history) == HISTORY_LENGTH:  # halve it, or the monitor itself would leak
             self._history = list(map(Sample.merged, self._history[::2], self._history[1::2]))
             self._spacing = (seconds - self._history[0].seconds) / len(self._history)
@@ -226,9 +230,10 @@ class MemoryMonitor:
                 history = [sample for sample in history if sample.seconds >= settled]
             seconds = history[-1].seconds - history[0].seconds if history else 0
             steady: list[Finding] = []
-            if is_final or seconds > SETTLING_SECONDS:
+            if is_final or (seconds > SETTLING_SECONDS and self.step >= self._quiet_until_step):
                 cause = self.diagnosis.without_a_name if self.diagnosis else lambda part: None
                 steady = findings.growth(history, self._room(), self.held_bytes, cause)
+            if is_final or seconds > SETTLING_SECONDS:
                 steady += findings.starvation(self.waited_seconds, self._looped_seconds)
             # What has been freed since did grow. What has levelled off was a cache filling.
             parts = {kind: kind.removesuffix("_growth") for kind in self._found}
@@ -280,6 +285,6 @@ class MemoryMonitor:
 
 def new_diagnosis(pid: int) -> "Diagnosis | None":
     """None in a copy that has deleted leaks/."""
-    if not find_spec(".leaks", __package__):
+    if not (Path(__file__).parent / "leaks/__init__.py").exists():
         return None
     return import_module(".leaks.diagnosis", __package__).Diagnosis(pid)  # type: ignore[no-any-return]

@@ -17,6 +17,13 @@ def parse_size(size: str | int) -> int:
         raise ValueError(f"{size!r} is not a size such as 8GiB or 500MB") from None
 
 
+def checked_limit(limit: str | int) -> str | int:
+    """A bare 8 would be eight bytes."""
+    if limit != "auto" and parse_size(limit) < MIB:
+        raise ValueError("give a unit, as in 8GiB")
+    return limit
+
+
 def format_size(size: float) -> str:
     if abs(size) >= 10 * GIB:
         return f"{size / GIB:,.1f} GiB"

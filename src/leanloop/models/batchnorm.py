@@ -1,4 +1,4 @@
-"""Keeping the two kinds of batch that BatchNorm cannot take from ending a run."""
+"""Keeping a non-finite batch, or one too small for BatchNorm, from ending a run."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -17,11 +17,15 @@ def head_names(model: Any) -> list[str]:
     return [name for name in ("classifier", "head", "fc") if hasattr(model, name)][:1]
 
 
+def head_prefixes(model: Any) -> tuple[str, ...]:
+    """What the names of the head's parameters start with."""
+    return tuple(f"{name}." for name in head_names(model))
+
+
 def settle_head(model: Any, num_classes: int) -> list[str]:
     """In a model of one's own, `fc` may be a hidden layer. The head has an output a class."""
-    prefixes = tuple(f"{name}." for name in head_names(model))
     outputs = [key for key, width in _layers(model).items() if width == num_classes]
-    if outputs and not any(f"{key}.".startswith(prefixes) for key in outputs):
+    if outputs and not any(f"{key}.".startswith(head_prefixes(model)) for key in outputs):
         model.head_name = outputs[-1]
     return head_names(model)
 

@@ -28,6 +28,12 @@ aten = torch.ops.aten
 # the heap a stream of batch-sized temporaries, whose holes would double the memory.
 TILE_BYTES = 2**21
 
+# With channels last, a 1x1 convolution is also a matrix product with a row for each pixel. MKL is
+# tuned for Intel's CPUs, so the product is the faster form there, and the slower one on AMD's.
+AS_PRODUCTS = hasattr(torch.cpu, "get_capabilities") and (
+    "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+)
+
 
 def can_run_lean(block: nn.Module, closing_norm: nn.Module) -> bool:
     """Whether all the norms are plain BatchNorm in training mode, so that they share statistics."""
@@ -153,7 +159,11 @@ def _layer_forward(layer: Any, maps: Tensor, bottleneck: Tensor) -> tuple[Tensor
     kernel, norm = layer.conv1.weight.to(maps.dtype), layer.norm2
     pixels, parts = bottleneck[:, 0].numel(), []
     for tile, out in _tiles(maps, bottleneck):
-        rows = _rows(out.copy_(F.conv2d(_affine(tile, scale, shift).relu_(), kernel)))
+        active, rows = _affine(tile, scale, shift).relu_(), _rows(out)
+        if _is_product(kernel):
+            torch.mm(_rows(active), kernel.flatten(1).T, out=rows)
+        else:
+            out.copy_(F.conv2d(active, kernel))
         _, m, s = torch.native_batch_norm(rows, norm.weight, None, None, None, True, 0, norm.eps)
         parts.append((len(rows) / pixels, m, s))  # its share, mean and inverse deviation
     # The batch's statistics follow from the tiles', which were taken while each was in cache.
@@ -237,9 +247,7 @@ def _scale_shift(norm: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def _affine(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-    if x.dim() == 4:
-        scale, shift = scale[:, None, None], shift[:, None, None]
-    return torch.addcmul(shift, x, scale)
+    return torch.addcmul(shift[:, None, None], x, scale[:, None, None])
 
 
 def _affine_backward_(
@@ -251,7 +259,14 @@ def _affine_backward_(
     norm_grads[0].add_(grad.mul_(rows).sum(0))
 
 
+def _is_product(kernel: Tensor) -> bool:
+    return AS_PRODUCTS and kernel.is_cpu and kernel.shape[2:] == (1, 1)
+
+
 def _conv_backward(grad: Tensor, x: Tensor, kernel: Tensor) -> tuple[Tensor, Tensor]:
+    if _is_product(kernel):
+        grad_x = grad.movedim(1, -1) @ kernel.flatten(1)
+        return grad_x.movedim(-1, 1), (_rows(grad).T @ _rows(x)).view_as(kernel)
     stride, dilation, padding = [1, 1], [1, 1], [side // 2 for side in kernel.shape[2:]]
     grad_x, grad_kernel, _ = aten.convolution_backward(
         grad, x, kernel, None, stride, padding, dilation, False, [0, 0], 1, [True, True, False]
@@ -259,9 +274,8 @@ def _conv_backward(grad: Tensor, x: Tensor, kernel: Tensor) -> tuple[Tensor, Ten
     return grad_x, grad_kernel
 
 
-def _relu_backward_(grad: Tensor, active: Tensor) -> Tensor:
+def _relu_backward_(grad: Tensor, active: Tensor) -> None:
     aten.threshold_backward.grad_input(grad, active, 0, grad_input=grad)
-    return grad
 
 
 def _normalise_backward(grad: Tensor, normalised: Tensor, invstd: Tensor) -> Tensor:

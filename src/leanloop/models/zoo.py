@@ -65,7 +65,9 @@ def build_timm(cfg: ModelConfig, num_classes: int, data: DataConfig) -> nn.Modul
     try:
         model: nn.Module = timm.create_model(name, pretrained, num_classes=num_classes, **options)
     except TypeError as error:
-        raise UserError(f"{name} cannot be built ({error}). Check model.options.") from None
+        raise UserError(
+            f"{name} cannot be built ({error}). Check model.options and model.dropout."
+        ) from None
     return model
 
 
@@ -89,7 +91,9 @@ def build_torchvision(cfg: ModelConfig, num_classes: int, data: DataConfig) -> n
     try:
         model: nn.Module = torchvision.models.get_model(name, num_classes=num_classes, **options)
     except (TypeError, ValueError, AssertionError) as error:
-        raise UserError(f"{name} cannot be built ({error}). Check model.options.") from None
+        raise UserError(
+            f"{name} cannot be built ({error}). Check model.options and model.dropout."
+        ) from None
     head = model.head_name = last_layer(model)  # type: ignore[assignment]
     if cfg.pretrained and not cfg.weights:
         file = fetch_pretrained(url=_torchvision_url(name))

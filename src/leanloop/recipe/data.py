@@ -76,5 +76,7 @@ def build_normalize(
     if is_image and device.type == "cpu":  # a GPU's allocator commits and reuses by itself
         batch = sample.expand(cfg.loader.batch_size, *sample.shape[1:])
         if size := normalize.reserve(batch):
-            log.info(f"Float batch: {describe_buffer(size, cfg.memory.preallocate)}.")
+            log.info(
+                f"The buffer for normalised batches: {describe_buffer(size, cfg.memory.preallocate)}."
+            )
     return normalize

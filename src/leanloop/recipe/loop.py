@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from leanloop.auto_rate import with_auto_rate
 from leanloop.data.batch import Batch
 from leanloop.metadata import describe_run
 from leanloop.models.batchnorm import BatchNormGuard
@@ -68,6 +69,7 @@ class Trainer:
             self.task = build_task(cfg, classes, self.normalize, run.device)
             if isinstance(self.task, Supervised):
                 self.task.study_labels(cfg, self.data, run.device)
+            cfg = with_auto_rate(cfg, self.model, run)
             self.optimizer = build_optimizer(cfg.optimizer, self.model, self.task)
             self.schedule = build_schedule(cfg, self.optimizer, run.total_steps, run.epoch_steps)
             self.eval_model = copy.deepcopy(self.model) if cfg.trainer.ema else self.model

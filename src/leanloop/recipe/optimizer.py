@@ -11,7 +11,7 @@ from leanloop.config import OptimizerConfig, as_overrides
 from leanloop.console import log
 from leanloop.errors import UserError
 from leanloop.memory import gpu
-from leanloop.models.heads import head_names
+from leanloop.models.heads import head_prefixes
 from leanloop.plugins import build, locate_target
 from leanloop.recipe.tasks import Task
 
@@ -19,7 +19,7 @@ Groups = list[dict[str, Any]]
 
 
 def build_optimizer(cfg: OptimizerConfig, model: nn.Module, task: Task) -> torch.optim.Optimizer:
-    groups = _parameter_groups(cfg, model, tuple(f"{name}." for name in head_names(model)))
+    groups = _parameter_groups(cfg, model, head_prefixes(model))
     if isinstance(task, nn.Module):  # all of a task's parameters are as new as a head
         groups += _parameter_groups(cfg, task, ("",))
     if cfg.target:
@@ -73,10 +73,13 @@ def _can_fuse(kind: Any, cfg: OptimizerConfig, groups: Groups, model: nn.Module)
 def _parameter_groups(cfg: OptimizerConfig, module: nn.Module, heads: tuple[str, ...]) -> Groups:
     """Names that start with `heads` get a higher rate. Norms and biases get no weight decay."""
     lr, weight_decay = (cfg.options.get(key, getattr(cfg, key)) for key in ("lr", "weight_decay"))
+    # Early layers hold the most general features, so each quarter may train slower than the next.
+    body = [name for name, _ in module.named_parameters() if not name.startswith(heads)]
+    factors = {name: cfg.layer_decay ** (4 * n // len(body)) for n, name in enumerate(body[::-1])}
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
     for name, parameter in module.named_parameters():
         if parameter.requires_grad:
-            rate = lr * (cfg.head_lr_factor if name.startswith(heads) else 1.0)
+            rate = lr * factors.get(name, cfg.head_lr_factor)
             decay = weight_decay if parameter.dim() > 1 else 0.0
             groups.setdefault((rate, decay), []).append(parameter)
     return [
@@ -89,7 +92,12 @@ def _parameter_groups(cfg: OptimizerConfig, module: nn.Module, heads: tuple[str,
 def update_average(average: nn.Module, model: nn.Module, decay: float, step: int) -> None:
     """An exponential moving average of the parameters and the buffers."""
     # It starts as a copy and decays faster at first, or it would long remember the initial weights.
-    blend = get_ema_multi_avg_fn(min(decay, (1 + step) / (10 + step)) if step else 0.0)
+    decay = min(decay, (1 + step) / (10 + step)) if step else 0.0
     averages, tensors = ([*m.parameters(), *m.buffers()] for m in (average, model))
     for dtype in {tensor.dtype for tensor in tensors}:  # one fused call for each type
-        blend(*([t for t in each if t.dtype == dtype] for each in (averages, tensors)), step)
+        old, new = ([t for t in each if t.dtype == dtype] for each in (averages, tensors))
+        if dtype.is_floating_point or dtype.is_complex:
+            get_ema_multi_avg_fn(decay)(old, new, step)
+        else:  # an entry that has not changed stays as it is, or an index would be rounded down
+            for a, b in zip(old, new, strict=True):
+                a.copy_(torch.where(a == b, a, (a * decay + b * (1 - decay)).to(dtype)))

@@ -96,18 +96,18 @@ class Classification(Supervised):
         if self._mixup:
             images, labels = self._mixup(images, labels)
         logits = self._scores(model(images))
-        if self.weights is not None:
-            # torch's own `weight` divides by the batch's weights, so the batch size would matter.
-            each = F.cross_entropy(
-                logits, labels, label_smoothing=self._smoothing, reduction="none"
-            )
-            weights = (
-                labels.float().mul(self.weights).sum(1)
-                if labels.dim() > 1
-                else self.weights[labels]
-            )
-            return (each * weights).mean()
-        return F.cross_entropy(logits, labels, label_smoothing=self._smoothing)
+        if self._mixup:  # a borrowed model may have more outputs than there are classes
+            labels = F.pad(labels, (0, logits.shape[1] - self._classes))
+        return self._cross_entropy(logits, labels)
+
+    def _cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
+        if self.weights is None:
+            return F.cross_entropy(logits, labels, label_smoothing=self._smoothing)
+        # torch's own `weight` divides by the batch's weights, so the batch size would matter.
+        each = F.cross_entropy(logits, labels, label_smoothing=self._smoothing, reduction="none")
+        if labels.dim() > 1:  # shares of classes, as mixup makes
+            return (each * labels[:, : self._classes].float().mul(self.weights).sum(1)).mean()
+        return (each * self.weights[labels]).mean()
 
     def totals(self, model: nn.Module, batch: Any) -> dict[str, Any]:
         logits, labels = self.logits(model, batch), batch[1]

@@ -163,7 +163,7 @@ class Guard:
         part = max(gains, key=gains.__getitem__, default="")
         if gains.get(part, 0) < min(LEAST_GROWTH, self._monitor.limit_bytes // 64):
             sizes = ", ".join(f"{name} {format_size(size)}" for name, size in now.items())
-            lead = "Nothing grew since the first step" if self._warm else "It is held by"
+            lead = "Nothing grew since the first step" if self._warm else "The run holds"
             part = "index" if self.stage == "index" else "step"
             return OutOfMemory(f"{what} {lead}: {sizes}.", part)
         name, fix = PARTS[part]

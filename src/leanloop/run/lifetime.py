@@ -11,6 +11,7 @@ from leanloop.errors import (
     AlreadyFinished,
     Diverged,
     Failure,
+    Interrupted,
     OutOfMemory,
     RankLost,
     Stop,
@@ -141,7 +142,7 @@ def _stop_early(run: Session, reason: BaseException) -> None:
         _write_summary(run, status, message=str(reason))
     if not run.folder.exists():
         return
-    if not (diverged or refused):
+    if isinstance(reason, Interrupted) or (run.saved_step and not (diverged or refused)):
         log.info(f"To resume: {resume_command(run.folder)}")
     elif run.saved_step and diverged:
         log.info(f"The checkpoint of step {run.saved_step:,} is kept.")

@@ -15,6 +15,8 @@ from leanloop.config import Config, with_texts
 from leanloop.console import for_shell
 from leanloop.files import write_text
 
+OUR_SETTINGS = r"data:.*\nresume: null"  # how a config.yaml from leanloop begins and ends
+
 
 def command_line() -> str:
     return for_shell(*sys.orig_argv)
@@ -40,7 +42,7 @@ def write_hydra_record(cfg: Config, run_dir: Path, is_first_start: bool) -> None
     folder = run_dir / composed.hydra.output_subdir
     with suppress(FileNotFoundError):
         # A leanloop.train() inside another Hydra application may share its folder.
-        is_ours = re.match(rb"data:.*\nresume: null", (folder / "config.yaml").read_bytes(), re.S)
+        is_ours = re.match(OUR_SETTINGS.encode(), (folder / "config.yaml").read_bytes(), re.S)
         if not (is_first_start and is_ours):
             return
     if folder.resolve() == run_dir.resolve():

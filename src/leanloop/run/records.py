@@ -22,7 +22,7 @@ from leanloop.run.hardware import Hardware
 from leanloop.run.loggers import Loggers, chosen_loggers
 from leanloop.run.pictures import save_picture
 from leanloop.run.progress import Progress
-from leanloop.run.provenance import command_line, git_state, write_hydra_record
+from leanloop.run.provenance import OUR_SETTINGS, command_line, git_state, write_hydra_record
 from leanloop.run.world import World
 from leanloop.transcript import transcript
 
@@ -150,9 +150,7 @@ def refuse_foreign_files(folder: Path) -> None:
     settings = folder / "config.yaml"
     if settings.exists() and not (folder / "memory.jsonl").exists():
         raise not_ours(folder, [settings.name])
-    refuse_foreign(
-        settings, "data:.*\nresume: null", "memory.jsonl", "metrics.jsonl", "skipped.csv"
-    )
+    refuse_foreign(settings, OUR_SETTINGS, "memory.jsonl", "metrics.jsonl", "skipped.csv")
     refuse_foreign(folder / "summary.json", r'{\s*"format_version"')
 
 

@@ -78,7 +78,7 @@ def check_data(saved: Checkpoint, data: Data) -> None:
 
 
 def is_of_first_reader(saved: Checkpoint) -> bool:
-    """Whether it was saved before the reader's settings existed."""
+    """Whether the first release saved it, which read less of an image folder than this one."""
     return "data.folds" not in saved["training"]["settings"]
 
 

@@ -39,6 +39,8 @@ from leanloop.signals import StopRequests
 _FIRST_STEP_ONLY = ("first_batch", "forward", "backward", "optimizer_step")
 # Workers copy pages unseen as they start. Any other row is an estimate if a reading costs too much.
 _READ_TRULY = ("workers", "first_batch")
+# However long they take, the heap and the workers still grow during so many steps.
+_SETTLING_STEPS = 20
 _OWN_ENTRIES = ("progress", "total_steps", "global_batch", "settings", "fingerprints")
 
 
@@ -91,6 +93,7 @@ class Session:
         else:
             self._start_writing()
         self.saved_step = self.first_step = self.step
+        self.monitor.forget_warm_up(self.step + _SETTLING_STEPS)
         self.restore(scaler=self.scaler)
         self.count_skipped()
         self.guard.start_watching()
@@ -349,7 +352,7 @@ class Session:
         values |= {"non_finite_steps": streak, "skipped_steps": skipped}
         self.records.log("train", self.step, values)
         if "train" not in self.monitor.stages:
-            self.monitor.forget_warm_up()
+            self.monitor.forget_warm_up(self.step + _SETTLING_STEPS)
             if any(optimizer not in self._kept.values() for optimizer in self.scaler.stepped):
                 log.warning("An optimizer is not being saved. Hand it to run.restore().")
         release_freed_memory()  # the heap's holes would add up, and look just like a leak

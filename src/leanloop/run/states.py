@@ -61,7 +61,7 @@ def _groups_to_load(saved: list[dict[str, Any]], optimizer: Optimizer) -> list[d
 
 
 def _join_groups(optimizer: Optimizer, saved: list[dict[str, Any]]) -> None:
-    """A run that did not tell its head from the rest goes on without a group for the head."""
+    """An older run may have had no group for its head, and torch loads only equal groups."""
     groups = optimizer.param_groups
     for number, old in enumerate(saved[: len(groups)]):
         for later in groups[number + 1 :]:

@@ -19,7 +19,7 @@ USUAL_CAUSES = (
 
 
 class WorkerWatch:
-    """The loader's `Supervisor`."""
+    """The loader's `Supervisor`: it ends workers that grow, and says if new ones may start."""
 
     def __init__(self, monitor: MemoryMonitor, may_replace: bool) -> None:
         self._monitor, self._may_replace = monitor, may_replace

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 from omegaconf import OmegaConf
 
-from leanloop.composing import Arguments, as_dict, literal, quoted, resolving
+from leanloop.composing import Arguments, absolute, as_dict, literal, quoted, resolving
 from leanloop.console import for_shell, log
 from leanloop.errors import Failure, Interrupted, UserError, first_line, wants_traceback
 from leanloop.explaining import explaining_settings
@@ -72,12 +72,13 @@ def _folder(arguments: Arguments, first_job: list[str]) -> Path:
     """Loading the first job's settings also finds a typo before anything starts."""
     job = Arguments.parse([*arguments.flags, *first_job, "++hydra.job.num=0", "++hydra.job.id=0"])
     with explaining_settings(), resolving(composed := job.compose()):
-        if "???" not in OmegaConf.to_yaml(as_dict(composed, resolve=False)):  # for the sweeper
+        # A ??? is for the sweeper to fill in, so such a job cannot be checked yet.
+        if "???" not in OmegaConf.to_yaml(as_dict(composed, resolve=False)):
             load_config(*job.words)
         if OmegaConf.select(composed, "resume"):
             raise UserError("resume names one run. Repeat the sweep with the same run_dir instead.")
         named = (OmegaConf.select(composed, key) for key in ("run_dir", "hydra.sweep.dir"))
-        folder, *others = (os.path.abspath(os.path.expanduser(str(n))) for n in named if n)
+        folder, *others = (absolute(str(n)) for n in named if n)
     if "hydra.sweep.dir" in job.keys and others not in ([], [folder]):
         raise UserError("run_dir and hydra.sweep.dir name different folders. Leave one out.")
     return make_folder(Path(folder), "run_dir")

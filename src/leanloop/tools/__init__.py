@@ -1,1 +1,1 @@
-"""Every verb but `train`. Only the command line imports these, so a fork can delete them."""
+"""Every verb but train. A fork without them still trains, but has no report or `load_model`."""

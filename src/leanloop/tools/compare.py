@@ -14,7 +14,7 @@ from leanloop.outputs import refuse_foreign
 from leanloop.overrides import load_config, sweep_choices
 from leanloop.processes import run_module
 from leanloop.run.run_dir import choose_run_dir
-from leanloop.tools.pictures import COLOURS, figure, png
+from leanloop.tools.pictures import COLOURS, figure, png, styled
 
 AS_FAST = 0.9  # short runs are noisy, so speeds this close to the best count as equal
 AS_LEAN = 1.05  # and so do a device's peaks this close to the least
@@ -33,6 +33,8 @@ Trial = dict[str, Any]
 
 def main(overrides: list[str]) -> None:
     choices = sweep_choices(overrides)
+    if len(choices) < len(overrides):
+        raise UserError("compare takes lists such as a,b. Write out a glob or an interval.")
     common = [values[0] for values in choices if len(values) == 1]
     varied = [values for values in choices if len(values) > 1]
     if not varied:
@@ -105,10 +107,11 @@ def _table(trials: list[Trial], compared: str) -> str:
         ]
         for trial in trials
     ]
-    header = ("", *sizes.values(), "images/s", f"same {compared}")
+    header = ("", *sizes.values(), "images/s", f"same {compared} as row 1")
     return tabulate(lines, header, floatfmt=",.1f", intfmt=",")
 
 
+@styled
 def _plot(trials: list[Trial]) -> bytes:
     drawing = figure(10, 1.2 + 0.4 * len(trials))
     panels = [(key, title, MIB) for key, title in _sizes(trials).items() if key != "steady_bytes"]

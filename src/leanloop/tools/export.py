@@ -80,24 +80,23 @@ def _description(trained: Trained) -> dict[str, Any]:
         architecture["arguments"] = dict(zip(keys, values, strict=True))
     elif architecture["builder"] not in BUILT_IN:
         del architecture["name"]  # a fork's builder need not have read it
-    sample = _sample(trained)
+    sample, is_dataset = _sample(trained), trained.settings.get("data.datasets")
     if is_center_cropped(trained.saved):
         prepare = _framing_steps(Framing.of(trained.cfg.data, trained.cfg.augment), steps)
-        if trained.settings.get("data.datasets"):
+        if is_dataset:
             prepare = f"Start from an image like those that the run's Dataset returned. {prepare}"
     else:
-        is_dataset = trained.settings.get("data.datasets")
         source = (
             "the run's Dataset" if is_dataset else f"data.source={trained.settings['data.source']}"
         )
         prepare = f"As {source} makes it, by steps that leanloop does not know."
+        is_scaled = sample is None or is_images(sample, trained.cfg.data.channels)
         if sample is None:  # the checkpoint does not tell
             prepare += f" If that is uint8 RGB: {_SCALE}; float32 NCHW."
-        elif is_images(sample, trained.cfg.data.channels):
+        elif is_scaled:
             prepare += f" {_SCALE}; float32 NCHW."
         else:
             prepare += " The model takes a batch of those as they are."
-        is_scaled = sample is None or is_images(sample, trained.cfg.data.channels)
         steps = {key: steps[key] for key in ("mean", "std") if is_scaled}
         steps |= {
             key: trained.saved["input"][key] for key in ("shape", "dtype") if sample is not None

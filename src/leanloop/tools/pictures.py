@@ -18,7 +18,9 @@ _STYLE: Any = {
     "axes.spines.right": False,
     "legend.frameon": False,
 }
-matplotlib.rcParams.update(_STYLE)
+# A decorator, so that a notebook which calls leanloop keeps its own style.
+styled = matplotlib.rc_context(_STYLE)
+SHEET_COLUMNS = 8
 
 
 def figure(width: float, height: float) -> Figure:
@@ -38,12 +40,13 @@ def short(name: str, length: int = 22) -> str:
     return name if len(name) <= length else "…" + name[1 - length :]
 
 
-def sheet(tiles: Sequence[tuple[Any, str]], columns: int = 8) -> bytes:
+@styled
+def sheet(tiles: Sequence[tuple[Any, str]]) -> bytes:
     """A grid of (uint8 picture, caption)."""
-    rows = max(1, -(-len(tiles) // columns))
-    drawing = figure(1.35 * columns, 1.65 * rows)
+    rows = max(1, -(-len(tiles) // SHEET_COLUMNS))
+    drawing = figure(1.35 * SHEET_COLUMNS, 1.65 * rows)
     for number, (pixels, caption) in enumerate(tiles, 1):
-        axes = drawing.add_subplot(rows, columns, number)
+        axes = drawing.add_subplot(rows, SHEET_COLUMNS, number)
         axes.imshow(pixels, cmap="gray", vmin=0, vmax=255)
         axes.set_title(caption, fontsize=7)
         axes.set_axis_off()

@@ -166,9 +166,10 @@ def _sentences(cfg: Config, plan: dict[str, Any]) -> Iterator[str]:
         more = "Use a larger GPU" if is_device else "Raise memory.limit"
         yield f"It cannot fit. {more}, or shrink the model or data.image_size."
     if largest := plan["largest_batch"]:
-        same = " ".join(f"{key}={value}" for key, value in plan["same_global_batch"].items())
         way = ", where auto takes lean" if plan["device"] and leaner_auto(cfg) else ""
-        yield f"The largest batch that fits is {largest:,}{way}. For your global batch: {same}"
+        yield f"The largest batch that fits is {largest:,}{way}."
+        if largest < cfg.loader.batch_size * cfg.trainer.accumulate_steps:
+            yield f"To keep your global batch: {' '.join(as_overrides(plan['same_global_batch']))}"
     shared = plan["shared_memory"]
     if shared["free_bytes"] is not None:
         needed, free = format_size(shared["needed_bytes"]), format_size(shared["free_bytes"])

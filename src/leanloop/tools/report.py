@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import matplotlib
 
 from leanloop.console import log, plain
 from leanloop.errors import UserError
@@ -19,7 +20,7 @@ from leanloop.memory.rows import Row, added_parts, device_peak, stage_table, wit
 from leanloop.memory.sizes import MIB, format_size
 from leanloop.outputs import refuse_foreign
 from leanloop.overrides import load_config
-from leanloop.tools.pictures import COLOURS, figure, png
+from leanloop.tools.pictures import COLOURS, figure, png, styled
 
 # Without the project's name, which a fork may have changed since it wrote the page.
 REPORT_SIGNATURE = r"<!doctype html>.* · \w+</title>.*\.finding {"
@@ -41,6 +42,7 @@ def main(overrides: list[str]) -> None:
     write_report(Path(run_dir))
 
 
+@matplotlib.rc_context()  # leanloop.train() must not restyle its caller's plots
 def write_report(folder: Path) -> None:
     refuse_foreign(folder / "report.html", REPORT_SIGNATURE)
     memory = list(_thinned(folder / "memory.jsonl", "stage"))
@@ -142,6 +144,7 @@ def _findings(folder: Path, memory: Sequence[Row], metrics: Sequence[Row]) -> li
     return sorted(by_kind.values(), key=lambda each: not each["culprit"])
 
 
+@styled
 def memory_plot(rows: Sequence[Row]) -> bytes:
     """Setting up takes seconds and training hours, so each gets a panel of its own."""
     seconds, drawing = _seconds(rows), figure(10, 3.8)
@@ -169,6 +172,7 @@ def _plot_set_up(axes: Any, rows: Sequence[Row]) -> None:
     axes.set(ylabel="held MiB", title="Up to the first step")
 
 
+@styled
 def _device_plot(rows: Sequence[Row]) -> bytes:
     seconds, drawing = _seconds(rows), figure(10, 3)
     axes, peaks = drawing.subplots(), [device_peak(row) / MIB for row in rows]
@@ -206,6 +210,7 @@ def _stack(axes: Any, x: Sequence[float], rows: Sequence[Row]) -> None:
     axes.margins(x=0)
 
 
+@styled
 def _metrics_plot(rows: Sequence[Row], keys: list[str]) -> bytes:
     lines = -(-len(keys) // 5)
     drawing = figure(10, 2.7 * lines)

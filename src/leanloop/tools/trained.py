@@ -102,7 +102,7 @@ class Trained:
     def logits(
         self, source: Source, split: str, skipped_list: Path
     ) -> Iterator[tuple[Batch, Tensor]]:
-        """Each batch with the model's answers, on the CPU."""
+        """Each batch with its logits, on the CPU."""
         hardware = set_up_hardware(self.cfg)
         classify = self.classifier(hardware.device)
         refuse_foreign(skipped_list, "path,split,reason")

@@ -19,16 +19,16 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from leanloop import __version__
+from leanloop import __version__, has_part
 from leanloop.console import for_shell, log
 from leanloop.errors import Failure, UserError
 from leanloop.files import write_json
+from leanloop.memory.sizes import checked_limit, format_size
 from leanloop.outputs import refuse_foreign
 from leanloop.run.run_dir import choose_run_dir
 from leanloop.signals import STOP_SIGNALS
@@ -67,11 +67,10 @@ def _parse(words: list[str]) -> tuple[dict[str, str], list[str]]:
         raise UserError(f"watch has no setting {min(unknown)}. It takes {', '.join(DEFAULTS)}.")
     if settings["trainer.report"].lower() not in ("true", "false"):
         raise UserError("trainer.report is true or false.")
-    if settings["memory.limit"] != "auto":
-        try:
-            import_module("leanloop.memory.sizes").parse_size(settings["memory.limit"])
-        except ValueError as error:
-            raise UserError(f"memory.limit: {error}.") from None
+    try:
+        checked_limit(settings["memory.limit"])
+    except ValueError as error:
+        raise UserError(f"memory.limit: {error}.") from None
     return settings, words[dashes + 1 :]
 
 
@@ -112,7 +111,7 @@ def _watch(command: list[str], settings: dict[str, str], folder: Path, reports: 
 
 def _start(command: list[str], reports: str) -> "subprocess.Popen[bytes]":
     environment = dict(os.environ)
-    if find_spec("leanloop.memory.leaks"):
+    if has_part("memory/leaks"):
         source, paths = Path(__file__).parents[2], [STARTUP, os.environ.get("PYTHONPATH")]
         probe = (sys.prefix, sys.hexversion, source, reports, os.getpid())
         environment["LEANLOOP_WATCH"] = os.pathsep.join(map(str, probe))
@@ -126,7 +125,6 @@ def _start(command: list[str], reports: str) -> "subprocess.Popen[bytes]":
 def _follow(job: "subprocess.Popen[bytes]", limit: str, folder: Path, reports: str) -> Any:
     """Log rows until the command ends, and return what the summary says of its memory."""
     from leanloop.memory.monitor import MemoryMonitor
-    from leanloop.memory.sizes import format_size
 
     try:
         monitor = MemoryMonitor(folder / "memory.jsonl", limit=limit, pid=job.pid)

@@ -10,6 +10,7 @@ from leanloop.images.notes import Tally
 from leanloop.images.tables.join import Entry, Joined
 from leanloop.images.tables.table import LABEL_WORDS, Table, word
 
+UNLABELLED = "images have no label and are left out"
 UNLISTED = "images are in no split's table and are left out"
 
 
@@ -68,7 +69,7 @@ class Survey:
             elif entry.label is not None and (split := self._unsorted_split(path, entry)) in added:
                 yield Labelled(path, self._as_folder(entry.label), split, entry.group)
             elif split_in_path(path)[1] in added:
-                problems.add("images have no label and are left out", path)
+                problems.add(UNLABELLED, path)
         warnings += problems.sentences()
 
     def _as_folder(self, label: str) -> str:

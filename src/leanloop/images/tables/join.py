@@ -1,5 +1,6 @@
 """What one or more tables say about each image."""
 
+import math
 from array import array
 from collections.abc import Iterator
 from functools import lru_cache, partial
@@ -14,7 +15,7 @@ from leanloop.images.labels import LabelReader, Values, decimal_mark_of, to_flag
 from leanloop.images.layout import split_named
 from leanloop.images.notes import Tally
 from leanloop.images.tables.columns import split_of_flag
-from leanloop.images.tables.table import Table, cell
+from leanloop.images.tables.table import Table, cell, cell_getter
 
 CONFLICTING = "images have conflicting rows and are left out"
 SEVERAL = "images have several labels and are left out"
@@ -89,23 +90,28 @@ class Joined:
         has_labels = table.labels and (len(self.tables) == 1 or any(map(table.cells, table.labels)))
         split_of = lru_cache(REMEMBERED)(partial(self._split, table, split_of_flag(table)))
         values_of = lru_cache(REMEMBERED)(partial(_values, table, self._reader_for(table)))
+        pick = cell_getter(table.file, table.split_column, table.group, *table.labels)
+        width = len(table.headings) or math.inf
         for line, row in progress_bar("Reading labels", table.rows(), unit=" rows"):
-            name, values = cell(row, table.file), None
+            name, said, group, *cells = pick(row)
+            values = None
             try:
-                split = split_of(cell(row, table.split_column))
-                if (place := self._place(table, name, split)) is None:
+                split = split_of(said)
+                found = table.find(name, split, exactly=True)
+                place = found[0] if len(found) == 1 else self._place(table, name, split, found)
+                if place is None:
                     self.problems.add("rows name no image and are left out", name or f"line {line}")
                     continue
                 if has_labels:
-                    is_long = bool(table.headings) and any(row[len(table.headings) :])
-                    values, problems = values_of(is_long, *[cell(row, n) for n in table.labels])
+                    is_long = len(row) > width and any(row[len(table.headings) :])
+                    values, problems = values_of(is_long, *cells)
                     for problem in problems:
                         self.problems.add(problem, name)
             except ValueError as error:
                 raise UserError(f"{table.path.name}, line {line}: {error}.") from None
             self._previous.append(self._last[place])
             self._last[place] = len(self._previous) - 1
-            yield values, split, cell(row, table.group)
+            yield values, split, group
 
     def _reader_for(self, table: Table) -> LabelReader:
         if self._reader.kind != "regression":
@@ -129,8 +135,8 @@ class Joined:
             )
         return split or named
 
-    def _place(self, table: Table, name: str, split: str) -> int | None:
-        found = table.find(name, split, exactly=True)
+    def _place(self, table: Table, name: str, split: str, found: list[int]) -> int | None:
+        """For a name that, as it is written, has `found` no image or several."""
         if not found and (found := table.find(name, split)):
             self.decodes_names = True
         if len(found) > 1:

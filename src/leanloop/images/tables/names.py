@@ -43,11 +43,11 @@ class Files:
         return [n for n, score in scores.items() if score == best and best[0]]
 
     def _with_stem(self, text: str) -> range:
-        bucket = (key := hash(text)) % BUCKETS
-        start, stop = self._starts[bucket : bucket + 2]
-        start = bisect_left(self._hashes, key, start, stop)
-        count = bisect_right(self._hashes, key, start, stop) - start
-        return range(self._places[start], self._places[start] + count) if count else range(0)
+        bucket, hashes = (key := hash(text)) % BUCKETS, self._hashes
+        stop = self._starts[bucket + 1]
+        start = bisect_left(hashes, key, self._starts[bucket], stop)
+        count = bisect_right(hashes, key, start, stop) - start
+        return range(first := self._places[start], first + count) if count else range(0)
 
 
 def as_local(name: str, is_foreign: bool) -> str:

@@ -36,7 +36,7 @@ class Found:
             return self.general + lists * is_whole
         if splits and ("train" in counts or not self.general):
             return splits
-        names = [table.folder + table.path.name for table in self.general + self.of_splits]
+        names = [table.name for table in self.general + self.of_splits]
         raise UserError(f"Choose among the tables {first_few(names)} with data.labels.")
 
 

@@ -1,9 +1,10 @@
 """Opening a table: its dialect, its header, and the column that names the images."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice, pairwise
+from operator import itemgetter
 from pathlib import Path
 
 from leanloop.config import DataConfig
@@ -48,6 +49,15 @@ class Table:
     @property
     def path(self) -> Path:
         return self.dialect.path
+
+    @property
+    def name(self) -> str:
+        return self.folder + self.path.name
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether the file may have more rows than the preview."""
+        return len(self.preview) + self.rows_above == PREVIEW_ROWS
 
     @property
     def is_list(self) -> bool:
@@ -142,6 +152,13 @@ def _mend_spaces(table: Table) -> Table:
 
 def cell(row: list[str], column: int | None) -> str:
     return row[column] if column is not None and column < len(row) else ""
+
+
+def cell_getter(*columns: int | None) -> Callable[[list[str]], tuple[str, ...]]:
+    """Takes two or more cells of a row as `cell` does, in one call."""
+    padding = [""] * (1 + max(column or 0 for column in columns))
+    get = itemgetter(*(-1 if column is None else column for column in columns))
+    return lambda row: get(row + padding)
 
 
 def word(heading: str) -> str:

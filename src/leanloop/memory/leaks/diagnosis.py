@@ -11,16 +11,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..findings import Finding, Forecast, amount_of
+from ..findings import LEAST_BYTES, LEAST_FILES, Finding, Forecast, amount_of
 from ..sizes import MIB, format_size
 from . import probe
 
 Report = dict[str, Any]
 MOST_REPORTS = 256  # new workers for each epoch would add up
-LEAST = {"bytes": 12 * MIB, "shared": 12 * MIB, "device": 12 * MIB, "files": 30}
+LEAST = dict.fromkeys(("bytes", "shared", "device"), LEAST_BYTES) | {"files": LEAST_FILES}
 LAUNCH_SECONDS = 20  # within which a launcher such as torchrun has started the program
 LEAST_COPIED = 32 * MIB
-BRIEF, MOST = 0.15, 0.5  # shares of a process's life
+# Growth for less than the first share of a process's life needs other evidence. Growth that has
+# ended is reported only if it lasted for the second.
+BRIEF, MOST = 0.15, 0.5
 _PARTS = {"shared": "shared", "device": "device", "files": "open_files"}
 _WHOSE = {"shared": "shared memory's", "device": "the device's", "files": "the open files'"}
 
@@ -143,7 +145,7 @@ class Diagnosis:
             return (
                 "Memory that was reserved earlier, as by np.zeros or torch.empty, is being filled."
             )
-        if heap["holes"] > heap["gain"] / 2:
+        if heap["is_mostly_holes"]:
             return (
                 "No Python object explains it. Most of it is free memory in a fragmented heap, "
                 "which MALLOC_MMAP_THRESHOLD_=65536 or another allocator gives back."
@@ -195,7 +197,8 @@ def _growing(
     if report["is_worker"]:  # its first census comes late, so count back at the same rate
         whole = seconds * suspect["size"] / suspect["gain"]
         seconds = max(seconds, min(whole, suspect["end"] - report["settled"]))
-    life = max(report["seen"], time.time() if is_main else 0) - report["settled"]
+    began = min(report["settled"], suspect["start"])  # data may be loaded before the last import
+    life = max(report["seen"], time.time() if is_main else 0) - began
     share_of_life = seconds / max(seconds, life)
     if suspect["is_level"] and not _stays_once_level(suspect, report, share_of_life):
         return None
@@ -221,7 +224,9 @@ def _growing(
     traits += ["worker"] * report["is_worker"] + [measure, ""]
     fix = next(text for trait, text in ADVICE.items() if any(trait in each for each in traits))
     is_large = rate * seconds / 60 >= LEAST[measure]
-    is_sure = is_large and share_of_life >= BRIEF and not suspect["shrank"]
+    # A leak in main() is freed when that returns, which may be a while before the program ends.
+    has_lasted = suspect["has_ended"] and share_of_life >= MOST
+    is_sure = is_large and share_of_life >= BRIEF and (has_lasted or not suspect["shrank"])
     finding = _finding(part, suspect, f"{_subject(suspect)} {trend} {fix}")
     return Explanation(part, finding, is_sure, seconds)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import psutil
 
 USUAL_HOLES = 64 * 2**20
+USUAL_SWING = 12 * 2**20  # of the memory in use, as a batch comes and goes
 
 
 class _MallInfo(ctypes.Structure):
@@ -43,14 +44,17 @@ class HeapHistory:
         """`to_come` is the most that may follow, if the growth since the warm-up has an end."""
         age, last = self._later[-1]
         old = next(heap for seconds, heap in self._later if seconds >= age / 4)
-        gain, holes = last.level - old.level, last.holes - self._first.holes
+        gain, whole_gain = last.level - old.level, last.level - self._first.level
+        holes = last.holes - self._first.holes
+        is_mostly_holes = holes > whole_gain / 2
         allocated = max(last.in_use - old.in_use, last.reserved - old.reserved)
         is_filling = gain > 0 and last.reserved and allocated < gain / 4
-        # Any heap gains some holes before it settles.
-        is_settling = 0 < gain < 2 * (last.holes - old.holes) and holes < USUAL_HOLES
+        # Any heap gains some holes before it settles. They come in bursts, so a lull counts too.
+        is_lull = is_mostly_holes and last.in_use - old.in_use < USUAL_SWING
+        is_settling = holes < USUAL_HOLES and (0 < gain < 2 * (last.holes - old.holes) or is_lull)
         return {
-            "gain": last.level - self._first.level,
-            "holes": holes,
+            "gain": whole_gain,
+            "is_mostly_holes": is_mostly_holes,
             "is_filling": bool(is_filling),
             "to_come": last.reserved - last.level if is_filling else USUAL_HOLES * is_settling,
         }

@@ -14,7 +14,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from .threads import can_read_graphs, variables_of
 
@@ -102,10 +102,11 @@ def is_cache(value: Any) -> bool:
     return class_name(type(value)) == "_lru_cache_wrapper"
 
 
-def is_bounded(value: Any) -> bool:
+def capacity(value: Any) -> int | None:
+    """The most items that it will hold, if it has a bound."""
     if is_a(value, deque):
-        return vars(deque)["maxlen"].__get__(value) is not None
-    return is_cache(value) and type(value).cache_info(value).maxsize is not None
+        return cast(int | None, vars(deque)["maxlen"].__get__(value))
+    return type(value).cache_info(value).maxsize if is_cache(value) else None
 
 
 def sample_of(value: Any, count: int, seed: int = 0) -> list[Any]:
@@ -157,7 +158,7 @@ class Inspector:
             return self._tensor(value, named)
         if issubclass(kind, self._array):
             return self._numpy(value, size, named)
-        if is_cache(value) and is_bounded(value) and (count := length(value) or 0) > LONG:
+        if is_cache(value) and capacity(value) and (count := length(value) or 0) > LONG:
             return Contents({"bytes": 200 * count}, [])  # it can only be listed whole
         if about.is_graph_node:
             return Contents({"bytes": GRAPH_NODE_BYTES}, named + about.graph(value), trait="graph")
@@ -173,9 +174,8 @@ class Inspector:
         items = sample_of(value, SAMPLE, id(value)) if count > SAMPLE_OF_INSTANCES else []
         values = [item[1] for item in items] if base is dict else items
         # A list of references to what exists anyway can grow without taking any memory.
-        is_borrowed = 2 * sum(n > 3 + (base is dict) for n in map(sys.getrefcount, values)) > len(
-            values
-        )
+        ours = 3 + (base is dict)  # by the container, the sample, getrefcount and a dict's pair
+        is_borrowed = 2 * sum(n > ours for n in map(sys.getrefcount, values)) > len(values)
         trait = "borrowed" * is_borrowed
         is_mixed = len({id(type(each)) for each in values}) > 1 and count <= WHOLE_IF_MIXED
         is_named = (

@@ -30,11 +30,13 @@ from .trends import Tick, Trends
 TICK_SECONDS = 0.2
 GROWTH = {"bytes": 2**22, "shared": 2**22, "device": 2**22, "files": 16}  # that calls for a census
 AT_A_WORKERS_START = GROWTH | {"bytes": 12 * 2**20}
-# The shares of the time that censuses may take: while the process reaches new highs, and otherwise.
-AT_NEW_HIGHS, OTHERWISE = 0.04, 0.008
+# The shares of the time that censuses may take: while something grows, and otherwise.
+WHILE_GROWING, OTHERWISE = 0.04, 0.008
 FIRST_CENSUSES, AT_FIRST = 6, 0.25  # a fast leak must be named before it ends the run
 UNEXPLAINED = 3  # after so many new highs that no variable explains, libraries are searched too
-QUIET_TICKS = 15  # without an import, after which a program has started, however slow the machine
+# A program has started after so many ticks without an import. On a slow machine it takes as many as
+# the imports did.
+QUIET_TICKS = 15
 MANY_IMPORTS = 20  # growth is judged anew after so many
 
 
@@ -51,7 +53,7 @@ class Probe:
         # A walk copies the pages that it reads, so a forked one starts with its own frames.
         self._parents_frames = set(map(id, frames())) if forked_from else set()
         self.trends, self._modules = Trends(), len(sys.modules)
-        self._modules_at_last_tick = self._quiet_ticks = 0
+        self._modules_at_last_tick = self._quiet_ticks = self._importing_ticks = 0
         self._recent: deque[dict[str, int]] = deque(maxlen=3)  # levels, whose least is the floor
         self._highs: dict[str, int] = {}
         self._lows: dict[str, int] = {}  # since the last census
@@ -89,12 +91,13 @@ class Probe:
 
     def _tick(self) -> None:
         self._quiet_ticks += len(sys.modules) == self._modules_at_last_tick
+        self._importing_ticks += len(sys.modules) != self._modules_at_last_tick
         self._modules_at_last_tick = len(sys.modules)
         if self.is_setting_up or len(sys.modules) > self._modules + MANY_IMPORTS:
             self._modules, self._censuses = len(sys.modules), 0
             self._highs, self._lows, self._heap, self._unexplained = {}, {}, None, 0
             self._recent.clear()
-            if self.is_setting_up or self._quiet_ticks < QUIET_TICKS:
+            if self.is_setting_up or self._quiet_ticks < max(QUIET_TICKS, self._importing_ticks):
                 self._quiet_ticks = 0
                 self._publish(settled=time.time())
             return
@@ -123,12 +126,14 @@ class Probe:
         if self.report["is_worker"] and self._censuses == 2 and self.trends.has_rises:
             return waited > 2 * TICK_SECONDS  # a small cache is soon full, so confirm it at once
         if is_above(self._highs):
-            share = AT_FIRST if self._censuses < FIRST_CENSUSES else AT_NEW_HIGHS
+            share = AT_FIRST if self._censuses < FIRST_CENSUSES else WHILE_GROWING
             return waited > max(2 * TICK_SECONDS, self._cost / share, min(30, age / 30))
         # A suspect is looked at again, since it may have levelled off or been freed.
-        is_open = any(not (s["is_level"] and s["is_bounded"]) for s in self.report["suspects"])
-        is_worth_it = is_open or is_above(self._lows)
-        return is_worth_it and waited > max(1, self._cost / OTHERWISE, age / 20)
+        suspects = self.report["suspects"]
+        is_open = any(not (s["is_level"] and s["is_bounded"]) for s in suspects)
+        is_rising = any(not (s["is_level"] or s["shrank"]) for s in suspects)
+        share = WHILE_GROWING if is_rising else OTHERWISE
+        return (is_open or is_above(self._lows)) and waited > max(1, self._cost / share, age / 20)
 
     def _retrying(self, action: Callable[[], None]) -> None:
         for _ in range(20):
@@ -144,7 +149,9 @@ class Probe:
             self._registries.search()
             self._next_search = self._unexplained * 4 // 3
         heap, began = Heap.now(floors["bytes"]), time.thread_time()
-        is_high = any(floors[key] > self._highs[key] + GROWTH[key] for key in GROWTH)
+        highs = {key for key in GROWTH if floors[key] > self._highs[key] + GROWTH[key]}
+        # A worker's shared memory also rises as it reads a cache, which a search would not explain.
+        is_high = bool(highs - {"shared"} if self.report["is_worker"] else highs)
         starts = chain(roots.own_roots(), self._registries.roots())
         if self._parents_frames:
             starts = chain(roots.frame_roots(self._parents_frames))
@@ -157,7 +164,7 @@ class Probe:
         self._heap = self._heap or HeapHistory(heap)
         self._heap.add(heap)
         suspects, grown = self.trends.suspects(least_rises), self._heap.growth()
-        is_explained = grown["to_come"] or 0 < grown["gain"] < 2 * grown["holes"]
+        is_explained = grown["to_come"] or (grown["gain"] > 0 and grown["is_mostly_holes"])
         self._unexplained += is_high and not (suspects or is_explained)
         if self._unexplained >= (UNEXPLAINED if self.trends.has_rises else 2):
             self._parents_frames.clear()

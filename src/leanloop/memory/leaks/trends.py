@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from . import objects
 from .census import Census, Node
 from .naming import Name, name_of
+from .roots import Root
 
 # The least that is worth following in each measure. A rise must be that and 2% more.
 NOTICEABLE = {"bytes": 2**18, "shared": 2**18, "device": 2**18, "files": 4}
@@ -41,6 +42,7 @@ class Series:
     rises: int = 0
     longest_pause: float = 0  # between two rises
     shrank: bool = False
+    has_ended: bool = False  # it is gone, and had never shrunk before that
     items: int = 0  # a digest of which objects it holds
     is_replacing: bool = False  # its items, while its size stays the same
     name: Name | None = None
@@ -48,6 +50,7 @@ class Series:
     around: tuple[int, ...] = ()  # the addresses of the objects on its path
     is_librarys: bool = False
     is_bounded: bool = False
+    is_full: bool = False
     checked_at: float = 0
 
     @property
@@ -82,7 +85,7 @@ class Trends:
         gone = () if census.is_late else self._series.keys() - seen
         for key in gone:  # freed, or its function has returned
             series = self._series[key]
-            series.shrank = True
+            series.has_ended, series.shrank = series.has_ended or not series.shrank, True
             if not series.name:
                 del self._series[key]
 
@@ -121,6 +124,8 @@ class Trends:
         if not (series := self._series.get(key)) or point.size < series.last_rise.size / 2:
             first = point if series else self._origin(key[0], point, variable)
             series = self._series[key] = Series(first, first, shrank=series is not None)
+        elif not variable.parent and self._has_returned(variable.root, series.checked_at):
+            series.shrank = True  # this is the same name in another call
         items = _digest(node)
         if point.size >= series.last_rise.size * 1.02 + NOTICEABLE[key[0]]:
             pause = point.seconds - series.last_rise.seconds
@@ -130,10 +135,16 @@ class Trends:
                 series.name, series.address = name_of(variable, node), id(node.value)
                 series.around = tuple(id(each.value) for each in variable.lineage()[:-1])
                 series.is_librarys = bool(variable.root.cost)
-                series.is_bounded = objects.is_bounded(node.value)
         else:
             series.is_replacing = items != series.items
-        series.items, series.checked_at = items, point.seconds
+        if capacity := objects.capacity(node.value):
+            series.is_bounded, series.is_full = True, objects.length(node.value) == capacity
+        series.items, series.checked_at, series.has_ended = items, point.seconds, False
+
+    def _has_returned(self, root: Root, since: float) -> bool:
+        """Whether the user's function that has this variable was seen not to be running."""
+        later = (dict(tick.running) for tick in self.ticks if tick.seconds > since)
+        return bool(root.scope) and not root.cost and any(root.scope not in each for each in later)
 
     def _origin(self, measure: str, point: Point, variable: Node) -> Point:
         """A new attribute that accounts for its holder's first rise was empty before that."""
@@ -158,7 +169,8 @@ class Trends:
             "measured": max(series.gain, end.level - start.level),
             "holes": holes,
             "shrank": series.shrank,
-            "is_level": pause > max(1.5, 1.5 * series.longest_pause),
+            "has_ended": series.has_ended,
+            "is_level": series.is_full or pause > max(1.5, 1.5 * series.longest_pause),
             "is_bounded": series.is_bounded or series.is_replacing,
             "goes_on": self._is_still_running(start.seconds, end.seconds),
             "during": self._only_during(measure, start.seconds - series.longest_pause),

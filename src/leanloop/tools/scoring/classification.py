@@ -10,10 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional as F
 
-from leanloop.metrics import Ranking, log_odds, macro
+from leanloop.metrics import Ranking, log_odds, macro, precision_recall_f1
 from leanloop.run.world import add_totals
-from leanloop.tools.pictures import figure, png, short
-from leanloop.tools.scoring import Mistake, Outcome, Scored, Worst
+from leanloop.tools.pictures import figure, png, short, styled
+from leanloop.tools.scoring import Mistake, Outcome, Scored, Worst, table
 
 # The whole matrix grows with the square of the classes, so above this many it is not built.
 DENSE_CLASSES = 1000
@@ -57,23 +57,17 @@ def scores(confusion: Counts, classes: list[str]) -> dict[str, Any]:
         right[label] += count * (label == guess)
         actual[label] += count
         guessed[guess] += count
-    is_seen, is_small = actual + guessed > 0, len(classes) <= DENSE_CLASSES
-    samples = int(actual.sum())
+    counts = torch.from_numpy(np.stack([right, actual, guessed]))
+    precision, recall, f1 = precision_recall_f1(counts)
+    columns = {"samples": counts[1], "precision": precision, "recall": recall}
+    samples, is_small = int(actual.sum()), len(classes) <= DENSE_CLASSES
     return {
         "samples": samples,
         "accuracy": int(right.sum()) / samples,
         "accuracy_interval": wilson_interval(int(right.sum()), samples),
-        "balanced_accuracy": float((right[actual > 0] / actual[actual > 0]).mean()),
-        "macro_f1": float((2 * right[is_seen] / (actual + guessed)[is_seen]).mean()),
-        "classes": [
-            {
-                "class": name,
-                "samples": int(actual[n]),
-                "precision": float(right[n] / guessed[n]) if guessed[n] else None,
-                "recall": float(right[n] / actual[n]) if actual[n] else None,
-            }
-            for n, name in enumerate(classes)
-        ],
+        "balanced_accuracy": macro(recall),
+        "macro_f1": macro(f1),
+        "classes": table("class", classes, columns),
         "confusion": _matrix(confusion, len(classes)).tolist() if is_small else None,
         "confusion_counts": [[*pair, count] for pair, count in sorted(confusion.items())],
     }
@@ -88,13 +82,15 @@ def _matrix(confusion: Counts, classes: int) -> NDArray[np.int64]:
     return matrix
 
 
-def wilson_interval(right: int, total: int, z: float = 1.959964) -> list[float]:
+def wilson_interval(right: int, total: int) -> list[float]:
     """95%. Unlike the normal approximation, it is sound near 100% and for few samples."""
+    z = 1.959964
     centre = right + z**2 / 2
     spread = z * math.sqrt(right * (total - right) / total + z**2 / 4)
     return [max(0, (centre - spread) / (total + z**2)), min(1, (centre + spread) / (total + z**2))]
 
 
+@styled
 def _plot(counts: Counts, classes: list[str]) -> bytes:
     confusion = _matrix(counts, len(classes))
     side = min(10, 2.5 + 0.35 * len(classes))

@@ -8,7 +8,7 @@ import numpy as np
 
 from leanloop.metrics import Ranking, hit_counts, macro, precision_recall_f1
 from leanloop.run.world import add_totals
-from leanloop.tools.pictures import figure, png, short
+from leanloop.tools.pictures import figure, png, short, styled
 from leanloop.tools.scoring import Mistake, Outcome, Scored, Worst, table
 
 CURVES = 10  # for the commonest classes
@@ -51,6 +51,7 @@ def score(batches: Iterable[Scored], classes: list[str], worst: Worst) -> Outcom
     )
 
 
+@styled
 def _plot(ranking: Ranking, classes: dict[int, str]) -> bytes:
     drawing = figure(10, 4)
     left, right = drawing.subplots(1, 2)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from leanloop.metrics import error_sums, errors, macro
-from leanloop.tools.pictures import COLOURS, figure, png, short
+from leanloop.tools.pictures import COLOURS, figure, png, short, styled
 from leanloop.tools.scoring import Mistake, Outcome, Scored, Worst, table
 
 POINTS, PANELS = 3000, 12  # the most that are plotted
@@ -47,6 +47,7 @@ def _numbers(values: list[float]) -> str:
     return ", ".join(f"{value:.4g}" for value in values[:3])
 
 
+@styled
 def _plot(points: Tensor, targets: list[str]) -> bytes:
     columns, rows = min(3, len(targets)), -(-len(targets) // 3)
     drawing = figure(3.4 * columns + 0.6, 3.4 * rows)

@@ -1,0 +1,63 @@
+"""The rate of each parameter, and the average of the weights."""
+
+import own
+import pytest
+import torch
+from running import command
+from torch import nn
+
+from leanloop import load_config
+from leanloop.auto_rate import PLAIN_RATE, rate_for
+from leanloop.recipe.optimizer import build_optimizer, update_average
+
+
+def stack(*scales):
+    """A body with weights of these sizes, and a large head."""
+    model = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in scales))
+    model.head = nn.Linear(4, 2)
+    for layer, scale in zip(model, [*scales, 100.0], strict=True):
+        nn.init.constant_(layer.weight, scale)
+    return model
+
+
+def test_each_quarter_of_the_body_trains_slower_than_the_next():
+    words = ["optimizer.lr=0.8", "optimizer.layer_decay=0.5", "optimizer.head_lr_factor=10"]
+    model = stack(*[1.0] * 8)
+    groups = build_optimizer(load_config(*words).optimizer, model, None).param_groups
+    rates = {parameter: group["lr"] for group in groups for parameter in group["params"]}
+    assert [rates[p] for p in model.parameters()] == [0.1, 0.1, 0.2, 0.2, 0.4, 0.4, 0.8, 0.8, 8, 8]
+
+
+@pytest.mark.parametrize(
+    ("scales", "rate"),
+    [((0.1, -0.3, 5.0), 0.003), ((0.0, 0.0, 0.02), 0.0002), ((), PLAIN_RATE)],
+)
+def test_auto_is_a_hundredth_of_the_bodys_typical_weight(scales, rate):
+    assert rate_for(stack(*scales)) == rate
+
+
+@pytest.mark.slow
+def test_auto_keeps_the_first_weights_rate_in_an_extended_run():
+    start = own.Net(3)
+    nn.init.constant_(start.conv.weight, 0.7)
+    torch.save(start.state_dict(), "start.pt")
+    words = own.settings("model.weights=start.pt", "optimizer.lr=auto", "schedule=onecycle")
+    command("train", "run", *words, "trainer.stop_after=2", status=75)
+    run = command("train", "run", *words, "trainer.epochs=4")
+    groups = torch.load("run/checkpoints/last.pt")["training"]["optimizer"]["param_groups"]
+    assert sorted({group["max_lr"] for group in groups}) == pytest.approx([0.0004, 0.007])
+    assert "optimizer.lr=auto is 0.007" in run.output
+
+
+def test_auto_is_refused_for_sgd():
+    words = own.settings("optimizer.lr=auto", "optimizer.name=sgd")
+    assert "Give a number" in command("train", "run", *words, status=2).output
+
+
+def test_the_average_keeps_an_index_exact():
+    average, model = nn.Linear(1, 1), nn.Linear(1, 1)
+    for module in (average, model):
+        module.register_buffer("index", torch.arange(1000))
+    for step in range(20):
+        update_average(average, model, 0.9, step)
+    assert torch.equal(average.index, torch.arange(1000))
