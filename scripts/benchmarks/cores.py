@@ -19,9 +19,9 @@ def seconds(contender: str, overrides: str, scratch: Path) -> float:
         os.environ["GOMP_SPINCOUNT"] = "300000"  # OpenMP's own default
     folder, began = Path(tempfile.mkdtemp(dir=scratch)), time.perf_counter()
     jobs = [start("train", overrides, folder / str(n)) for n in range(1 + (contender == "two"))]
-    statuses = [job.wait() for job in jobs]
-    if any(statuses):
-        raise RuntimeError((folder / "0.log").read_text())
+    for number, status in enumerate([job.wait() for job in jobs]):
+        if status:
+            raise RuntimeError((folder / f"{number}.log").read_text())
     return time.perf_counter() - began
 
 

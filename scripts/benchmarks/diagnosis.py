@@ -16,6 +16,8 @@ HEALTHY = (
     f"{SMALL} model.activations=standard augment.policy=trivial augment.mixup=0.2 trainer.ema=0.9",
     f"{SMALL} data.repeat_to=500000 model.activations=checkpoint trainer.accumulate_steps=2",
     "trainer.max_steps=40 trainer.log_every=2",
+    "model=torchvision model.name=resnet50 data.image_size=224 data.cache=ram trainer.ema=0.99 "
+    "memory.keep_freed=true trainer.max_steps=35",  # each step takes seconds
 )
 LONG = "model=densenet_small loader.sampling=infinite loader.batch_size=2 loader.num_workers=1 "
 LONG += "trainer.threads=1 trainer.max_steps=20000 trainer.eval_every=1000 trainer.log_every=100"

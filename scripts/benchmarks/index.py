@@ -119,8 +119,9 @@ def indexing_seconds(name: str, scratch: Path) -> float:
     from leanloop import load_config
     from leanloop.recipe.data import build_data
 
-    cfg, began = load_config(f"data.root={scratch / name}"), time.perf_counter()
-    ImageFolder(scratch / "classes") if name == "ImageFolder" else build_data(cfg)
+    root = scratch / ("classes" if name == "ImageFolder" else name)
+    cfg, began = load_config(f"data.root={root}"), time.perf_counter()
+    ImageFolder(root) if name == "ImageFolder" else build_data(cfg)
     return time.perf_counter() - began
 
 

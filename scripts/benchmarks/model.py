@@ -76,11 +76,11 @@ def run(options: Options) -> None:
         share = slopes[name] / slopes["torchvision"]
         print(f"  {name}: {slopes[name] / MIB:.1f} MiB, {share:.2f} of torchvision's", flush=True)
 
-    for precision in ("bf16", "fp32"):
-        steps = in_turn(options.rounds, step, ["torchvision", "lean"], 16, precision, True)
+    for precision, keep in (("bf16", True), ("fp32", True), ("fp32", False)):
+        steps = in_turn(options.rounds, step, ["torchvision", "lean"], 16, precision, keep)
         theirs, ours = ([s.seconds for s in results] for results in steps.values())
         print(
-            f"Over torchvision, {precision}, batch 16, large blocks kept: {ratio(theirs, ours)}",
+            f"Over torchvision, {precision}, batch 16, keep_freed={keep}: {ratio(theirs, ours)}",
             flush=True,
         )
 
