@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from watchdog import MIB, Watched, large_photos, leaking, watched
+from observer import MIB, Watched, large_photos, leaking, watched
 
 SMALL = "model=densenet_small"
 MODELS = (

@@ -6,7 +6,7 @@ Each also runs under a limit a quarter above its peak, where `memory.fit` must l
 import json
 from pathlib import Path
 
-from watchdog import large_photos
+from observer import large_photos
 
 from benchmarks.harness import MIB, Options, finish
 

@@ -1,6 +1,6 @@
 import pytest
+from observer import large_photos
 from running import python
-from watchdog import large_photos
 
 from leanloop.fit.decoding import sample_decoding
 

@@ -5,8 +5,8 @@ import re
 import oversized
 import pytest
 import torch
+from observer import MIB, large_photos, leaking, watched
 from running import command, exhaustive, finish, launch, settings, train
-from watchdog import MIB, large_photos, leaking, watched
 
 from leanloop.data.batch import Batch
 from leanloop.fit.activations import PeakOfTensors, trace

@@ -90,4 +90,4 @@ class Leak:
 
 
 def leaking(mib: float) -> str:
-    return f"augment.transforms=[{{_target_:watchdog.Leak,mib:{mib}}}]"
+    return f"augment.transforms=[{{_target_:observer.Leak,mib:{mib}}}]"
