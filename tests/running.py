@@ -15,9 +15,11 @@ from PIL import Image
 
 ROOT = Path(__file__).resolve().parents[1]
 COLOURS = {"blue": (40, 40, 200), "green": (40, 200, 40), "red": (200, 40, 40)}
+# What `auto` comes to depends on the machine, and so would every number that a test compares.
+EXACT = ["trainer.device=cpu", "trainer.precision=fp32"]
 SMALL = [
     *("model=densenet_small", "data.image_size=16", "loader.batch_size=8", "loader.num_workers=1"),
-    *("trainer.device=cpu", "trainer.precision=fp32", "trainer.report=false", "trainer.epochs=2"),
+    *(*EXACT, "trainer.report=false", "trainer.epochs=2"),
     *(
         "model.dropout=0.1",
         "augment.color_jitter=0.2",
@@ -108,7 +110,8 @@ def leanloop(*words, status=0):
 
 
 def command(verb, folder, *overrides, status=0):
-    return Result(Path(folder), leanloop(verb, *overrides, f"run_dir={folder}", status=status))
+    words = [*EXACT, *overrides] if verb in ("evaluate", "predict") else overrides
+    return Result(Path(folder), leanloop(verb, *words, f"run_dir={folder}", status=status))
 
 
 def train(root, folder, *overrides, **options):

@@ -35,13 +35,13 @@ def rows(path, delimiter=","):
 
 def scored(lamps, run):
     """evaluate on all images, and the table's and predict's rows for them."""
-    checkpoint = [f"checkpoint={run.folder}", "trainer.precision=fp32"]  # as it was trained
-    same = command("evaluate", "val", *checkpoint).json("evaluation.json")
+    checkpoint = f"checkpoint={run.folder}"
+    same = command("evaluate", "val", checkpoint).json("evaluation.json")
     assert same[run.summary["metric"]] == pytest.approx(run.summary["best_metric"], 1e-5, 1e-5)
-    evaluation = command("evaluate", "all", *checkpoint, "evaluate.split=all").json(
+    evaluation = command("evaluate", "all", checkpoint, "evaluate.split=all").json(
         "evaluation.json"
     )
-    command("predict", "new", *checkpoint, f"data.root={lamps}/images")
+    command("predict", "new", checkpoint, f"data.root={lamps}/images")
     predicted = {row["path"]: row for row in rows("new/predictions.csv")}
     truth = rows(lamps / "lamps.csv", ";")
     return evaluation, truth, [predicted[row["file"]] for row in truth]

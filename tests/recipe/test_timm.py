@@ -51,9 +51,8 @@ def test_a_distilled_models_embeddings_are_timms_own(photos, tmp_path):
     run = train(photos, "run", *DISTILLED, *options)
     assert "augment.eval_crop=0.9 augment.interpolation=bicubic" in run.output
     photo = put_image(tmp_path / "photo.png", size=(60, 90))
-    common = ["checkpoint=run", "trainer.device=cpu", "trainer.precision=fp32"]
-    command("predict", "out", *common, f"data.root={photo}", "predict.save=embeddings")
-    about = command("export", "out", *common, "export.onnx=false").json("model.json")
+    command("predict", "out", "checkpoint=run", f"data.root={photo}", "predict.save=embeddings")
+    about = command("export", "out", "checkpoint=run", "export.onnx=false").json("model.json")
     assert "bicubic" in about["input"]
 
     model = timm.create_model(about["architecture"]["name"], num_classes=3, img_size=32).eval()

@@ -23,15 +23,7 @@ def ranks_of(job, once):
 
 
 def assert_scored_once(run):
-    alone = command(
-        "evaluate",
-        "scores",
-        f"checkpoint={run.folder}",
-        "evaluate.split=val",
-        HALVED,
-        "trainer.precision=fp32",
-        "trainer.device=cpu",
-    )
+    alone = command("evaluate", "scores", f"checkpoint={run.folder}", "evaluate.split=val", HALVED)
     assert run.summary["val_samples"] == 15
     assert run.summary["val_accuracy"] == alone.json("evaluation.json")["accuracy"]
 

@@ -17,8 +17,6 @@ from torchvision.models import DenseNet
 
 from leanloop.tools.scoring.classification import scores, wilson_interval
 
-EXACT = ["trainer.precision=fp32", "trainer.device=cpu"]
-
 
 @pytest.fixture
 def checkpoint(reference, tmp_path):
@@ -57,7 +55,7 @@ def test_evaluate_agrees_with_training_and_joins_its_report(reference, tmp_path)
     before = {
         path: content for path, content in snapshot(run).items() if path.name != "report.html"
     }
-    result = command("evaluate", "out", "checkpoint=run", *EXACT).json("evaluation.json")
+    result = command("evaluate", "out", "checkpoint=run").json("evaluation.json")
     assert (result["split"], result["accuracy"]) == ("test", reference.summary["test_accuracy"])
     assert "Confusion matrix" in (run / "report.html").read_text()
     assert before.items() <= snapshot(run).items()
@@ -81,7 +79,7 @@ def test_evaluate_matches_another_folders_classes_by_name(checkpoint, tmp_path):
 
 @pytest.mark.parametrize("split", ["train", "val"])  # with and without a broken file
 def test_predict_saves_the_same_rows_in_memory_and_in_a_file(checkpoint, photos, split):
-    common = [checkpoint, f"data.root={photos / split}", "predict.save=logits", *EXACT]
+    common = [checkpoint, f"data.root={photos / split}", "predict.save=logits"]
     held = command("predict", "held", *common)
     mapped = command("predict", "mapped", *common, "memory.limit=2MiB", "memory.preallocate=none")
     assert "mapped file" in mapped.output
@@ -93,13 +91,21 @@ def test_predict_saves_the_same_rows_in_memory_and_in_a_file(checkpoint, photos,
 
 @pytest.mark.parametrize(("path", "last"), [("val/red/0.jpg", "0.jpg"), ("train", "red/9.jpg")])
 def test_each_embedding_belongs_to_its_row(checkpoint, photos, path, last):
-    words = [checkpoint, f"data.root={photos}/{path}", "predict.save=embeddings", *EXACT]
+    words = [checkpoint, f"data.root={photos}/{path}", "predict.save=embeddings"]
     rows, weights = predictions(command("predict", "out", *words)), torch.load("best.pt")["model"]
     embeddings = torch.from_numpy(np.load("out/embeddings.npy"))
     logits = embeddings @ weights["classifier.weight"].T + weights["classifier.bias"]
     assert (rows[-1]["path"], rows[-1]["label"]) == (last, "red")
     confidences = [float(row["confidence"]) for row in rows]
     assert confidences == pytest.approx(logits.softmax(1).amax(1).tolist(), abs=1e-5)
+
+
+def test_bf16_gives_the_same_logits_to_its_rounding(checkpoint, photos):
+    words = [checkpoint, f"data.root={photos / 'val'}", "predict.save=logits"]
+    for precision in ("fp32", "bf16"):
+        command("predict", precision, *words, f"trainer.precision={precision}")
+    exact, rounded = np.load("fp32/logits.npy"), np.load("bf16/logits.npy")
+    assert 0 < np.abs(rounded - exact).max() < 0.05 * np.abs(exact).max()
 
 
 def test_a_checkpoint_cannot_name_code_to_run(checkpoint, photos):
@@ -125,9 +131,7 @@ def test_an_export_keeps_someone_elses_onnx_and_is_as_readable_as_any_file(check
 def test_exports_give_the_same_logits_without_leanloop(checkpoint, photos, onnx):
     about = command("export", "out", checkpoint, f"export.onnx={onnx}").json("model.json")
     rows = predictions(
-        command(
-            "predict", "out", checkpoint, f"data.root={photos}/test", "predict.save=logits", *EXACT
-        )
+        command("predict", "out", checkpoint, f"data.root={photos}/test", "predict.save=logits")
     )
     steps = about["preprocessing"]
     crop = [transforms.Resize(steps["resize"]), transforms.CenterCrop(steps["image_size"])]
