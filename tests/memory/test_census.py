@@ -4,6 +4,7 @@ import asyncio
 import collections
 import functools
 import gc
+import heapq
 import itertools
 import sys
 import threading
@@ -416,19 +417,43 @@ def suspects_after(values, scope="", running_between=()):
     trends = Trends()
     for step, value in enumerate(values):
         levels = dict.fromkeys(NOTICEABLE, 0) | {"bytes": 40 * step * MIB}
-        trends.ticks.append(Tick(step - 0.5, levels, [(name, 1) for name in running_between]))
+        trends.ticks.append(Tick(step - 0.5, levels, [], running_between))
         with paused(), closing(Census([roots.Root("x", value, __file__, 1, scope)])) as census:
             census.take()
             trends.add(census, Tick(step, levels, []), levels, 0)
     return trends.suspects()
 
 
-@pytest.mark.parametrize("running, is_gone", [(["main"], True), (["main", "forward"], False)])
+@pytest.mark.parametrize("running, is_gone", [(("main",), True), (("main", "forward"), False)])
 def test_a_local_is_gone_once_its_function_has_returned_between_two_walks(running, is_gone):
     """Walks that land ever deeper in slow forward passes see ever larger activations."""
     activations = (bytes(40 * n * MIB) for n in (1, 2, 3))
     [suspect] = suspects_after(activations, "forward", running)
     assert suspect["shrank"] == is_gone
+
+
+@pytest.mark.parametrize("is_seen_between_calls", [True, False])
+def test_a_librarys_local_is_gone_once_its_function_has_returned(is_seen_between_calls):
+    """A walk in each step may find a larger graph behind the `input` of torch's own layers."""
+    trends = Trends()
+
+    def tick(step):
+        trends.ticks.append(Tick(step - 0.5, levels, *roots.running_code()))
+
+    def look(step, _item):
+        tick(step)
+        starts = [root for root in roots.frame_roots() if root.scope == "nsmallest"]
+        with paused(), closing(Census(starts)) as census:
+            census.take()
+            trends.add(census, Tick(step, levels, []), levels, 0)
+
+    for step in (1, 2, 3):
+        levels = dict.fromkeys(NOTICEABLE, 0) | {"bytes": 40 * step * MIB}
+        if is_seen_between_calls:
+            tick(step)
+        heapq.nsmallest(1, [bytes(40 * step * MIB)], key=functools.partial(look, step))
+    [suspect] = trends.suspects()
+    assert (suspect["culprit"], suspect["shrank"]) == ("iterable", is_seen_between_calls)
 
 
 @pytest.mark.parametrize("bound, is_level", [(3, True), (4, False), (None, False)])

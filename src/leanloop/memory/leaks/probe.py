@@ -105,7 +105,7 @@ class Probe:
             profiler = sys.modules.get("torch.autograd.profiler")  # it would record this thread
             if self.is_stopped or getattr(profiler, "_is_profiler_enabled", False):
                 return
-            now = Tick(time.time(), _levels(), roots.running_code())
+            now = Tick(time.time(), _levels(), *roots.running_code())
         self.trends.ticks.append(now)
         self._recent.append(now.levels)
         floors = {measure: min(levels[measure] for levels in self._recent) for measure in GROWTH}

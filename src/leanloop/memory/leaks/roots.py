@@ -77,10 +77,11 @@ def library_modules() -> Iterator[str]:
         yield from list(packages[package])
 
 
-def running_code() -> list[tuple[str, int]]:
-    """The user's functions that are running, with their lines. Each thread's innermost is last."""
-    codes = ((frame.f_code, frame.f_lineno) for frame in threads.frames())
-    return [(code.co_name, line) for code, line in codes if is_users(code.co_filename)]
+def running_code() -> tuple[list[tuple[str, int]], tuple[str, ...]]:
+    """The user's running functions with their lines, innermost last, and the names of all."""
+    codes = [(frame.f_code, frame.f_lineno) for frame in threads.frames()]
+    users = [(code.co_name, line) for code, line in codes if is_users(code.co_filename)]
+    return users, tuple({code.co_name for code, _ in codes})
 
 
 def module_dicts() -> set[int]:

@@ -24,6 +24,7 @@ class Tick(NamedTuple):
     seconds: float
     levels: dict[str, int]  # by measure
     running: list[tuple[str, int]]  # the user's functions, with their lines
+    functions: tuple[str, ...] = ()  # all that are running, the libraries' too
 
 
 class Point(NamedTuple):
@@ -142,9 +143,9 @@ class Trends:
         series.items, series.checked_at, series.has_ended = items, point.seconds, False
 
     def _has_returned(self, root: Root, since: float) -> bool:
-        """Whether the user's function that has this variable was seen not to be running."""
-        later = (dict(tick.running) for tick in self.ticks if tick.seconds > since)
-        return bool(root.scope) and not root.cost and any(root.scope not in each for each in later)
+        """Whether the function that has this variable was seen not to be running."""
+        later = (tick.functions for tick in self.ticks if tick.seconds > since)
+        return bool(root.scope) and any(root.scope not in each for each in later)
 
     def _origin(self, measure: str, point: Point, variable: Node) -> Point:
         """A new attribute that accounts for its holder's first rise was empty before that."""
