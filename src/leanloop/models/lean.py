@@ -28,9 +28,7 @@ aten = torch.ops.aten
 # the heap a stream of batch-sized temporaries, whose holes would double the memory.
 TILE_BYTES = 2**21
 
-# With channels last, a 1x1 convolution is also a matrix product with a row for each pixel. MKL is
-# tuned for Intel's CPUs, so the product is the faster form there, and the slower one on AMD's.
-AS_PRODUCTS = hasattr(torch.cpu, "get_capabilities") and (
+IS_INTEL = hasattr(torch.cpu, "get_capabilities") and (
     "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 )
 
@@ -260,13 +258,22 @@ def _affine_backward_(
 
 
 def _is_product(kernel: Tensor) -> bool:
-    return AS_PRODUCTS and kernel.is_cpu and kernel.shape[2:] == (1, 1)
+    """Whether to run a convolution as the matrix product that it is, with a row for each pixel.
+
+    In bf16, the threads of oneDNN's backward convolution spin until they meet after every image,
+    which stalls on cores that are shared. In fp32, MKL's 1x1 product is faster only on Intel's CPUs.
+    """
+    is_faster = IS_INTEL and kernel.shape[2:] == (1, 1)
+    return kernel.is_cpu and (kernel.dtype == torch.bfloat16 or is_faster)
 
 
 def _conv_backward(grad: Tensor, x: Tensor, kernel: Tensor) -> tuple[Tensor, Tensor]:
     if _is_product(kernel):
-        grad_x = grad.movedim(1, -1) @ kernel.flatten(1)
-        return grad_x.movedim(-1, 1), (_rows(grad).T @ _rows(x)).view_as(kernel)
+        # A pixel's gradient comes from the patch of outputs around it, through the flipped kernel.
+        patches, flipped = _patches(grad, kernel.shape[2]), kernel.flip(2, 3).permute(2, 3, 0, 1)
+        grad_x = patches @ flipped.flatten(0, 2)
+        grad_flipped = (patches.flatten(0, 2).T @ _rows(x)).view_as(flipped)
+        return grad_x.movedim(-1, 1), grad_flipped.permute(2, 3, 0, 1).flip(2, 3)
     stride, dilation, padding = [1, 1], [1, 1], [side // 2 for side in kernel.shape[2:]]
     grad_x, grad_kernel, _ = aten.convolution_backward(
         grad, x, kernel, None, stride, padding, dilation, False, [0, 0], 1, [True, True, False]
@@ -299,6 +306,15 @@ def _track(norm: Any, mean: Tensor, variance: Tensor) -> None:
 def _rows(maps: Tensor) -> Tensor:
     """Pixels by channels; a view of anything channels-last, also of a slice of the buffer."""
     return maps.permute(0, 2, 3, 1).flatten(0, 2)
+
+
+def _patches(maps: Tensor, side: int) -> Tensor:
+    """Images by height by width by all the channels of the square around that pixel."""
+    pixels = maps.movedim(1, -1)
+    if side > 1:
+        padded = F.pad(pixels, [0, 0] + [side // 2] * 4)
+        pixels = padded.unfold(1, side, 1).unfold(2, side, 1).movedim(3, -1).flatten(3)
+    return pixels
 
 
 def _tiles(first: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
