@@ -167,6 +167,14 @@ class MemoryMonitor:
         """A cheap estimate, fast enough for every step."""
         return self.sampler.estimate().held
 
+    def unseen_copies(self, pids: list[int]) -> int:
+        """What an estimate misses of the pages that the search for leaks copies in these workers."""
+        if not self.diagnosis:
+            return 0
+        with self._lock:
+            self.diagnosis.read()
+            return self.diagnosis.copied_since(self.sampler.true_as_of, pids)
+
     def forget_warm_up(self, until_step: int = 0) -> None:
         """Judge growth from here on. Before that step, announce only what a variable explains."""
         with self._lock:

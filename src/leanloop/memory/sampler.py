@@ -28,6 +28,7 @@ class Sampler:
     def __init__(self, main: int | None = None) -> None:
         self._started = self._read_at = time.monotonic()
         began, self._tree = time.thread_time(), Tree(main)
+        self.true_as_of = time.time()  # when the latest true reading began
         self.seconds = self._cost = time.thread_time() - began
         self.latest = self._tree.estimate()
         self.peak = self._peak_since_asked = self._held_when_read = self.latest.held
@@ -69,10 +70,10 @@ class Sampler:
 
     def read(self) -> Reading:
         """A true reading. It takes about 30 ms for each GiB of each process."""
-        began = time.thread_time()
+        began, moment = time.thread_time(), time.time()
         self._tree.read()
         with self._lock:
-            self._cost = time.thread_time() - began
+            self._cost, self.true_as_of = time.thread_time() - began, moment
             self.seconds += self._cost
             estimated, now = self.latest, time.monotonic()
             read = self.estimate()

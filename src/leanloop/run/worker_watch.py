@@ -66,7 +66,9 @@ class WorkerWatch:
         if self._monitor.sampler.has_unread_processes:
             needed += self._copies
         growth, others = size - self._usual, main_peak - self._main_usual
-        if needed < room.left(STOP) or growth < max(others, LEAST_GROWTH) or not self._pool.pids:
+        if growth < max(others, LEAST_GROWTH) or not (pids := self._pool.pids):
+            return False
+        if needed + self._monitor.unseen_copies(pids) < room.left(STOP):
             return False
         self._killed_for = max(self._killed_for, growth)
         self._pool.kill()

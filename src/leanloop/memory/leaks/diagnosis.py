@@ -113,6 +113,11 @@ class Diagnosis:
         first = (r for r in self._reports.values() if r["born"] < self._started + LAUNCH_SECONDS)
         return float(max((r["settled"] for r in first if not r["is_worker"]), default=0))
 
+    def copied_since(self, moment: float, pids: list[int]) -> int:
+        """About the most that these workers' walks have copied since then, or are about to."""
+        walks = (walk for pid in pids for walk in self._reports.get(pid, {}).get("walks", []))
+        return sum(size for size, ended in walks if ended > moment)
+
     def explanations(self, forecast: Forecast) -> list[Explanation]:
         """The best one for each part."""
         reports = list(self._reports.values())

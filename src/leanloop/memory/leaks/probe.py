@@ -6,14 +6,15 @@ It writes what it finds to a file at once, so that nothing is lost with a worker
 import _thread
 import atexit
 import json
+import math
 import os
 import signal
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
 from itertools import chain
 from typing import Any
@@ -23,7 +24,7 @@ from ..measure import glance, open_files
 from . import copies, roots
 from .census import Census
 from .heap import Heap, HeapHistory
-from .registries import GrowingRegistries
+from .registries import MOST_COPIED_BYTES, GrowingRegistries
 from .threads import InBackward, frames, paused, refuse_during_backward
 from .trends import Tick, Trends
 
@@ -38,13 +39,14 @@ UNEXPLAINED = 3  # after so many new highs that no variable explains, libraries 
 # the imports did.
 QUIET_TICKS = 15
 MANY_IMPORTS = 20  # growth is judged anew after so many
+WHOLE_WALK_BYTES = 16 * 2**20  # of its parent's pages, that a forked process copies once
 
 
 class Probe:
     def __init__(self, forked_from: "Probe | None" = None) -> None:
         is_worker = bool(forked_from) or "--multiprocessing-fork" in sys.orig_argv
         self.report: dict[str, Any] = {"pid": os.getpid(), "born": time.time()}
-        self.report |= {"is_worker": is_worker, "settled": time.time(), "suspects": []}
+        self.report |= {"is_worker": is_worker, "settled": time.time(), "suspects": [], "walks": []}
         self.lock = threading.RLock()  # held during a census
         self.is_stopped = self.is_setting_up = False
         self._censuses = 0
@@ -52,6 +54,7 @@ class Probe:
         self._inherited, self._next_survey = forked_from.surveyed if forked_from else [], 0.0
         # A walk copies the pages that it reads, so a forked one starts with its own frames.
         self._parents_frames = set(map(id, frames())) if forked_from else set()
+        self._is_forked, self._has_walked_all = bool(forked_from), False
         self.trends, self._modules = Trends(), len(sys.modules)
         self._modules_at_last_tick = self._quiet_ticks = self._importing_ticks = 0
         self._recent: deque[dict[str, int]] = deque(maxlen=3)  # levels, whose least is the floor
@@ -112,7 +115,8 @@ class Probe:
         self._highs = floors | self._highs
         self._lows = {key: min(size, self._lows.get(key, size)) for key, size in floors.items()}
         if self._is_due(now.seconds - self._census_at, floors):
-            self._retrying(lambda: self._take_census(now, floors))
+            with self._declaring_copies():
+                self._retrying(lambda: self._take_census(now, floors))
         if self._inherited and now.seconds > self._next_copy_check:
             self._next_copy_check = now.seconds + max(0.5, (now.seconds - self.report["born"]) / 20)
             self._check_copies()
@@ -134,6 +138,21 @@ class Probe:
         is_rising = any(not (s["is_level"] or s["shrank"]) for s in suspects)
         share = WHILE_GROWING if is_rising else OTHERWISE
         return (is_open or is_above(self._lows)) and waited > max(1, self._cost / share, age / 20)
+
+    @contextmanager
+    def _declaring_copies(self) -> Iterator[None]:
+        """All workers walk at about the same time, and a glance does not show what they copy."""
+        size = 0 if self._parents_frames or self._has_walked_all else WHOLE_WALK_BYTES
+        size += MOST_COPIED_BYTES if self._unexplained >= self._next_search else 0
+        if not (self._is_forked and size):
+            yield
+            return
+        earlier = self.report["walks"]
+        self._publish(walks=[*earlier, (size, math.inf)])
+        try:
+            yield
+        finally:
+            self._publish(walks=[*earlier, (size, time.time())])
 
     def _retrying(self, action: Callable[[], None]) -> None:
         for _ in range(20):
@@ -161,6 +180,7 @@ class Probe:
         self._census_at, self._cost = time.time(), time.thread_time() - began
         self._highs, self._lows = {k: max(floors[k], self._highs[k]) for k in GROWTH}, floors
         self._censuses += 1
+        self._has_walked_all |= not (self._parents_frames or census.is_late)
         self._heap = self._heap or HeapHistory(heap)
         self._heap.add(heap)
         suspects, grown = self.trends.suspects(least_rises), self._heap.growth()
