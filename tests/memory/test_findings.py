@@ -37,3 +37,14 @@ def test_what_is_not_a_leak(curve):
 @pytest.mark.parametrize("period", [5, 10, 17, 20])
 def test_a_leak_in_steps_has_not_levelled_off(period):
     assert len(findings("main", lambda t: t // period * period)) == 1
+
+
+@pytest.mark.parametrize("part", ["main", "workers"])
+@pytest.mark.parametrize("when", [30, 50, 70])
+def test_one_jump_does_not_make_a_drift_a_leak(part, when):
+    assert findings(part, lambda t: t / 8 + 8 * (t > when)) == []
+    assert len(findings(part, lambda t: t / 4 + 8 * (t > when))) == 1
+
+
+def test_copying_that_slows_as_it_nears_the_whole_is_found():
+    assert len(findings("workers", lambda t: 60 * (1 - math.exp(-t / 40)))) == 1

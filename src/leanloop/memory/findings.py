@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from statistics import median
 from typing import TypedDict
 
 from .rows import Row, held_parts
@@ -117,11 +118,14 @@ def _rate(history: Sequence[Sample], part: str, least: int) -> float | None:
     if len(history) < LEAST_SAMPLES:
         return None
     floors = _floors(history, part)
-    rise = floors[-1] - floors[0]
+    rise, gains = floors[-1] - floors[0], [b - a for a, b in pairwise(floors)]
+    # The usual gain must be enough too, or one jump would make a harmless drift count.
+    if min(rise, median(gains) * len(gains)) < least:
+        return None
     # Warm-up and one-off jumps rise in some windows only. Copy-on-read slows as it nears a full
     # copy, so it may be less even.
     evenness = 0.05 if part == "workers" else 0.15
-    if rise < least or min(b - a for a, b in pairwise(floors)) < evenness * rise:
+    if min(gains) < evenness * rise:
         return None
     # The floors lag, so they still rise for a while after a cache has filled.
     if _floor_since(history, part, 0.95) - _floor_since(history, part, 0.75) < 0.02 * rise:
