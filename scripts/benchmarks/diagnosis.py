@@ -1,6 +1,8 @@
 """Healthy runs get no growth finding, and a long run stays flat. The tests plant the faults."""
 
 import json
+from pathlib import Path
+from typing import Any
 
 from benchmarks.harness import MIB, Options, finish
 
@@ -23,14 +25,21 @@ LONG = "model=densenet_small loader.sampling=infinite loader.batch_size=2 loader
 LONG += "trainer.threads=1 trainer.max_steps=20000 trainer.eval_every=1000 trainer.log_every=100"
 
 
+def rows_of(folder: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (folder / "memory.jsonl").read_text().splitlines()]
+
+
 def run(options: Options) -> None:
     for number, overrides in enumerate(HEALTHY):
-        findings = finish("train", overrides, options.scratch / str(number))["findings"]
+        folder = options.scratch / str(number)
+        findings = finish("train", overrides, folder)["findings"]
+        # The rows also have those that were withdrawn before the end.
+        findings += [finding for row in rows_of(folder) for finding in row.get("findings", [])]
         growth = [finding["message"] for finding in findings if "growth" in finding["kind"]]
         print(f"{growth or 'no growth'}: {overrides.replace(SMALL, 'small')}", flush=True)
 
     finish("train", LONG, options.scratch / "long")
-    rows = map(json.loads, (options.scratch / "long/memory.jsonl").read_text().splitlines())
+    rows = rows_of(options.scratch / "long")
     held = {row["step"]: row["held_bytes"] for row in rows if row["stage"] == "train"}
     print(
         f"20,000 steps: {held[2000] / MIB:.1f} MiB at step 2,000 and "

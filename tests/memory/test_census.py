@@ -456,6 +456,58 @@ def test_a_librarys_local_is_gone_once_its_function_has_returned(is_seen_between
     assert (suspect["culprit"], suspect["shrank"]) == ("iterable", is_seen_between_calls)
 
 
+def suspects_beside_locals(holder, each_walk):
+    """Each walk also starts from some of a step's locals, which reach the holder's parts first."""
+    trends = Trends()
+    for step, variables in enumerate(each_walk):
+        levels = dict.fromkeys(NOTICEABLE, 0) | {"bytes": 20 * step * MIB}
+        starts = [roots.Root(name, value, __file__, 1, "step") for name, value in variables.items()]
+        starts.append(roots.Root("holder", holder, __file__, 1, ""))
+        with paused(), closing(Census(starts)) as census:
+            census.take()
+            trends.add(census, Tick(step, levels, []), levels, 0)
+    return [suspect["culprit"] for suspect in trends.suspects()]
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda parts: SimpleNamespace(**parts),
+        lambda parts: parts,
+        lambda parts: torch.nn.Sequential(torch.nn.ModuleDict(parts)),
+    ],
+    ids=["attributes", "dict", "module"],
+)
+def test_what_a_local_was_credited_with_is_no_growth_of_its_holder(hold):
+    parts = {name: torch.nn.Linear(2048, 2560) for name in ("body", "head", "average")}
+    each_walk = [{"x": parts["body"], "y": parts["head"].weight}, {"x": parts["body"]}, {}]
+    assert suspects_beside_locals(hold(parts), each_walk) == []
+
+
+def test_a_list_that_keeps_a_local_grows_even_if_the_first_walk_saw_that():
+    kept, batches = [bytes(MIB)], [bytes(20 * MIB), bytes(20 * MIB)]
+
+    def each_walk():
+        while batches:
+            yield {f"batch{n}": batch for n, batch in enumerate(batches)}
+            kept.append(batches.pop())
+        yield {}
+
+    assert suspects_beside_locals(kept, each_walk()) == ["holder"]
+
+
+def test_a_holder_of_many_lists_grows_though_its_own_items_stay_the_same():
+    history = {f"metric{n}": [bytes(MIB)] for n in range(20)}
+
+    def each_walk():
+        for _ in range(3):
+            yield {}
+            for values in history.values():
+                values.append(bytes(MIB))
+
+    assert suspects_beside_locals(history, each_walk()) == ["holder"]
+
+
 @pytest.mark.parametrize("bound, is_level", [(3, True), (4, False), (None, False)])
 def test_a_full_container_is_level_at_once(bound, is_level):
     cache = functools.lru_cache(bound)(lambda n: bytes(40 * MIB))

@@ -20,8 +20,8 @@ class Node:
     """An object, under the first and so the shortest path that has reached it."""
 
     __slots__ = (
-        *("branch", "count", "heaviest", "label", "parent", "root", "scale", "shared_from"),
-        *("sizes", "trait", "value"),
+        *("branch", "count", "heaviest", "label", "old", "own", "parent", "root", "scale"),
+        *("shared_from", "sizes", "trait", "value"),
     )
 
     def __init__(self, value: Any, root: Root, parent: "Node | None", label: Label) -> None:
@@ -37,8 +37,14 @@ class Node:
         self.shared_from: int | None = None
         self.count: float = 1  # how many objects it stands for
         self.sizes: dict[str, float] = {}  # of all those and all below them, once the walk is done
+        self.own: float = 0  # the weight of this one object
+        self.old: float = 0  # how much of its whole weight an earlier walk had seen
         self.heaviest: Node | None = None
         self.trait = ""
+
+    @property
+    def address(self) -> int:
+        return self.value.address if type(self.value) is Storage else id(self.value)
 
     @property
     def key(self) -> tuple[Any, ...]:
@@ -101,6 +107,17 @@ class Census:
         """The long containers."""
         return (node for node in self._nodes if node.scale and not node.branch)
 
+    def large_objects(self) -> set[tuple[int, float]]:
+        """Their addresses and sizes, by which a later walk knows them again."""
+        return {(node.address, node.own) for node in self._nodes if node.own >= LARGE_ATOM}
+
+    def count_as_old(self, large_objects: set[tuple[int, float]]) -> None:
+        for node in reversed(self._nodes):
+            if node.own >= LARGE_ATOM and (node.address, node.own) in large_objects:
+                node.old += node.own * node.count
+            if node.parent:
+                node.parent.old += node.old
+
     def close(self) -> None:
         for node in self._nodes:
             node.heaviest = None  # the only cycles, which would wait for a collection
@@ -108,8 +125,7 @@ class Census:
             part.clear()
 
     def _is_new(self, node: Node) -> bool:
-        address = node.value.address if type(node.value) is Storage else id(node.value)
-        if address not in self._seen:
+        if (address := node.address) not in self._seen:
             self._seen[address] = node
             self._nodes.append(node)
             return True
@@ -131,6 +147,7 @@ class Census:
                 self._waiting[cost + _cost_of(label)].append(Node(child, node.root, node, label))
         if atoms:
             node.sizes["bytes"] = node.sizes.get("bytes", 0) + atoms * (node.scale or 1)
+        node.own = node.weight()
 
 
 def _cost_of(label: Label) -> int:

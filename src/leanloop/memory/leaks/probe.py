@@ -100,6 +100,7 @@ class Probe:
             self._modules, self._censuses = len(sys.modules), 0
             self._highs, self._lows, self._heap, self._unexplained = {}, {}, None, 0
             self._recent.clear()
+            self.trends.first_seen = None
             if self.is_setting_up or self._quiet_ticks < max(QUIET_TICKS, self._importing_ticks):
                 self._quiet_ticks = 0
                 self._publish(settled=time.time())

@@ -32,6 +32,8 @@ class Point(NamedTuple):
     size: float
     level: int  # of the whole process, in the same measure
     holes: int  # free memory inside the heap
+    old: float  # the part of it that the first walk had seen, under whatever name
+    length: int | None  # of a container
 
 
 @dataclass
@@ -67,16 +69,21 @@ class Series:
 class Trends:
     ticks: deque[Tick] = field(default_factory=lambda: deque(maxlen=1024))
     stages: deque[tuple[float, str]] = field(default_factory=lambda: deque(maxlen=4096))  # ends
+    first_seen: set[tuple[int, float]] | None = None  # the large objects of the first walk
     _series: dict[tuple[Any, ...], Series] = field(default_factory=dict)
 
     def add(self, census: Census, now: Tick, floors: dict[str, int], holes: int) -> None:
+        if self.first_seen is None:
+            self.first_seen = census.large_objects()
+        census.count_as_old(self.first_seen)
         variables, seen = list(census.variables()), set()
         for measure, least in NOTICEABLE.items():
             large = [pair for pair in variables if pair[1].total(measure) >= least]
             for variable, node in sorted(large, key=lambda p: -p[1].total(measure))[
                 :MOST_VARIABLES
             ]:
-                point = Point(now.seconds, node.total(measure), floors[measure], holes)
+                size, length = node.total(measure), objects.length(node.value)
+                point = Point(now.seconds, size, floors[measure], holes, node.old, length)
                 known = self._series.get(key := (measure, *variable.key))
                 # A walk that ran out of time can show that a variable grew, but not that it shrank.
                 is_cut_short = census.is_late and known and point.size < known.last_rise.size
@@ -128,7 +135,7 @@ class Trends:
         elif not variable.parent and self._has_returned(variable.root, series.checked_at):
             series.shrank = True  # this is the same name in another call
         items = _digest(node)
-        if point.size >= series.last_rise.size * 1.02 + NOTICEABLE[key[0]]:
+        if _has_risen(series.last_rise, point, NOTICEABLE[key[0]]):
             pause = point.seconds - series.last_rise.seconds
             series.longest_pause = max(series.longest_pause, pause)
             series.last_rise, series.rises, series.is_replacing = point, series.rises + 1, False
@@ -199,6 +206,16 @@ class Trends:
 
         ended = [step for step in steps if stages and step[1].seconds <= stages[-1][0]]
         return _growing_in(ended, measure, stages_of) or _growing_in(steps, measure, functions_of)
+
+
+def _has_risen(before: Point, now: Point, least: int) -> bool:
+    """An object counts toward the nearest name, which may be a passing local in one walk only.
+
+    So its holder's size swings, by objects that were there all along. That is no rise.
+    """
+    gain = now.size - before.size
+    is_swing = now.length == before.length and now.old - before.old > 0.75 * gain
+    return gain >= 0.02 * before.size + least and not is_swing
 
 
 def _growing_in(
