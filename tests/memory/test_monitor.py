@@ -71,6 +71,29 @@ print(json.dumps(monitor.findings))
     assert "a minute and reaches the limit in" in finding["message"]
 
 
+def test_a_variable_that_comes_and_goes_does_not_displace_a_named_leak():
+    loop = """
+import time, leanloop
+kept, scratch = [b"x" * 2**20], [b"x" * 2**22]
+
+def fill(items, count):
+    for _ in range(count):
+        time.sleep(0.3)
+        items.append(b"x" * 20 * 2**20)
+        monitor.diagnosis.look_now()
+
+with leanloop.MemoryMonitor(limit="4GiB") as monitor:
+    fill(kept, 4)
+    assert [finding["culprit"] for finding in monitor.findings] == ["kept"]
+    kept.clear()
+    scratch[0] = b"x" * 2**20
+    monitor.diagnosis.look_now()
+    fill(scratch, 7)
+print([finding["culprit"] for finding in monitor.findings])
+"""
+    assert python("-c", loop).splitlines()[-1] == "['kept']"
+
+
 def test_unnamed_growth_is_announced_only_after_the_first_steps():
     loop = """
 import ctypes, leanloop

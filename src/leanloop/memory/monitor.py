@@ -254,7 +254,10 @@ class MemoryMonitor:
             found |= {finding["kind"]: finding for finding in steady}
             lasting = set(found)
             for each in explanations:
-                if each.stands_alone or each.finding["kind"] in found:
+                # An unsure one may name growth that has no name, but not displace another culprit.
+                known = found.get(each.finding["kind"])
+                is_open = known and known["culprit"] in (None, each.finding["culprit"])
+                if each.stands_alone or is_open:
                     found[each.finding["kind"]] = each.finding
                 if is_final or each.seconds > SETTLING_SECONDS:
                     lasting.add(each.finding["kind"])
