@@ -163,6 +163,36 @@ def test_a_workers_spike_and_growth_show_between_true_readings():
     assert after["held_bytes"] - before["held_bytes"] == pytest.approx(50 * MIB, rel=0.1)
 
 
+DYING_WORKER = """
+import json, os, threading, time
+from leanloop.memory.tree import Tree
+held, errors = b"x" * (200 * 2**20), []
+for threads in (0, 3, 0, 3):
+    tree, ready = Tree(), os.pipe()
+    alone = tree.estimate().held
+    if not (pid := os.fork()):
+        own = b"x" * (600 * 2**20)  # which takes a while to free
+        for _ in range(threads):
+            threading.Thread(target=time.sleep, args=[60]).start()
+        os.write(ready[1], b"!")
+        time.sleep(60)
+    os.read(ready[0], 1)
+    tree.read()
+    os.kill(pid, 9)
+    time.sleep(0.002)
+    tree.read()
+    os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+    errors.append(tree.estimate().held - alone)
+    os.waitpid(pid, 0)
+print(json.dumps(errors))
+"""
+
+
+@linux
+def test_a_reading_while_a_worker_exits_does_not_lose_its_share_of_the_forked_pages():
+    assert json.loads(python("-c", DYING_WORKER)) == pytest.approx([0] * 4, abs=10 * MIB)
+
+
 @linux
 @pytest.mark.slow
 def test_the_search_for_leaks_does_not_grow_a_worker_that_reads_a_shared_cache():

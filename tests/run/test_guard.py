@@ -7,6 +7,10 @@ from pathlib import Path
 import pytest
 from running import Result, python, settings
 
+from leanloop import MemoryMonitor
+from leanloop.data.pool import WorkerKilled
+from leanloop.run.worker_watch import WorkerWatch
+
 pytestmark = pytest.mark.slow
 LEAKY = ["task.name=plants.KeepsGraphs", "data.image_size=64", "trainer.max_steps=60"]
 
@@ -137,3 +141,15 @@ with MemoryMonitor() as monitor:
 def test_the_guard_allows_for_what_the_search_for_leaks_copies_in_a_worker():
     Path("walking.py").write_text(WALKING_WORKER)
     python("walking.py")
+
+
+@pytest.mark.parametrize("replacements", [1, 2])
+def test_the_first_new_workers_that_last_a_step_get_a_true_reading(replacements):
+    """Nothing else shows the pages that they have copied, and earlier ones may not have lasted."""
+    monitor = MemoryMonitor()
+    watch = WorkerWatch(monitor, may_replace=True)
+    for _ in range(replacements):
+        watch.approve(WorkerKilled("A worker was killed.", "workers"), 0, {})
+    before = monitor.sampler.true_as_of
+    watch.settled()
+    assert monitor.sampler.true_as_of > before

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -34,6 +35,8 @@ class Tree:
         self._unread: dict[int, Glance] = {}  # the first sight of those born since the reading
         self.has_changed = False  # whether a process has come or gone since the reading
         self._truth = self._read_all()
+        # A main process that was itself forked shares some pages with its parent.
+        self._outside = max(0, _uncounted(self._truth[0], self._main, self._truth[0]))
 
     @property
     def is_alone(self) -> bool:
@@ -81,6 +84,9 @@ class Tree:
             shared = min(shared, slack + max(0, _system_shared() - system_shared))
         gone = (usage for pid, (usage, _) in known.items() if pid not in glances)
         inherited = sum(usage.held - usage.shared - usage.private for usage in gone)
+        if measure == "pss":
+            # An exiting process shows no memory, but keeps its share of the forked pages a while.
+            inherited = max(inherited, _uncounted(known, self._main, glances) - self._outside)
         main = main._replace(held=main.held + shared + inherited, shared=main.shared + shared)
         spikes = _spikes(before, glances)
         # What the other processes gained meanwhile may have come only after a spike.
@@ -111,6 +117,12 @@ class Tree:
 
 def read_tree() -> Reading:
     return Tree().estimate()
+
+
+def _uncounted(known: dict[int, tuple[Usage, Glance]], main: int, living: Container[int]) -> int:
+    """The least of the main process's own pages that a reading has not counted for the living."""
+    counted = sum(usage.held - usage.shared for pid, (usage, _) in known.items() if pid in living)
+    return known[main][0].anonymous - counted
 
 
 def _moved(usage: Usage, gain: int, now: Glance) -> Usage:

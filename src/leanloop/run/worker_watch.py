@@ -26,7 +26,7 @@ class WorkerWatch:
         self.changes: dict[str, Any] = {}  # to the settings, so far
         self._pool: WorkerPool | None = None
         self._replacements, self._is_settled = 0, False
-        self._copies = 0  # what an estimate misses of replaced workers
+        self._copies: int | None = None  # what an estimate misses of replaced workers
         self._main_usual = 0  # the main process's peak in the first step
         # Of the present workers' private memory:
         self._usual = self._latest = self._fastest_rise = self._killed_for = 0
@@ -45,7 +45,7 @@ class WorkerWatch:
         if self._is_settled:
             return sampler.estimate()
         now = sampler.estimate()
-        if self._replacements == 1:
+        if self._replacements and self._copies is None:
             # Only a true reading shows the old copies that they keep of what the step has changed.
             estimated, now = now, sampler.read()
             self._copies = max(0, now.held - estimated.held)
@@ -64,7 +64,7 @@ class WorkerWatch:
         before_next_tick = min(2 * self._fastest_rise, room.ceiling // 12)
         needed = main_peak - now.main.anonymous + before_next_tick
         if self._monitor.sampler.has_unread_processes:
-            needed += self._copies
+            needed += self._copies or 0
         growth, others = size - self._usual, main_peak - self._main_usual
         if growth < max(others, LEAST_GROWTH) or not (pids := self._pool.pids):
             return False
