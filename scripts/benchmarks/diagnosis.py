@@ -1,10 +1,7 @@
 """Healthy runs get no growth finding, and a long run stays flat. The tests plant the faults."""
 
-import json
-from pathlib import Path
-from typing import Any
-
 from benchmarks.harness import MIB, Options, finish
+from leanloop.files import read_rows
 
 SMALL = "model=densenet_small trainer.max_steps=120 trainer.log_every=2"
 HEALTHY = (
@@ -25,21 +22,18 @@ LONG = "model=densenet_small loader.sampling=infinite loader.batch_size=2 loader
 LONG += "trainer.threads=1 trainer.max_steps=20000 trainer.eval_every=1000 trainer.log_every=100"
 
 
-def rows_of(folder: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in (folder / "memory.jsonl").read_text().splitlines()]
-
-
 def run(options: Options) -> None:
     for number, overrides in enumerate(HEALTHY):
         folder = options.scratch / str(number)
         findings = finish("train", overrides, folder)["findings"]
         # The rows also have those that were withdrawn before the end.
-        findings += [finding for row in rows_of(folder) for finding in row.get("findings", [])]
+        rows = read_rows(folder / "memory.jsonl")
+        findings += [finding for row in rows for finding in row.get("findings", [])]
         growth = [finding["message"] for finding in findings if "growth" in finding["kind"]]
         print(f"{growth or 'no growth'}: {overrides.replace(SMALL, 'small')}", flush=True)
 
     finish("train", LONG, options.scratch / "long")
-    rows = rows_of(options.scratch / "long")
+    rows = read_rows(options.scratch / "long/memory.jsonl")
     held = {row["step"]: row["held_bytes"] for row in rows if row["stage"] == "train"}
     print(
         f"20,000 steps: {held[2000] / MIB:.1f} MiB at step 2,000 and "

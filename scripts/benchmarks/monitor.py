@@ -4,6 +4,7 @@ import json
 import time
 
 from benchmarks.harness import MIB, Options, start, tree_held
+from leanloop.files import read_rows
 
 RUNS = (
     "data.image_size=128 trainer.max_steps=12 trainer.log_every=1",
@@ -19,7 +20,7 @@ def run(options: Options) -> None:
             seen.append((tree_held(job.pid), time.time()))
             time.sleep(0.05 if number == 0 else 1)
         summary = json.loads((run_dir / "summary.json").read_text())
-        rows = list(map(json.loads, (run_dir / "memory.jsonl").read_text().splitlines()))
+        rows = list(read_rows(run_dir / "memory.jsonl"))
         row = next(row for row in rows if row["stage"] == "checkpoint")
         nearest = min(seen, key=lambda sample: abs(sample[1] - row["time"]))[0]
         peak, share = summary["peak_bytes"], summary["sampling_seconds"] / summary["seconds"]

@@ -3,12 +3,12 @@
 Each also runs under a limit a quarter above its peak, where `memory.fit` must leave it alone.
 """
 
-import json
 from pathlib import Path
 
 from observer import large_photos
 
 from benchmarks.harness import MIB, Options, finish
+from leanloop.files import read_rows
 
 SMALL, TIMM = "model=densenet_small", "model=timm model.name"
 SETTINGS = (
@@ -47,6 +47,6 @@ def run(options: Options) -> None:
 
 
 def _fit_seconds(run_dir: Path) -> float:
-    rows = map(json.loads, (run_dir / "memory.jsonl").read_text().splitlines())
+    rows = read_rows(run_dir / "memory.jsonl")
     times = {row["stage"]: row["time"] for row in rows}
     return times["workers"] - times["model"]
