@@ -14,12 +14,14 @@ defaults:
   - override hydra/job_logging: stdout
   - override hydra/hydra_logging: none
 
-# Without data.root or data.datasets, these values replace five defaults, so that the generated demo
-# is quick. They also apply to your own data.source or data.function, unless demo.enabled=false.
-# Below, ${if_set:KEY,...,A,B} is A if any KEY is set, and otherwise B.
-# ${model_input:NAME,B} is a timm model's own value, and B for any other model.
+# Some defaults depend on other settings:
+#   ${if_set:KEY,...,A,B}    A if any KEY is set, and otherwise B
+#   ${if_own:PART,...,A,B}   A if any PART is your own, since the recipe's numbers are for its parts
+#   ${model_input:NAME,B}    a timm model's own value, and B for any other model
+
+# Without data of your own, these values replace five defaults, so that the generated demo is quick.
 demo:
-  enabled: ${if_set:${data.root},${data.datasets},false,true}
+  enabled: ${if_own:data,false,${if_set:${data.root},false,true}}
   image_size: 32
   pretrained: false
   lr: 1.0e-3
@@ -37,14 +39,16 @@ data:
   file_column: null # the heading of the file names; null finds it
   label_column: null # the heading of the labels, or a list of headings; null finds it
   split_column: null # the heading of the split; null finds it, and false reads none
-  group_column: null # images with the same value here stay on one side of the split
+  group_column: null # keeps, say, a patient on one side of the split; null finds it, false is none
   label_separator: null # between several labels in one cell, such as "|"
   label_pattern: null # a regular expression whose first group takes the label from the path
   exclude: [] # globs of files and folders to leave out, such as ["*_mask.png"]
   exact_names: false # take a table's file names as they are, and not as addresses
   encoding: auto # of the tables, such as shift_jis; auto is UTF-8, UTF-16 or Windows-1252
+  as_is: [] # rules of docs/data.md to turn off, such as [masks]; a question names its own
   # The side of the model's input, or [height,width].
   image_size: ${if_set:${demo.enabled},${demo.image_size},${model_input:image_size,224}}
+  resize_arrays: ${is_given:data.image_size} # resize a Dataset's arrays and tensors as well
   channels: 3 # 1 trains on grey images
   storage: mmap # how the index is held: mmap, numpy, tensor, or list, which workers copy
   cache: none # keep reduced pixels once for all workers: none, ram or disk
@@ -55,10 +59,11 @@ data:
   folds: null # cross-validate: divide the training images into this many parts
   fold: 0 # the part that is held out as val, counted from 0
   value_range: null # [black,white] for 16-bit and float images; null is 0 to 65535, or 0 to 1
+  as_displayed: true # apply an image's colour profile and its crop box
   on_error: skip # an unreadable image: skip it, or fail
   max_skipped: 0.2 # stop anyway when more than this share of a split is unreadable
   function: demo # data=stream: your package.module.function that makes one (input, label)
-  num_classes: ${if_set:${data.datasets},null,4} # for data=stream, or a Dataset without `classes`
+  num_classes: ${if_own:data,null,4} # for data=stream, or a Dataset without `classes`
   train_samples: 1024 # data=stream: how many samples count as an epoch
   val_samples: 256 # data=stream: how many samples are used for validation
   options: {} # anything that your own source reads
@@ -93,44 +98,51 @@ model:
   builder: densenet # densenet, timm, torchvision, or your own package.module.function
   name: densenet121 # the architecture
   # Start from ImageNet weights. With a _target_, this and dropout are null, which leaves them to it.
-  pretrained: ${if_set:${model._target_},null,${if_set:${demo.enabled},${demo.pretrained},true}}
+  pretrained: ${if_own:model,null,${if_set:${demo.enabled},${demo.pretrained},true}}
   weights: null # start from this file or run instead, with a new head if the classes differ
   freeze: false # train the head only
   activations: auto # lean, checkpoint or standard; auto is lean for a DenseNet, on a GPU only if needed
   channels_last: auto # the faster layout, which x.view() cannot take; auto is off for a _target_ or MPS
-  dropout: ${if_set:${model._target_},null,0.0} # after each dense layer; else before the head
+  dropout: ${if_own:model,null,0.0} # after each dense layer; else before the head
   options: {} # keyword arguments for timm or torchvision, or anything that your own builder reads
 
 task:
   _target_: null
   name: classification # multilabel, regression, or your own package.module.Class
-  label_smoothing: 0.1 # the share of each target spread over all classes
+  # The share of each target spread over all classes. null leaves it to a _target_.
+  label_smoothing: ${if_own:task,null,${if_own:data,0.0,0.1}}
   metric: auto # which of the task's metrics picks best.pt
+  higher_is_better: auto # of that metric; auto knows the usual names, and otherwise asks
   class_weights: null # in the loss: balanced, or a list with a weight for each class
   options: {} # anything that your own task reads
 
 augment:
-  resize: crop # or keep the whole picture: pad adds black borders, and stretch distorts it
+  # crop takes a part of the picture, and so does squash, which first makes it square to evaluate.
+  # The others keep all of it: pad adds black borders, and stretch distorts it.
+  resize: ${if_set:${data.datasets},stretch,${model_input:resize,crop}}
   crop_scale: 0.35 # a random crop covers at least this share of the picture
-  flip: horizontal # none, horizontal or both
+  flip: ${if_set:${data.datasets},none,horizontal} # none, horizontal or both
   color_jitter: 0.0 # how far brightness, contrast and saturation vary
   policy: none # trivial for TrivialAugment, rand for RandAugment
   mixup: 0.0 # mixup's alpha, such as 0.2; 0 is off
   transforms: [] # your own torchvision transforms, each with a _target_, run on the uint8 crop
   eval_crop: ${model_input:eval_crop,0.875} # evaluation's centre crop, as a share of the shorter side
+  eval_draft: false # evaluate on images decoded at reduced size: faster, but other pixels
   interpolation: ${model_input:interpolation,bilinear} # of every resize: bilinear or bicubic
 
+# An optimizer is your own if it has a _target_, or another name than the chosen preset's. null then
+# leaves a value to the optimizer itself.
 optimizer:
   _target_: null
   name: adamw # any optimizer in torch.optim
   # The peak learning rate. For Adam and AdamW, auto takes it from the scale of the initial weights.
-  lr: ${if_set:${demo.enabled},${demo.lr},4.0e-4}
-  # A new head, and a task's own parameters, train at this multiple of the rate. It is 1 if the
-  # model or the optimizer has a _target_.
-  head_lr_factor: ${if_set:${model._target_},${optimizer._target_},1.0,${if_set:${demo.enabled},${demo.head_lr_factor},10.0}}
+  lr: ${if_own:optimizer,null,${if_set:${demo.enabled},${demo.lr},4.0e-4}}
+  # A new head, and a task's own parameters, train at this multiple of the rate.
+  head_lr_factor: ${if_own:model,optimizer,1.0,${if_set:${demo.enabled},${demo.head_lr_factor},10.0}}
   layer_decay: 1.0 # each quarter of the body trains at this share of the next quarter's rate
-  weight_decay: 0.05 # not applied to norms and biases
-  momentum: 0.9 # for the optimizers that take one, such as sgd
+  weight_decay: ${if_own:optimizer,null,0.05}
+  decay_norms_and_biases: ${if_own:optimizer,true,false} # whether the weight decay covers them
+  momentum: ${if_own:optimizer,null,0.9} # for the optimizers that take one, such as sgd
   clip_norm: null # clip the gradient to this norm
   options: {} # further keyword arguments, as in +optimizer.options.nesterov=true
 
@@ -139,7 +151,7 @@ schedule:
   name: cosine # the decay after the warm-up: cosine, linear or constant
   warmup: 0.25 # the share of the run over which the rate rises
   final_factor: 0.0 # the last rate, as a share of the peak
-  interval: auto # a _target_ advances at each step or each epoch; auto is step
+  interval: auto # a _target_ advances at each step or each epoch; auto is as its docs have it
   options: {} # arguments for a _target_
 
 trainer:
@@ -158,7 +170,6 @@ trainer:
   deterministic: false # repeatable kernels on a GPU, which are slower
   threads: auto # compute threads; auto is OMP_NUM_THREADS, or this rank's share of the cores
   compile: false # torch.compile the model
-  tensorboard: false # the same as logger=tensorboard
   report: true # write report.html at the end
 
 logger: {} # trackers by name, each with a _target_; choose them with logger=[tensorboard,mlflow]
@@ -181,6 +192,7 @@ seed: 0 # decides the initial weights, the order and the augmentation
 run_dir: null # where to write; null is a new folder under outputs/
 resume: null # continue the run in this directory, with its own settings
 checkpoint: null # for evaluate, predict and export: a file, or a run directory for its best
+format_version: 2 # of these settings, so that a later release can read a run's saved ones
 
 hydra:
   sweep:

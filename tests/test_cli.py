@@ -26,15 +26,12 @@ def test_a_typo_exits_2_before_any_work(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_fork_is_told_which_of_the_demos_settings_it_gets():
-    output = command("train", "demo", *toy.SETTINGS).output
-    (said,) = [line for line in output.splitlines() if "demo's settings" in line]
-    assert said.startswith("Warning")
-    assert "apply: data.image_size=32 model.pretrained=false. " in said
-
-    real = command("train", "real", *toy.SETTINGS, "demo.enabled=false")
+def test_the_demos_settings_are_for_the_demo_alone():
+    assert "demo's settings apply: data.image_size=32" in command("plan", "demo").output
+    real = command("train", "real", *toy.SETTINGS)
     assert "demo's settings" not in real.output
-    assert yaml.safe_load((real.folder / "config.yaml").read_text())["data"]["image_size"] == 224
+    data = yaml.safe_load((real.folder / "config.yaml").read_text())["data"]
+    assert (data["image_size"], data["num_classes"]) == (224, None)
 
 
 @pytest.mark.slow

@@ -1,6 +1,4 @@
 # @package _global_
-demo:
-  enabled: false
 data:
   image_size: 32
   source: examples.segmentation.open_boxes

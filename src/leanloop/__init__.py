@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from leanloop.preview import open_batches as open_batches
     from leanloop.recipe.model import build_model as build_model
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use, so that `--help` and a mistyped setting do not wait for torch.
 _MODULES = {

@@ -14,18 +14,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from leanloop.composing import as_dict, resolving
-from leanloop.config import GIVEN, Config, Origin
+from leanloop.composing import as_dict
+from leanloop.config import GIVEN, Config, Origin, settings
 from leanloop.console import log, showing_log
 from leanloop.data.seeding import keeping_threads_and_generators
 from leanloop.errors import Interrupted, UserError
 from leanloop.files import read_json
 from leanloop.job import claiming, train_in
-from leanloop.overrides import from_values, load_config
+from leanloop.overrides import defaults_for, from_values, load_config
 from leanloop.run.checkpoints import read_checkpoint
 from leanloop.run.progress import Phase
 from leanloop.run.states import load_state
@@ -128,6 +128,7 @@ def _checked(cfg: Settings | None) -> Config:
         return from_values(as_dict(cfg) if isinstance(cfg, DictConfig) else cfg)
     checked = from_values(cfg.as_dict())
     checked._origin = cfg.origin
+    checked.mark_as_unset(key for key, _, _ in settings(cfg) if not cfg.is_set(key))
     return checked
 
 
@@ -140,25 +141,25 @@ def _with_parts(
         if not isinstance(model, nn.Module):
             raise UserError("model= takes an nn.Module. Build it first, as in model=Net().")
         given["model"], changes["model.target"] = _as_at_first(model, resources), GIVEN
-        changes |= _unless_set(cfg, "optimizer.head_lr_factor", 1.0)
     if datasets is not None:
         if not isinstance(datasets, Mapping) or set(datasets) - {"train", "val", "test"}:
             raise UserError('datasets= takes a dict with "train", and perhaps "val" and "test".')
         given["datasets"] = {split: each for split, each in datasets.items() if each is not None}
         changes["data.datasets"] = {split: {"_target_": GIVEN} for split in given["datasets"]}
-        changes |= _unless_set(cfg, "data.num_classes", None)
     cfg = cfg.replace(changes)
     cfg._origin = replace(cfg.origin, given=given)
-    return cfg
+    return cfg if cfg.resume else _with_fitting_defaults(cfg)
 
 
-def _unless_set(cfg: Config, key: str, value: Any) -> dict[str, Any]:
-    """config.yaml derives `key` from a `_target_`, which a part given in Python does not have."""
-    composed, (section, name) = cfg.origin.composed, key.split(".")
-    if cfg.resume or not composed or not OmegaConf.is_interpolation(composed[section], name):
-        return {}
-    with resolving(composed):
-        return {key: value} if composed[section][name] == cfg.as_dict()[section][name] else {}
+def _with_fitting_defaults(cfg: Config) -> Config:
+    """Defaults depend on the parts, which the script may have given after `load_config`."""
+    unset = [key for key, _, _ in settings(cfg) if not cfg.is_set(key)]
+    defaults = defaults_for(cfg)
+    fitting = cfg.replace({key: defaults[key] for key in unset})
+    fitting.mark_as_unset(unset)
+    if fitting.as_dict() != cfg.as_dict():
+        fitting._origin = replace(cfg.origin, from_demo=())
+    return fitting
 
 
 def _as_at_first(model: nn.Module, resources: ExitStack) -> Callable[[], nn.Module]:

@@ -22,8 +22,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from leanloop.config import PATH_KEYS
+from leanloop.defaults import register_resolvers
 from leanloop.errors import UserError
-from leanloop.model_input import model_input
 from leanloop.patching import patched
 
 # A wheel carries configs/ inside the package; a clone keeps it at the top.
@@ -33,18 +33,9 @@ CONFIG_DIR = (
 )
 _ONE_FOLDER = ("run_dir", "hydra.run.dir", "hydra.sweep.dir")  # a comma in these starts no sweep
 TEXT_KEYS = ("data.label_separator", "data.label_pattern")  # these are taken as they are typed
-# Hydra refuses a plus before a group that has a default, and these had none in the first release.
-_NEEDLESS_PLUS = re.compile(r"^\+(?=(optimizer|schedule|task|logger)=[^{])")
 _NO_LOGGER = re.compile(r"^(logger=)(null|false)$", re.IGNORECASE)
 
-
-def _if_set(*arguments: Any) -> Any:
-    *values, yes, no = arguments
-    return yes if any(values) else no
-
-
-OmegaConf.register_new_resolver("if_set", _if_set, replace=True)
-OmegaConf.register_new_resolver("model_input", model_input, replace=True)
+register_resolvers()
 
 
 @dataclass(frozen=True)
@@ -67,8 +58,6 @@ class Arguments:
     def of(cls, options: argparse.Namespace) -> Self:
         path, folder = options.config_path, options.config_dir
         overrides = [_NO_LOGGER.sub(r"\1none", override) for override in options.overrides]
-        if not path:
-            overrides = [_NEEDLESS_PLUS.sub("", override) for override in overrides]
         if path and "://" not in path:  # a shell completes from here; Hydra looks beside the script
             beside = os.path.join(os.path.dirname(sys.argv[0]), path)
             path = _folder("--config-path", next(filter(os.path.isdir, (path, beside)), path))

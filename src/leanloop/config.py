@@ -1,13 +1,11 @@
 """The type and allowed values of every setting. Defaults and their comments are in configs/.
 
 A setting marked `Fixed` decides what a run learns and cannot change when it resumes. All the
-others are free. A default in this file is for checkpoints from before that setting existed, so it
-must keep the old behaviour.
+others are free.
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -26,12 +24,35 @@ from pydantic_core import PydanticCustomError
 from leanloop.memory.sizes import checked_limit
 
 T = TypeVar("T")
+FORMAT_VERSION = 2  # of checkpoints and saved settings; see upgrade.py
 FIXED = "fixed on resume"
 Fixed = Annotated[T, FIXED]
 Auto = Literal["auto"]
 Activations = Literal["lean", "checkpoint", "standard"]
 TaskKind = Literal["classification", "multilabel", "regression"]
 Split = Literal["train", "val", "test"]
+# What leanloop settles or asks about. Naming a rule in `data.as_is` turns it off.
+Rule = Literal[
+    "copies",
+    "held_out",
+    "inner_splits",
+    "split_flags",
+    "subfolders",
+    "masks",
+    "labels",
+    "other_tables",
+    "missing_files",
+    "joined_labels",
+    "numbers",
+    "unknown_labels",
+    "spelling",
+    "blank_flags",
+    "encoding",
+    "value_range",
+    "stacks",
+    "changed_files",
+    "unread_settings",
+]
 Heading = str | int  # of a table's column, or its number from 1
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -98,8 +119,8 @@ class Pluggable(Section):
     """A section that may name a `_target_`. Keys that are no settings are then its arguments."""
 
     model_config = ConfigDict(extra="allow", serialize_by_alias=True)
-    target: Fixed[str | None] = Field(None, alias="_target_")
-    options: Fixed[dict[str, Any]] = {}
+    target: Fixed[str | None] = Field(alias="_target_")
+    options: Fixed[dict[str, Any]]
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -124,31 +145,34 @@ class Pluggable(Section):
 
 class DataConfig(Section):
     source: Fixed[str]
-    datasets: Fixed[dict[Split, Target | None]] = {}
-    fields: Fixed[list[str | int] | None] = None
+    datasets: Fixed[dict[Split, Target | None]]
+    fields: Fixed[list[str | int] | None]
     root: str | None  # free, so that a moved folder resumes; its fingerprint must match
     # These decide the labels and the split, so the fingerprint covers them too.
     labels: str | list[str] | dict[Split, str] | Literal[False] | None
-    file_column: Heading | None = None
-    label_column: Heading | list[Heading] | None = None
-    split_column: Heading | Literal[False] | None = None
-    group_column: Heading | None = None
-    label_separator: Annotated[str, Field(min_length=1)] | None = None
-    label_pattern: Annotated[str, AfterValidator(_pattern)] | None = None
-    exclude: list[str] = []
-    exact_names: bool = False
-    encoding: Annotated[str, AfterValidator(_codec)] = "auto"
+    file_column: Heading | None
+    label_column: Heading | list[Heading] | None
+    split_column: Heading | Literal[False] | None
+    group_column: Heading | Literal[False] | None
+    label_separator: Annotated[str, Field(min_length=1)] | None
+    label_pattern: Annotated[str, AfterValidator(_pattern)] | None
+    exclude: list[str]
+    exact_names: bool
+    encoding: Annotated[str, AfterValidator(_codec)]
+    as_is: list[Rule]
     image_size: Fixed[Count | Annotated[list[Count], AfterValidator(_height_and_width)]]
-    channels: Fixed[Literal[3, 1]] = 3
+    resize_arrays: Fixed[bool]
+    channels: Fixed[Literal[3, 1]]
     storage: Literal["mmap", "numpy", "tensor", "list"]
     cache: Literal["none", "ram", "disk"]
     cache_dir: str | None
     repeat_to: Fixed[Count | None]
     val_fraction: Fixed[Fraction]
     split_seed: Fixed[Seed]
-    folds: Fixed[Annotated[int, Field(ge=2)] | None] = None
-    fold: Fixed[Annotated[int, Field(ge=0)]] = 0
+    folds: Fixed[Annotated[int, Field(ge=2)] | None]
+    fold: Fixed[Annotated[int, Field(ge=0)]]
     value_range: Fixed[Annotated[list[float], AfterValidator(_low_then_high)] | None]
+    as_displayed: Fixed[bool]
     on_error: Literal["skip", "fail"]
     max_skipped: Share
     function: Fixed[str]
@@ -202,8 +226,8 @@ class LoaderConfig(Section):
 class MemoryConfig(Section):
     preallocate: Literal["zeros", "empty", "none"]
     limit: Size
-    device_limit: Size = "auto"
-    fit: Annotated[Literal["safe", "all", "off"], BeforeValidator(_false_is_off)] = "safe"
+    device_limit: Size
+    fit: Annotated[Literal["safe", "all", "off"], BeforeValidator(_false_is_off)]
     keep_freed: bool
 
 
@@ -214,7 +238,7 @@ class ModelConfig(Pluggable):
     weights: str | None
     freeze: Fixed[bool]
     activations: Literal[Auto, Activations]
-    channels_last: Auto | bool = "auto"
+    channels_last: Auto | bool
     dropout: Fixed[Fraction | None]
 
     @property
@@ -225,9 +249,10 @@ class ModelConfig(Pluggable):
 
 class TaskConfig(Pluggable):
     name: Fixed[str]
-    label_smoothing: Fixed[Fraction]
-    metric: Fixed[str] = "auto"
-    class_weights: Fixed[Literal["balanced"] | list[NonNegative] | None] = None
+    label_smoothing: Fixed[Fraction | None]
+    metric: Fixed[str]
+    higher_is_better: Fixed[Auto | bool]
+    class_weights: Fixed[Literal["balanced"] | list[NonNegative] | None]
 
     @property
     def maker(self) -> str:
@@ -235,7 +260,7 @@ class TaskConfig(Pluggable):
 
 
 class AugmentConfig(Section):
-    resize: Fixed[Literal["crop", "pad", "stretch"]] = "crop"
+    resize: Fixed[Literal["crop", "squash", "pad", "stretch"]]
     crop_scale: Fixed[Annotated[float, Field(gt=0, le=1)]]
     flip: Fixed[Literal["none", "horizontal", "both"]]
     color_jitter: Fixed[Fraction]
@@ -243,16 +268,18 @@ class AugmentConfig(Section):
     mixup: Fixed[NonNegative]
     transforms: Fixed[list[dict[str, Any]]]
     eval_crop: Fixed[Annotated[float, Field(gt=0, le=1)]]
-    interpolation: Fixed[Literal["bilinear", "bicubic"]] = "bilinear"
+    eval_draft: Fixed[bool]
+    interpolation: Fixed[Literal["bilinear", "bicubic"]]
 
 
 class OptimizerConfig(Pluggable):
     name: Fixed[str]
-    lr: Fixed[Auto | Positive]
+    lr: Fixed[Auto | Positive | None]
     head_lr_factor: Fixed[Positive]
-    layer_decay: Fixed[Annotated[float, Field(gt=0, le=1)]] = 1.0
-    weight_decay: Fixed[NonNegative]
-    momentum: Fixed[Fraction]
+    layer_decay: Fixed[Annotated[float, Field(gt=0, le=1)]]
+    weight_decay: Fixed[NonNegative | None]
+    decay_norms_and_biases: Fixed[bool]
+    momentum: Fixed[Fraction | None]
     clip_norm: Fixed[Positive | None]
 
 
@@ -260,7 +287,7 @@ class ScheduleConfig(Pluggable):
     name: Fixed[Literal["cosine", "linear", "constant"]]
     warmup: Fixed[Fraction]
     final_factor: Fixed[Share]
-    interval: Fixed[Literal["auto", "step", "epoch"]] = "auto"
+    interval: Fixed[Literal["auto", "step", "epoch"]]
 
 
 class TrainerConfig(Section):
@@ -276,10 +303,9 @@ class TrainerConfig(Section):
     accumulate_steps: Count  # free as long as the global batch stays the same
     precision: Literal["auto", "fp32", "bf16", "fp16"]
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
-    deterministic: bool = False
+    deterministic: bool
     threads: Auto | Count
     compile: bool
-    tensorboard: bool
     report: bool
 
 
@@ -289,7 +315,7 @@ class EvaluateConfig(Section):
 
 class PredictConfig(Section):
     save: Literal["none", "logits", "embeddings"]
-    transform: str | Target | None = None
+    transform: str | Target | None
 
 
 class ExportConfig(Section):
@@ -343,7 +369,7 @@ class Config(Section):
     optimizer: OptimizerConfig
     schedule: ScheduleConfig
     trainer: TrainerConfig
-    logger: dict[str, Any] = {}
+    logger: dict[str, Any]
     evaluate: EvaluateConfig
     predict: PredictConfig
     export: ExportConfig
@@ -352,6 +378,7 @@ class Config(Section):
     run_dir: str | None
     resume: str | None
     checkpoint: str | None
+    format_version: Literal[2]
 
     @property
     def origin(self) -> Origin:
@@ -369,24 +396,27 @@ class Config(Section):
         """A frozen copy with changes such as {"loader.batch_size": 8}."""
         copy = self.model_copy(deep=True)
         for key, value in changes.items():
-            section, _, name = key.rpartition(".")
-            BaseModel.__setattr__(getattr(copy, section) if section else copy, name, value)
-        copy._set_frozen(True)
+            BaseModel.__setattr__(*copy._find(key), value)
+        sections: list[Section] = [value for _, value in copy if isinstance(value, Section)]
+        for part in (copy, *sections):
+            part._frozen = True
         return copy
 
-    @contextmanager
-    def editable(self) -> Iterator[Self]:
-        """A fork's source, builder and task may assign to the settings while they are built."""
-        was_frozen = self._frozen
-        self._set_frozen(False)
-        try:
-            yield self
-        finally:
-            self._set_frozen(was_frozen)
+    def value_of(self, key: str) -> Any:
+        return getattr(*self._find(key))
 
-    def _set_frozen(self, frozen: bool) -> None:
-        for part in (self, *(value for _, value in self if isinstance(value, Section))):
-            part._frozen = frozen
+    def is_set(self, key: str) -> bool:
+        """Whether an override, a config file or an assignment gave it, and not just the default."""
+        owner, name = self._find(key)
+        return name in owner.model_fields_set
+
+    def mark_as_unset(self, keys: Iterable[str]) -> None:
+        for owner, name in map(self._find, keys):
+            owner.model_fields_set.discard(name)
+
+    def _find(self, key: str) -> tuple[BaseModel, str]:
+        section, _, name = key.rpartition(".")
+        return getattr(self, section) if section else self, name.replace("_target_", "target")
 
 
 def as_overrides(changes: Mapping[str, Any]) -> list[str]:

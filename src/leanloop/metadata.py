@@ -14,7 +14,7 @@ from leanloop.recipe.tasks import Regression, Supervised, Task
 # The settings that say how a folder's labels are read, in any folder and in the run's own.
 HOW_TO_READ = (
     *("file_column", "label_column", "split_column", "group_column", "label_separator"),
-    *("label_pattern", "exclude", "exact_names", "encoding"),
+    *("label_pattern", "exclude", "exact_names", "encoding", "as_is"),
 )
 
 
@@ -34,6 +34,8 @@ def describe_run(cfg: Config, model: nn.Module, task: Task, data: Data) -> dict[
             "eval_crop": cfg.augment.eval_crop,
             "interpolation": cfg.augment.interpolation,
             "value_range": cfg.data.value_range,
+            "as_displayed": cfg.data.as_displayed,
+            "eval_draft": cfg.augment.eval_draft,
             **input_statistics(model, cfg.data.channels),
         },
         "input": {

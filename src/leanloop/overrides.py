@@ -12,13 +12,21 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from leanloop.composing import Arguments, absolute, as_dict, literal, quote_path, resolving
-from leanloop.config import PATH_KEYS, Config, Origin, as_overrides, leaves, with_texts
+from leanloop.composing import (
+    CONFIG_DIR,
+    Arguments,
+    absolute,
+    as_dict,
+    literal,
+    quote_path,
+    resolving,
+)
+from leanloop.config import PATH_KEYS, Config, Origin, as_overrides, leaves, settings, with_texts
 from leanloop.console import log
+from leanloop.defaults import DECIDING, left_to_model
 from leanloop.errors import UserError
 from leanloop.explaining import explaining_settings
-from leanloop.model_input import left_to_model
-from leanloop.retuned import former_values
+from leanloop.upgrade import upgrade
 
 # Where nobody has changed Hydra's own default, leanloop chooses a new folder.
 _HYDRAS_RUN_DIR = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"
@@ -44,7 +52,29 @@ def load_config(*overrides: str) -> Config:
     uses_demo = OmegaConf.select(composed, "demo.enabled") and not cfg.resume
     from_demo = tuple(key for key, value in leaves(raw) if uses_demo and "${demo." in str(value))
     cfg._origin = Origin(composed, from_demo, left_to_model(raw, values))
+    written, shipped = dict(leaves(raw)), dict(leaves(_shipped_config()))
+    cfg.mark_as_unset(
+        key
+        for key, _, _ in settings(cfg)
+        if key in written and written[key] == shipped.get(key) and key not in arguments.keys
+    )
     return cfg
+
+
+def defaults_for(cfg: Config) -> dict[str, Any]:
+    """Each setting's default, given the data, model, task and optimizer that `cfg` names."""
+    composed = cfg.origin.composed or Arguments([]).compose()
+    tree = OmegaConf.create(_shipped_config())
+    tree.demo = as_dict(composed, resolve=False).get("demo", tree.demo)
+    for key in filter(cfg.is_set, DECIDING):
+        OmegaConf.update(tree, key, with_texts(cfg.value_of(key), literal), merge=False)
+    with resolving(composed):
+        return dict(leaves(as_dict(tree)))
+
+
+@cache
+def _shipped_config() -> dict[str, Any]:
+    return dict(yaml.safe_load((CONFIG_DIR / "config.yaml").read_text("utf-8")))
 
 
 @cache
@@ -56,11 +86,9 @@ def default_settings() -> dict[str, Any]:
 
 def from_values(values: Mapping[str, Any]) -> Config:
     # By now the demo's values are in the settings that refer to them.
-    own = {
-        key: _without_paths(value) for key, value in values.items() if key not in ("demo", "hydra")
-    }
+    own = {k: _without_paths(v) for k, v in values.items() if k not in ("demo", "hydra")}
     with explaining_settings():
-        cfg = Config.model_validate(own)
+        cfg = Config.model_validate(upgrade(own))
     for key in PATH_KEYS:
         *section, name = key.split(".")
         owner = getattr(cfg, section[0]) if section else cfg
@@ -71,7 +99,7 @@ def from_values(values: Mapping[str, Any]) -> Config:
 
 def in_run_dir(cfg: Config, folder: Path) -> Config:
     """Hydra's `output_dir` was a forecast. Only a run that has claimed its folder knows it."""
-    changes = former_values(cfg, folder)
+    changes = {}
     told = cfg.origin.composed.hydra.runtime.output_dir if cfg.origin.composed else str(folder)
     if told != str(folder):
         for name, value in cfg.as_dict().items():
@@ -90,10 +118,9 @@ def announce_demo_settings(cfg: Config) -> None:
     values = dict(leaves(cfg.as_dict()))
     if cfg.origin.from_demo and not cfg.data.root:
         applied = " ".join(as_overrides({key: values[key] for key in cfg.origin.from_demo}))
-        is_demo = cfg.data.source in ("folder", "stream") and cfg.data.function == "demo"
-        (log.info if is_demo and not cfg.data.datasets else log.warning)(
-            f"Without data.root, the demo's settings apply: {applied}. Set your own, or use "
-            "demo.enabled=false for the defaults that suit real data."
+        log.info(
+            f"The demo's settings apply: {applied}. demo.enabled=false gives the defaults that "
+            "suit real data."
         )
 
 
@@ -142,7 +169,7 @@ def _on_top_of_run(folder: str, composed: DictConfig, arguments: Arguments) -> D
     """The run's own settings, except those that the overrides name or change."""
     run = Path(folder).expanduser()
     try:
-        saved = dict(yaml.safe_load((run / "config.yaml").read_text("utf-8")))
+        saved = upgrade(dict(yaml.safe_load((run / "config.yaml").read_text("utf-8"))))
     except (OSError, TypeError, ValueError):
         raise UserError(f"resume={run} has no config.yaml. Name a run's directory.") from None
     # Choosing from one of leanloop's groups names the key that tells its choices apart.

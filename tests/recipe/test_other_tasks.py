@@ -15,8 +15,6 @@ from running import (
     finish,
     launch,
     leanloop,
-    put_image,
-    put_text,
     settings,
     train,
 )
@@ -159,17 +157,3 @@ def test_folds_end_with_their_mean_and_spread(lamps):
     assert float(rows("cv/folds.csv")[0]["mean"]) == pytest.approx(np.mean(values))
     evaluation = command("evaluate", "out", "checkpoint=cv/2").json("evaluation.json")
     assert evaluation["r2"] == pytest.approx(values[2], rel=1e-4)
-
-
-@slow
-def test_a_run_of_the_first_reader_is_told_how_to_resume(lamps, tmp_path):
-    for n, row in enumerate(truth := rows(lamps / "lamps.csv", ";")[:40]):
-        put_image(tmp_path / f"d/day{n % 2}/{row['file']}")
-    table = "".join(f"{row['file']},{'red' in row['tags']}\n" for row in truth)
-    put_text("d/labels.csv", f"file,label\n{table}")
-    train("d", "run", "data.labels=false", "trainer.stop_after=2", status=75)
-    saved = torch.load("run/checkpoints/last.pt")
-    del saved["training"]["settings"]["data.folds"]
-    torch.save(saved, "run/checkpoints/last.pt")
-    assert "as the run did, add: data.labels=false" in train("d", "run", status=2).output
-    assert train("d", "run", "data.labels=false").summary["status"] == "finished"

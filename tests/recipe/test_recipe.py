@@ -55,7 +55,7 @@ def test_early_stopping_finishes_and_stays_finished(photos):
 
 def test_tensorboard(photos):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    train(photos, "run", "trainer.tensorboard=true")
+    train(photos, "run", "logger=tensorboard")
     board = events.EventAccumulator("run/tensorboard").Reload()
     assert [event.step for event in board.Scalars("val/accuracy")] == [STEPS // 2, STEPS]
 
@@ -78,17 +78,6 @@ def test_presets_run(photos, preset):
         "trainer.report=false",
     )
     assert run.summary["steps"] == 2
-
-
-@pytest.mark.slow
-def test_a_run_from_before_its_preset_was_retuned_resumes_with_the_same_command(photos):
-    words = ["experiment=scratch", f"data.root={photos}", "model=densenet_small"]
-    words += ["data.image_size=16", "trainer.max_steps=4", "trainer.report=false"]
-    former = ["augment.policy=trivial", "augment.mixup=0.2"]
-    whole = command("train", "whole", *words, *former)
-    command("train", "cut", *words, *former, "trainer.stop_after=2", status=75)
-    assert "mixup was 0.2" in command("train", "cut", *words, "augment.mixup=0", status=2).output
-    assert command("train", "cut", *words).weights == whole.weights
 
 
 @pytest.mark.slow

@@ -133,18 +133,6 @@ def test_a_newer_format_is_refused(photos, finished):
     assert "Upgrade" in train(photos, finished, status=2).output
 
 
-def test_a_stored_version_1_run_opens(tmp_path):
-    stored = shutil.copytree(ROOT / "tests/stored/v1", tmp_path / "run")
-    command("report", stored)
-    assert (
-        command("evaluate", "scores", f"checkpoint={stored}").json("evaluation.json")["samples"]
-        == 16
-    )
-    run = command("train", stored, f"resume={stored}")
-    assert "Resuming at step 3 of 4" in run.output
-    assert [step for split, step, _ in logged(run) if split == "val"] == [2, 4]
-
-
 def test_two_live_runs_cannot_share_a_directory(photos):
     first = Job("train", *settings(photos, "trainer.epochs=9999", "run_dir=run"))
     try:

@@ -44,6 +44,15 @@ class SupportsTargets(Protocol):
 
 
 @runtime_checkable
+class SupportsContents(Protocol):
+    def contents(self) -> str:
+        """A digest of the samples themselves, which may cover only some of them.
+
+        A run asks once, and refuses to go on if it differs from its checkpoint's or another rank's.
+        """
+
+
+@runtime_checkable
 class SupportsIsRandom(Protocol):
     is_random: bool  # false if `load` draws nothing, which saves seeding each sample
 
@@ -61,8 +70,6 @@ class Data:
     # For the memory log and the plan: what the splits keep, and what a cache will come to hold.
     indexes: list[PackedList[Any]] = field(default_factory=list)
     cache_bytes: int = 0
-    # Overrides under which the first release's runs see the samples that they began with.
-    as_released: list[str] = field(default_factory=list)
     example: Any = field(default=None, init=False, repr=False, compare=False)  # the loader sets it
 
 

@@ -6,13 +6,14 @@ from typing import Any
 
 from leanloop.config import Config, Section
 from leanloop.console import log
-from leanloop.overrides import default_settings
+from leanloop.overrides import defaults_for
 from leanloop.patching import patched
 
 # These are read outside the source, or only together with another setting.
 READ_ELSEWHERE = (
     *("data.on_error", "data.max_skipped", "data.options", "data.root", "data.image_size"),
     *("data.cache_dir", "data.datasets", "data.channels", "augment.mixup"),
+    *("data.as_is", "data.resize_arrays"),
 )
 
 
@@ -39,11 +40,12 @@ def watching(cfg: Config, *sections: str) -> Iterator[Callable[[], list[str]]]:
 
 
 def changed_settings(cfg: Config, *sections: str) -> list[str]:
+    defaults = defaults_for(cfg)
     return [
-        f"{section}.{name}"
+        key
         for section in sections
         for name, value in getattr(cfg, section)
-        if value not in (None, default_settings()[section].get(name, value))
+        if value not in (None, defaults.get(key := f"{section}.{name}", value))
     ]
 
 

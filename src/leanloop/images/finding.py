@@ -87,10 +87,8 @@ class Finder:
         if found.replaces_folders or not has_classes or is_wanted:
             tables = self._with_columns(found.one_reading(), layout)
             if not has_classes or found.replaces_folders or tables[0].labels or tables[0].others:
-                if found.replaces_folders and len(tables) > 1:
-                    self.notes.as_released["data.split_column"] = False
                 return self._by_tables(tables, by_name=len(tables) > 1)
-        if self.data.group_column is not None or self.data.split_column not in (None, False):
+        if self.data.group_column or self.data.split_column not in (None, False):
             return self._with_folders(layout, self._with_columns(found.one_reading(), layout))
         with suppress(UserError):  # a table that nobody has asked for cannot spoil the folders
             return self._with_folders(layout, self._with_columns(found.one_reading(), layout))
@@ -135,7 +133,6 @@ class Finder:
         joined = Joined(tables, "classification", None, by_name=True)
         survey = beside.Survey(layout, self.base, joined)
         if not is_asked and survey.cuts_across() and beside.is_plainly_labelled(tables[0]):
-            self.notes.as_released["data.labels"] = False
             self.notes.suggest(
                 f"The labels of {tables[0].path.name} cut across the folders, so the table wins. "
                 "If the folders are the classes",
@@ -147,10 +144,10 @@ class Finder:
         added = survey.added_splits()
         if survey.renaming or not tables[0].labels:
             suggestions.groups_and_splits(tables[0], self.data, self.notes)
-        if not (takes_split or added or self.data.group_column is not None):
+        if not (takes_split or added or self.data.group_column):
             self.notes.agreeing += [table.path for table in tables if survey.renaming]
             return self._by_folders(layout)
-        self.tables, self.notes.as_released["data.labels"] = tables, False
+        self.tables = tables
         self._describe_folders(layout, {k: v for k, v in layout.unsorted.items() if k not in added})
         if added:
             self.notes.labels_from += f", and {_names(tables)} for {' and '.join(sorted(added))}"
@@ -211,10 +208,6 @@ class Finder:
         if gives_split and joined.by_name and any(table.split for table in joined.tables):
             notes.split_from.append(_names([table for table in joined.tables if table.split]))
         notes.warnings += joined.warnings + [f"{name}: {s}" for s in joined.problems.sentences()]
-        if joined.uses_flags:
-            notes.as_released.setdefault("data.split_column", False)
-        if joined.decodes_names:
-            notes.as_released["data.exact_names"] = True
 
     def _split_of_folder(self, folders: str) -> str:
         folder, split = split_in_path(f"{folders}/")

@@ -24,7 +24,7 @@ from leanloop.images.decode import Picture
 from leanloop.images.framing import Framing
 from leanloop.images.index import FileCounts, count_files, list_files
 from leanloop.images.labels import Target, target_of
-from leanloop.images.notes import Notes, as_typed
+from leanloop.images.notes import Notes
 from leanloop.images.transforms import TrainTransform
 from leanloop.memory.budget import START
 from leanloop.memory.buffers import describe_buffer, require_room
@@ -115,9 +115,7 @@ def open_folder(
     kind: TaskKind = "classification",
 ) -> Data:
     index_all, framing = partial(_index, data, kind), Framing.of(data, augment)
-    base, counted, notes, indexes = (
-        machine.once(index_all) if data.storage == "mmap" else index_all()
-    )
+    base, counted, indexes = machine.once(index_all) if data.storage == "mmap" else index_all()
     splits = {
         split: ImageFiles(
             str(base),
@@ -137,7 +135,6 @@ def open_folder(
         counted.classes,
         indexes=list(indexes.values()),
         cache_bytes=0 if data.cache == "none" else _attach_caches(data, memory, machine, splits),
-        as_released=as_typed(notes.as_released),
     )
 
 
@@ -145,7 +142,7 @@ def cache_size(sources: Sequence[ImageFiles]) -> int:
     return sum(PixelCache.bytes_for(s.distinct, s.cached_area, s.framing.channels) for s in sources)
 
 
-def _index(data: DataConfig, kind: TaskKind) -> tuple[Path, FileCounts, Notes, dict[str, Index]]:
+def _index(data: DataConfig, kind: TaskKind) -> tuple[Path, FileCounts, dict[str, Index]]:
     notes = Notes()
     with notes.beside_refusals():
         listing = list_files(data, kind, notes)
@@ -166,7 +163,7 @@ def _index(data: DataConfig, kind: TaskKind) -> tuple[Path, FileCounts, Notes, d
             once = PackedList(items)
             items = islice((item for _ in count() for item in once), data.repeat_to)
         indexes[split] = PackedList(items, data.storage)
-    return listing.base, counted, notes, indexes
+    return listing.base, counted, indexes
 
 
 def _attach_caches(

@@ -25,7 +25,7 @@ from leanloop.images.layout import Level
 from leanloop.images.notes import Notes
 from leanloop.images.overlap import BATCH
 from leanloop.images.splits import SPLITS, UNUSED, assign_splits, portable
-from leanloop.images.walk import NETPBM_SUFFIXES, Exclusions
+from leanloop.images.walk import Exclusions
 
 SAMPLED_PATHS = 2000  # for the suggestions
 
@@ -91,20 +91,16 @@ def list_files(
 
 def _find(finder: Finder) -> tuple[Path, FoundFiles, set[str], list[str]]:
     """The finder holds every path, so it must be gone before the next step takes its memory."""
-    given, netpbm = set[str](), set[str]()
+    given = set[str]()
 
     def noted(found: Iterator[File]) -> Iterator[Batch]:
         with progress_bar("Indexing", unit=" files") as bar:
             for batch in with_sizes(finder.base, found):
                 given.update(batch.splits)
-                endings = {path[-4:] for path in batch.paths}
-                netpbm.update(f"*{end}" for end in endings if end.lower() in NETPBM_SUFFIXES)
                 bar.update(len(batch.paths))
                 yield batch
 
     files = FoundFiles(noted(finder.samples()))
-    if netpbm:
-        finder.notes.as_released["data.exclude"] = sorted(netpbm)
     if not finder.tables:
         _refuse_columns(finder.data)
     headings = [table.heading(n) for table in finder.tables[:1] for n in table.labels]

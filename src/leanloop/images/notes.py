@@ -27,8 +27,6 @@ class Notes:
     warnings: list[str] = field(default_factory=list)
     suggestions: list[Suggestion] = field(default_factory=list)
     agreeing: list[Path] = field(default_factory=list)  # tables that say what the folders say
-    # Settings that turn off what the first release did not read, so that its runs can resume.
-    as_released: dict[str, Any] = field(default_factory=dict)
 
     @property
     def origin(self) -> str:

@@ -31,17 +31,17 @@ def assign_splits(
         names = [group or path for group, path in zip(batch.groups, batch.paths, strict=True)]
         keys += _hashes(f"{data.split_seed}/", names)
     codes, hashes = np.frombuffer(splits, np.uint8), np.frombuffer(keys, ">u8")
-    unit = "path" if data.group_column is None else repr(data.group_column)
+    unit = repr(data.group_column) if data.group_column else "path"
     if data.folds and "val" in given:
         notes.warnings.append("data.folds divides the training images, so val's own are left out.")
         codes[codes == VAL] = UNUSED
-    if data.group_column is not None:
+    if data.group_column:
         _warn_of_shared_groups(files, codes, hashes, notes)
     pool = np.flatnonzero(codes == TRAIN)
     if data.folds:
         strata = _strata(lambda: (f[1] for f in compress(files, codes == TRAIN)), kind, data.folds)
         codes[pool[_folds(hashes[pool], strata, data.folds) == data.fold]] = VAL
-        by_group = "" if data.group_column is None else f" by {unit}"
+        by_group = f" by {unit}" if data.group_column else ""
         notes.split_from.append(
             f"val is fold {data.fold} of {data.folds} stratified ones{by_group}"
         )

@@ -49,8 +49,7 @@ def _open(cfg: Config, machine: Machine) -> Data:
     if cfg.data.source == "stream":
         return open_stream(cfg)
     open_source = locate("data.source", cfg.data.source, "folder, stream")
-    with cfg.editable():
-        data: Data = open_source(cfg, machine)
+    data: Data = open_source(cfg, machine)
     return data
 
 

@@ -46,8 +46,7 @@ def build_model(
     make = _maker(cfg, num_classes)  # before the seed, since an import may draw random numbers
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(cfg.seed)
-        with cfg.editable():
-            model = make()
+        model = make()
         if not isinstance(model, nn.Module):
             raise UserError(f"{cfg.model.maker} gave a {type(model).__name__}, not an nn.Module.")
         if cfg.data.channels == 1:

@@ -16,15 +16,27 @@ from leanloop.plugins import build, locate_target
 from leanloop.recipe.tasks import Task
 
 Groups = list[dict[str, Any]]
+SHOWN = ("lr", "momentum", "weight_decay")  # the settings that are also an optimizer's arguments
 
 
 def build_optimizer(cfg: OptimizerConfig, model: nn.Module, task: Task) -> torch.optim.Optimizer:
+    """A setting that is null is not passed, so the optimizer's own default holds."""
     groups = _parameter_groups(cfg, model, head_prefixes(model))
     if isinstance(task, nn.Module):  # all of a task's parameters are as new as a head
         groups += _parameter_groups(cfg, task, ("",))
-    if cfg.target:
-        return _own_optimizer(cfg, groups, model)
+    factors = [group.pop("factor") for group in groups]
+    given = {key: value for key, value in cfg if key in SHOWN and value is not None}
+    optimizer = (_own_optimizer if cfg.target else _named_optimizer)(cfg, groups, given, model)
+    for group, factor in zip(optimizer.param_groups, factors, strict=False):
+        group["lr"] = group["peak_lr"] = group["lr"] * factor
+    values = {key: optimizer.defaults[key] for key in SHOWN if key in optimizer.defaults}
+    log.info(f"Optimizer: {type(optimizer).__name__} with {' '.join(as_overrides(values))}")
+    return optimizer
 
+
+def _named_optimizer(
+    cfg: OptimizerConfig, groups: Groups, given: dict[str, Any], model: nn.Module
+) -> torch.optim.Optimizer:
     kinds: dict[str, Any] = {
         name.lower(): kind
         for name, kind in vars(torch.optim).items()
@@ -32,9 +44,7 @@ def build_optimizer(cfg: OptimizerConfig, model: nn.Module, task: Task) -> torch
     }
     if not (kind := kinds.get(cfg.name.lower())):
         raise UserError(f"optimizer.name={cfg.name} is not one of {', '.join(sorted(kinds))}.")
-    wanted: dict[str, Any] = {"lr": cfg.lr, "momentum": cfg.momentum}
-    if _can_fuse(kind, cfg, groups, model):
-        wanted["fused"] = True
+    wanted = given | {"fused": True} if _can_fuse(kind, cfg, groups, model) else given
     options = {key: wanted[key] for key in wanted if key in inspect.signature(kind).parameters}
     try:
         optimizer: torch.optim.Optimizer = kind(groups, **options | cfg.options)
@@ -43,17 +53,16 @@ def build_optimizer(cfg: OptimizerConfig, model: nn.Module, task: Task) -> torch
     return optimizer
 
 
-def _own_optimizer(cfg: OptimizerConfig, groups: Groups, model: nn.Module) -> torch.optim.Optimizer:
-    offered = {"lr": cfg.lr, "momentum": cfg.momentum, "weight_decay": cfg.weight_decay}
+def _own_optimizer(
+    cfg: OptimizerConfig, groups: Groups, given: dict[str, Any], model: nn.Module
+) -> torch.optim.Optimizer:
     # On a GPU, only a fused step can be skipped without waiting for the device.
     on_gpu = all(gpu.is_gpu(p.device) for group in groups for p in group["params"])
     is_fused = on_gpu and _can_fuse(locate_target("optimizer", cfg.spec), cfg, groups, model)
     fused = {"fused": True} if is_fused else {}
-    optimizer = build("optimizer", cfg.spec, groups, offered=offered | fused)
+    optimizer = build("optimizer", cfg.spec, groups, offered=given | fused, perhaps=given)
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise UserError(f"optimizer._target_={cfg.target} does not give a torch optimizer.")
-    values = {key: optimizer.defaults[key] for key in offered if key in optimizer.defaults}
-    log.info(f"Optimizer: {type(optimizer).__name__} with {' '.join(as_overrides(values))}")
     return optimizer
 
 
@@ -71,20 +80,24 @@ def _can_fuse(kind: Any, cfg: OptimizerConfig, groups: Groups, model: nn.Module)
 
 
 def _parameter_groups(cfg: OptimizerConfig, module: nn.Module, heads: tuple[str, ...]) -> Groups:
-    """Names that start with `heads` get a higher rate. Norms and biases get no weight decay."""
-    lr, weight_decay = (cfg.options.get(key, getattr(cfg, key)) for key in ("lr", "weight_decay"))
-    # Early layers hold the most general features, so each quarter may train slower than the next.
+    """Each has the `factor` on its rate. Names that start with `heads` get a higher one."""
     body = [name for name, _ in module.named_parameters() if not name.startswith(heads)]
-    factors = {name: cfg.layer_decay ** (4 * n // len(body)) for n, name in enumerate(body[::-1])}
-    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+    factors = {}
+    for number, name in enumerate(reversed(body)):
+        # Early layers hold the most general features, so each quarter may train slower than the next.
+        quarter = 4 * number // len(body)
+        factors[name] = cfg.layer_decay**quarter
+    has_decay = cfg.options.get("weight_decay", cfg.weight_decay) != 0
+    spares_some = has_decay and not cfg.decay_norms_and_biases
+    groups: dict[tuple[float, bool], list[nn.Parameter]] = {}
     for name, parameter in module.named_parameters():
         if parameter.requires_grad:
-            rate = lr * factors.get(name, cfg.head_lr_factor)
-            decay = weight_decay if parameter.dim() > 1 else 0.0
-            groups.setdefault((rate, decay), []).append(parameter)
+            is_spared = spares_some and parameter.dim() < 2
+            key = (factors.get(name, cfg.head_lr_factor), is_spared)
+            groups.setdefault(key, []).append(parameter)
     return [
-        {"params": parameters, "weight_decay": decay, "lr": rate, "peak_lr": rate}
-        for (rate, decay), parameters in groups.items()
+        {"params": parameters, "factor": factor} | ({"weight_decay": 0.0} if is_spared else {})
+        for (factor, is_spared), parameters in groups.items()
     ]
 
 

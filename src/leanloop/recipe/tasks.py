@@ -56,7 +56,7 @@ class Supervised:
         self, cfg: Config, classes: list[str], normalize: Callable[[Tensor], Tensor]
     ) -> None:
         self._normalize, self._classes = normalize, len(classes)
-        self._smoothing, self._metric = cfg.task.label_smoothing, cfg.task.metric
+        self._smoothing, self._metric = cfg.task.label_smoothing or 0.0, cfg.task.metric
         alpha = cfg.augment.mixup
         self._mixup = MixUp(alpha=alpha, num_classes=len(classes)) if alpha else None
 
@@ -191,7 +191,7 @@ def build_task(
     cfg: Config, classes: list[str], normalize: Callable[[Tensor], Tensor], device: torch.device
 ) -> Task:
     make = _task_class(cfg)
-    with torch.random.fork_rng(devices=[]), cfg.editable():
+    with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(cfg.seed + 1)  # not the draws that made the model
         if cfg.task.target:
             offered = {"cfg": cfg, "classes": classes, "normalize": normalize}

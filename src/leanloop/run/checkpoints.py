@@ -5,18 +5,25 @@ from typing import Any
 
 import torch
 
+from leanloop.config import FORMAT_VERSION
 from leanloop.console import first_few, log
 from leanloop.errors import Failure, UserError, explain_system_error
 from leanloop.files import replacing
 from leanloop.saved import Damaged, read_saved
+from leanloop.upgrade import upgrade
 
-FORMAT_VERSION = 1
 Checkpoint = dict[str, Any]
 
 
 def state_in(checkpoint: Checkpoint, name: str) -> Any:
     """The model is at the top level, for programs that only want the weights."""
-    return (checkpoint if name == "model" else checkpoint["training"]).get(name)
+    states = checkpoint if name == "model" else checkpoint["training"]
+    if name not in states:
+        raise UserError(
+            f"The checkpoint has no state for {name}. Undo the change to the code, or start a new "
+            "run_dir."
+        )
+    return states[name]
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -29,7 +36,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
             f"{path} has format version {version}, newer than the {FORMAT_VERSION} that this "
             "leanloop reads. Upgrade leanloop."
         )
-    return checkpoint
+    return upgrade(checkpoint)
 
 
 class Checkpoints:

@@ -39,8 +39,6 @@ class Logger(Protocol):
 def chosen_loggers(cfg: Config) -> dict[str, Target]:
     """Their code is imported now, so that a missing extra is an error before the run starts."""
     specs = {name: spec for name, spec in cfg.logger.items() if spec}
-    if cfg.trainer.tensorboard:
-        specs.setdefault("tensorboard", {"_target_": "leanloop.trackers.tensorboard.TensorBoard"})
     if "_target_" in specs:  # a file in configs/logger/ that gives its logger no name
         specs = {"own": specs}
     for name, spec in specs.items():

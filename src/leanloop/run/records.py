@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from leanloop import __version__
-from leanloop.config import Config, as_overrides
+from leanloop.config import FORMAT_VERSION, Config, as_overrides
 from leanloop.console import log
 from leanloop.files import read_json, read_rows, replacing, to_json, write_json, write_text
 from leanloop.memory import gpu
@@ -17,7 +17,7 @@ from leanloop.memory.monitor import MemoryMonitor
 from leanloop.memory.rows import Row, added_parts, append_row, breakdown, device_peak
 from leanloop.outputs import not_ours, refuse_foreign
 from leanloop.overrides import to_yaml
-from leanloop.run.checkpoints import FORMAT_VERSION, Checkpoints
+from leanloop.run.checkpoints import Checkpoints
 from leanloop.run.hardware import Hardware
 from leanloop.run.loggers import Loggers, chosen_loggers
 from leanloop.run.pictures import save_picture

@@ -10,9 +10,9 @@ import numpy as np
 import psutil
 
 from leanloop import signals
-from leanloop.config import Config, Pluggable, Section, settings
+from leanloop.config import Config, Pluggable, settings
 from leanloop.console import first_few, for_shell, log
-from leanloop.data.source import Data
+from leanloop.data.source import Data, SupportsContents
 from leanloop.errors import UserError
 from leanloop.run.checkpoints import Checkpoint
 
@@ -23,15 +23,12 @@ def fixed_settings(cfg: Config) -> dict[str, Any]:
     return fixed | {f"{name} arguments": part.model_extra or {} for name, part in parts}
 
 
-def _values_before_they_existed(cfg: Config) -> dict[str, Any]:
-    """A setting that is newer than a checkpoint had the default that config.py gives it."""
-    values: dict[str, Any] = {}
-    for name, part in cfg:
-        if isinstance(part, Section):
-            defaults = type(part).model_construct().model_dump(warnings=False)
-            values |= {f"{name}.{key}": value for key, value in defaults.items()}
-            values[f"{name} arguments"] = {}
-    return values
+def with_former_defaults(cfg: Config, former: dict[str, Any]) -> Config:
+    """A run keeps the defaults that it began with, so that its command still resumes it."""
+    kept = {k: v for k, v in former.items() if not cfg.is_set(k) and cfg.value_of(k) != v}
+    if kept:
+        log.info(f"This run keeps the values that it began with for {', '.join(kept)}.")
+    return cfg.replace(kept)
 
 
 def plain_classes(data: Data) -> list[Any]:
@@ -43,8 +40,14 @@ def fingerprints(data: Data) -> dict[str, str]:
     return {name: f"{len(source)}:{source.fingerprint}" for name, source in data.splits.items()}
 
 
+def contents(data: Data) -> dict[str, str]:
+    """For the splits that can tell: see `SupportsContents`."""
+    splits = data.splits.items()
+    return {name: s.contents() for name, s in splits if isinstance(s, SupportsContents)}
+
+
 def check_settings(saved: Checkpoint, cfg: Config, ranks: int) -> None:
-    before = _values_before_they_existed(cfg) | saved["training"]["settings"]
+    before = saved["training"]["settings"]
     changed = [
         f"{key} was {before[key]} and is now {value}"
         for key, value in fixed_settings(cfg).items()
@@ -59,14 +62,10 @@ def check_settings(saved: Checkpoint, cfg: Config, ranks: int) -> None:
         raise _refusal("; ".join(changed))
 
 
-def check_data(saved: Checkpoint, data: Data) -> None:
+def check_data(saved: Checkpoint, data: Data, digests: dict[str, str]) -> None:
+    """`digests` are those of the data's `contents` that are to be compared."""
     before, now = saved["training"]["fingerprints"], fingerprints(data)
     changed = [name for name in before | now if before.get(name) != now.get(name)]
-    if changed and data.as_released and is_of_first_reader(saved):
-        raise UserError(
-            "This run cannot resume as it is, since leanloop now reads more of its folder. To read "
-            f"it as the run did, add: {for_shell(*data.as_released)}"
-        )
     if saved["classes"] != data.classes:
         differing = sorted(set(saved["classes"]) ^ set(data.classes)) or ["their order"]
         raise _refusal(f"the classes changed ({first_few(differing)})")
@@ -75,11 +74,21 @@ def check_data(saved: Checkpoint, data: Data) -> None:
             f"the {first_few(changed)} data changed. Files or samples were added, removed, "
             "renamed, relabelled or rewritten"
         )
+    before = saved["training"]["contents"]
+    if changed := [name for name, digest in digests.items() if before.get(name, digest) != digest]:
+        raise _refusal(
+            f"the {first_few(changed)} data holds other samples than before. Files were replaced, "
+            "or a Dataset has split itself in another way"
+        )
 
 
-def is_of_first_reader(saved: Checkpoint) -> bool:
-    """Whether the first release saved it, which read less of an image folder than this one."""
-    return "data.folds" not in saved["training"]["settings"]
+def check_ranks(digests: list[dict[str, str]]) -> None:
+    """Each rank gives those of its data's `contents`."""
+    if differing := [name for name in digests[0] if len({each[name] for each in digests}) > 1]:
+        raise UserError(
+            f"The ranks have different {first_few(differing)} samples. Give each machine the same "
+            "files, and seed whatever splits or orders a Dataset."
+        )
 
 
 def _refusal(reason: str) -> UserError:

@@ -100,7 +100,7 @@ class GradScaler(torch.amp.GradScaler):
         if "scale" in state_dict:  # the precision may change when a run resumes
             super().load_state_dict(state_dict)
         for name, count in self._counts.items():
-            self._counts[name] = torch.full_like(count, state_dict.get(name, 0))
+            self._counts[name] = torch.full_like(count, state_dict[name])
 
 
 def _is_fused(optimizer: Optimizer) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from leanloop.config import Config
+from leanloop.config import FORMAT_VERSION, Config
 from leanloop.console import log, progress_bar
 from leanloop.data.batch import Batch
 from leanloop.data.loader import Loader
@@ -25,7 +25,7 @@ from leanloop.memory import gpu
 from leanloop.memory.allocator import release_freed_memory, reuse_freed_memory
 from leanloop.memory.monitor import MemoryMonitor
 from leanloop.run import resume
-from leanloop.run.checkpoints import FORMAT_VERSION, Checkpoints, read_checkpoint, state_in
+from leanloop.run.checkpoints import Checkpoints, read_checkpoint, state_in
 from leanloop.run.guard import Guard
 from leanloop.run.hardware import set_up_hardware
 from leanloop.run.meter import Meter, as_scalars
@@ -41,7 +41,10 @@ _FIRST_STEP_ONLY = ("first_batch", "forward", "backward", "optimizer_step")
 _READ_TRULY = ("workers", "first_batch")
 # However long they take, the heap and the workers still grow during so many steps.
 _SETTLING_STEPS = 20
-_OWN_ENTRIES = ("progress", "total_steps", "global_batch", "settings", "fingerprints")
+_OWN_ENTRIES = (
+    *("progress", "total_steps", "global_batch", "settings", "former_defaults"),
+    *("fingerprints", "contents"),
+)
 
 
 class Session:
@@ -64,6 +67,7 @@ class Session:
         self._saved_at = time.monotonic()
         self._checkpoints = Checkpoints(folder)
         self._kept: dict[str, Stateful] = {}
+        self._former_defaults: dict[str, Any] = {}
         self.metadata: dict[str, Any] = {}
         self.best_metric, self.higher_is_better = "loss", False  # which score picks best.pt
         stop.can_wait = lambda: self.phase not in (Phase.CHECKING, Phase.SETTING_UP)
@@ -89,6 +93,9 @@ class Session:
         self._resumed = self.world.from_main(self._checkpoints.latest)
         if self._resumed:
             self.progress = Progress(**self._resumed["training"]["progress"])
+            self._former_defaults = self._resumed["training"]["former_defaults"]
+            self._asked = resume.with_former_defaults(self._asked, self._former_defaults)
+            self.cfg = self._asked.replace(self.settled | self.fitted)
             resume.check_settings(self._resumed, self.cfg, self.world.size)
         else:
             self._start_writing()
@@ -122,8 +129,11 @@ class Session:
         sizes = ", ".join(f"{len(source):,} {name}" for name, source in data.splits.items())
         outputs = "targets" if self.cfg.task.name == "regression" else "classes"
         log.info(f"Data: {sizes}; {len(data.classes)} {outputs}.")
+        self._contents = resume.contents(data)
+        compared = {} if "changed_files" in self.cfg.data.as_is else self._contents
+        resume.check_ranks(self.world.gather(compared))
         if self._resumed:
-            resume.check_data(self._resumed, data)
+            resume.check_data(self._resumed, data, compared)
             if self.world.from_main(self.records.status) == "finished" and self.finished:
                 raise AlreadyFinished
             self._start_writing()
@@ -307,6 +317,7 @@ class Session:
             "step": self.step,
             "model": states.pop("model", None),
             "classes": resume.plain_classes(self._data),
+            "precision": self.hardware.precision,
             **self.metadata,
             "training": {
                 **states,
@@ -314,7 +325,13 @@ class Session:
                 "total_steps": self.total_steps,
                 "global_batch": self.global_batch,
                 "settings": resume.fixed_settings(self.cfg),
+                "former_defaults": {
+                    key: value
+                    for key, value in self._former_defaults.items()
+                    if self.cfg.value_of(key) == value
+                },
                 "fingerprints": resume.fingerprints(self._data),
+                "contents": self._contents,
             },
         }
 

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from leanloop.console import first_few, log
 from leanloop.errors import UserError
 
 
@@ -26,7 +25,6 @@ def state_on_cpu(kept: Stateful) -> Any:
 
 def load_state(name: str, kept: Stateful, state: Any) -> None:
     if state is None:
-        log.warning(f"The checkpoint has no state for {name}, so it stays as it was built.")
         return
     if not isinstance(kept, nn.Module):
         # Only a module copies what it loads. Others would keep tensors mapped from the file.
@@ -34,14 +32,7 @@ def load_state(name: str, kept: Stateful, state: Any) -> None:
     if isinstance(kept, Optimizer):
         state["param_groups"] = _groups_to_load(state["param_groups"], kept)
     try:
-        if isinstance(kept, nn.Module) and name != "model":  # a task may add layers as it trains
-            missing, unexpected = kept.load_state_dict(state, strict=False)
-            if keys := first_few([*missing, *unexpected]):
-                log.warning(
-                    f"The saved {name} and the one built now differ in {keys}: not restored."
-                )
-        else:
-            kept.load_state_dict(state)
+        kept.load_state_dict(state)
         if isinstance(kept, Optimizer):
             _match_layouts(kept)
     except (RuntimeError, ValueError, KeyError) as error:
@@ -53,23 +44,10 @@ def load_state(name: str, kept: Stateful, state: Any) -> None:
 
 def _groups_to_load(saved: list[dict[str, Any]], optimizer: Optimizer) -> list[dict[str, Any]]:
     """Groups added since the checkpoint start afresh. The kernels stay those for this device."""
-    _join_groups(optimizer, saved)
     built = optimizer.state_dict()["param_groups"]
     for old, new in zip(saved, built, strict=False):
         old.update({key: new[key] for key in ("fused", "foreach") if key in new})
     return [*saved, *built[len(saved) :]]
-
-
-def _join_groups(optimizer: Optimizer, saved: list[dict[str, Any]]) -> None:
-    """An older run may have had no group for its head, and torch loads only equal groups."""
-    groups = optimizer.param_groups
-    for number, old in enumerate(saved[: len(groups)]):
-        for later in groups[number + 1 :]:
-            lacking = len(old["params"]) - len(groups[number]["params"])
-            is_alike = later.get("weight_decay") == old.get("weight_decay")
-            if is_alike and len(later["params"]) <= lacking:
-                groups[number]["params"] += later["params"]
-                groups[:] = [group for group in groups if group is not later]
 
 
 def _match_layouts(optimizer: Optimizer) -> None:

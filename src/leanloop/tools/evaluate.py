@@ -39,7 +39,7 @@ def main(overrides: list[str]) -> None:
     _write(out, result, pictures)
     run = trained.path.parent.parent
     is_own_data = trained.cfg.data.root == trained.saved["data"]["root"]
-    if trained.cfg.data.datasets not in ({}, trained.settings.get("data.datasets")):
+    if trained.cfg.data.datasets not in ({}, trained.settings["data.datasets"]):
         log.warning("data.datasets is not what the run had, so the run's own report is left alone.")
         is_own_data = False
     if is_own_data and run != out and (run / "memory.jsonl").exists():

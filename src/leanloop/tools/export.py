@@ -80,7 +80,7 @@ def _description(trained: Trained) -> dict[str, Any]:
         architecture["arguments"] = dict(zip(keys, values, strict=True))
     elif architecture["builder"] not in BUILT_IN:
         del architecture["name"]  # a fork's builder need not have read it
-    sample, is_dataset = _sample(trained), trained.settings.get("data.datasets")
+    sample, is_dataset = _sample(trained), trained.settings["data.datasets"]
     if is_center_cropped(trained.saved):
         prepare = _framing_steps(Framing.of(trained.cfg.data, trained.cfg.augment), steps)
         if is_dataset:
@@ -113,7 +113,7 @@ def _description(trained: Trained) -> dict[str, Any]:
 def _framing_steps(framing: Framing, steps: dict[str, Any]) -> str:
     """Adds the values that the sentences name to `steps`."""
     steps["eval_crop"] = framing.eval_crop
-    how = f"({steps.setdefault('interpolation', 'bilinear')}, antialiased)"
+    how = f"({steps['interpolation']}, antialiased)"
     if framing.mode == "stretch":
         resize = f"Resize to `image_size` {how}, whatever its proportions."
     elif framing.mode == "pad":
@@ -130,7 +130,7 @@ def _framing_steps(framing: Framing, steps: dict[str, Any]) -> str:
 
 
 def _output(trained: Trained) -> dict[str, Any]:
-    about = trained.saved.get("task", {"logits": "plain"})
+    about = trained.saved["task"]
     if about["logits"] != "plain":
         return {}
     scaling = {f"target_{key}": about[key] for key in ("mean", "std") if key in about}
@@ -139,10 +139,10 @@ def _output(trained: Trained) -> dict[str, Any]:
 
 def _sample(trained: Trained) -> Tensor | None:
     """Zeros like a batch of two training samples. A batch of 1 would be taken for a constant."""
-    like = trained.saved.get("input", {})
+    like = trained.saved["input"]
     return (
         torch.zeros(2, *like["shape"], dtype=getattr(torch, like["dtype"]))
-        if like.get("dtype")
+        if like["dtype"]
         else None
     )
 

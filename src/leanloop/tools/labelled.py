@@ -15,14 +15,13 @@ from leanloop.images.notes import Notes, as_typed
 from leanloop.metadata import HOW_TO_READ
 from leanloop.overrides import default_settings
 from leanloop.recipe.data import build_data
-from leanloop.run.resume import is_of_first_reader
 from leanloop.tools.trained import Trained
 
 
 def labelled_samples(trained: Trained) -> tuple[str, Source]:
     """The split's name and its source: from `data.root`, or else from the run's own data."""
     data, settings = trained.cfg.data, trained.settings
-    if data.datasets or settings.get("data.datasets"):
+    if data.datasets or settings["data.datasets"]:
         if not ignores_root(data) or data.root == trained.saved["data"]["root"]:
             return _choose_split(trained, _datasets(trained))
         trained.cfg = trained.cfg.replace({"data.datasets": {}})
@@ -67,7 +66,7 @@ def _listing(trained: Trained) -> Listing:
     typed = _as_in_the_run(
         trained, "data.val_fraction", "data.split_seed", "data.folds", "data.fold"
     )
-    unset = [key for key in HOW_TO_READ if key in own and getattr(data, key) == defaults[key]]
+    unset = [key for key in HOW_TO_READ if getattr(data, key) == defaults[key]]
     cfg = typed.replace({f"data.{key}": own[key] for key in unset})
     if not is_own:  # another folder may be laid out differently, and too small for the folds
         for each in (cfg, cfg.replace({"data.folds": None, "data.group_column": None})):
@@ -76,10 +75,7 @@ def _listing(trained: Trained) -> Listing:
                     return listing
         cfg = typed.replace({"data.folds": None})
     with (notes := Notes()).beside_refusals():
-        listing = list_files(cfg.data, trained.kind, notes)
-    if is_own and notes.as_released and is_of_first_reader(trained.saved):
-        return list_files(cfg.replace(notes.as_released).data)  # or val might hold trained images
-    return listing
+        return list_files(cfg.data, trained.kind, notes)
 
 
 def _unseen_split(trained: Trained, listing: Listing) -> str:
@@ -101,7 +97,7 @@ def _datasets(trained: Trained) -> Data:
             "This run's samples come from your Datasets, which a checkpoint is not trusted to "
             "name. Add the run's experiment, or --config-path RUN/.hydra if you trust the run."
         )
-    fields = data.fields or trained.settings.get("data.fields")
+    fields = data.fields or trained.settings["data.fields"]
     count = data.num_classes or trained.settings["data.num_classes"]
     changes = {"data.fields": fields, "data.num_classes": count} | _task_of(trained)
     trained.cfg = _as_in_the_run(trained, "seed", "data.split_seed").replace(changes)
@@ -141,6 +137,4 @@ def _choose_split(trained: Trained, data: Data) -> tuple[str, Source]:
 
 
 def _as_in_the_run(trained: Trained, *keys: str) -> Config:
-    return trained.cfg.replace(
-        {key: trained.settings[key] for key in keys if key in trained.settings}
-    )
+    return trained.cfg.replace({key: trained.settings[key] for key in keys})

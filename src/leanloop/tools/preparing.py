@@ -58,8 +58,7 @@ class PreparedFiles(ImageFiles):
 
 def is_center_cropped(saved: Checkpoint) -> bool:
     """Whether leanloop's own framing is all that the run did to the images that it scored."""
-    is_folder = saved["training"]["settings"]["data.source"] == "folder"
-    return bool(saved.get("input", {}).get("center_crop", is_folder))
+    return bool(saved["input"]["center_crop"])
 
 
 def preparation(
@@ -67,20 +66,20 @@ def preparation(
 ) -> Preparation:
     named, settings = cfg.predict.transform, saved["training"]["settings"]
     is_demo = (settings["data.source"], settings["data.function"]) == ("stream", "demo")
-    is_known = is_center_cropped(saved) or (is_demo and not settings.get("data.datasets"))
+    is_known = is_center_cropped(saved) or (is_demo and not settings["data.datasets"])
     if not (transform or named or is_known):
         raise _unknown(settings)
     if not transform and isinstance(named, dict):
         transform = build("predict.transform", named)
     elif not transform and isinstance(named, str) and named != "center_crop":
         transform = locate("predict.transform", named, "center_crop")
-    like = None if is_known or not saved.get("input", {}).get("dtype") else saved["input"]
+    like = None if is_known or not saved["input"]["dtype"] else saved["input"]
     if not transform and like and _channels(like["shape"])[::2] != (3, cfg.data.channels):
         raise UserError(
             f"center_crop gives RGB images, but the run trained on {like['dtype']} "
             f"{like['shape']}. Name your own function as predict.transform."
         )
-    if not (transform or named) and settings.get("data.datasets"):
+    if not (transform or named) and settings["data.datasets"]:
         log.info(
             "Images are taken to be like those that the run's Dataset returned. If it changed "
             "them, give its steps as predict.transform."
@@ -100,7 +99,7 @@ def _unknown(settings: dict[str, Any]) -> UserError:
         "predict.transform=package.module.function, or with transform= in load_model. "
         "predict.transform=center_crop is leanloop's own crop and normalisation."
     )
-    if spec := ((settings.get("data.datasets") or {}).get("val") or {}).get("transform"):
+    if spec := (settings["data.datasets"].get("val") or {}).get("transform"):
         override = f"+predict.transform={as_override_value(spec)}"
         message += f" The run's val Dataset had {for_shell(override)}"
     return UserError(message)

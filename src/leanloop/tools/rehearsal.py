@@ -24,7 +24,6 @@ def rehearsal(cfg: Config, steps: int) -> Iterator[Trainer]:
             **{f"trainer.{key}": steps for key in ("max_steps", "eval_every", "log_every")},
             **{f"trainer.{key}": None for key in ("stop_after", "checkpoint_every")},
             "trainer.checkpoint_minutes": float("inf"),
-            "trainer.tensorboard": False,
             "logger": {},
             "memory.fit": "off",
         }

@@ -37,7 +37,7 @@ from leanloop.recipe.model import (
     without_weights,
 )
 from leanloop.recipe.tasks import build_task
-from leanloop.run.checkpoints import Checkpoint, read_checkpoint
+from leanloop.run.checkpoints import Checkpoint, read_checkpoint, state_in
 from leanloop.run.devices import on_mps
 from leanloop.run.hardware import DTYPES, Hardware, set_up_hardware
 from leanloop.run.states import Stateful, load_state
@@ -66,7 +66,7 @@ class Trained:
 
     @property
     def kind(self) -> TaskKind:
-        kind: TaskKind = self.saved.get("task", {}).get("kind", "classification")
+        kind: TaskKind = self.saved["task"]["kind"]
         return kind
 
     def files(self, base: Path, index: Index) -> ImageFiles:
@@ -92,8 +92,8 @@ class Trained:
         )
         if not hasattr(task, "logits"):
             raise _no_classifier(self.path)
-        if isinstance(task, Stateful) and "task" in self.saved["training"]:
-            load_state("task", task, self.saved["training"]["task"])
+        if isinstance(task, Stateful):
+            load_state("task", task, state_in(self.saved, "task"))
         if isinstance(task, nn.Module):
             task.eval()
         # A borrowed model may have more outputs than there are classes.
@@ -144,17 +144,21 @@ def load_trained(cfg: Config, any_task: bool = False) -> Trained:
         _with_task(cfg, saved, path)
     preprocessing, layout = saved["preprocessing"], cfg.model.channels_last
     if layout == "auto" and not on_mps(cfg.trainer.device):
-        layout = saved.get("input", {}).get("channels_last", "auto")
+        layout = saved["input"]["channels_last"]
     changes = {
         **_architecture(cfg, saved, path),
         "model.activations": "standard" if cfg.model.activations == "standard" else "auto",
         "model.channels_last": layout,
         "data.image_size": preprocessing["image_size"],
-        "data.channels": preprocessing.get("channels", 3),
-        "augment.resize": preprocessing.get("resize_mode", "crop"),
+        "data.channels": preprocessing["channels"],
+        "augment.resize": preprocessing["resize_mode"],
         "data.value_range": cfg.data.value_range or preprocessing["value_range"],
         "augment.eval_crop": preprocessing["eval_crop"],
-        "augment.interpolation": preprocessing.get("interpolation", "bilinear"),
+        "augment.interpolation": preprocessing["interpolation"],
+        "augment.eval_draft": preprocessing["eval_draft"],
+        "data.as_displayed": preprocessing["as_displayed"],
+        "data.resize_arrays": saved["training"]["settings"]["data.resize_arrays"],
+        "data.as_is": list(dict.fromkeys(saved["data"]["as_is"] + cfg.data.as_is)),
     }
     cfg = without_weights(cfg.replace(changes))
     model = build_model(cfg, len(saved["classes"]))
@@ -163,7 +167,7 @@ def load_trained(cfg: Config, any_task: bool = False) -> Trained:
 
 
 def _architecture(cfg: Config, saved: Checkpoint, path: Path) -> dict[str, Any]:
-    about, target = saved["architecture"], saved["training"]["settings"].get("model._target_")
+    about, target = saved["architecture"], saved["training"]["settings"]["model._target_"]
     changes = {f"model.{key}": about[key] for key in ("name", "dropout")}
     if cfg.model.target == GIVEN:
         return changes
@@ -189,9 +193,8 @@ def _architecture(cfg: Config, saved: Checkpoint, path: Path) -> dict[str, Any]:
 def _with_task(cfg: Config, saved: Checkpoint, path: Path) -> Config:
     """The settings of a task that gives the run's logits. Its own code is needed only at times."""
     settings = saved["training"]["settings"]
-    name, target = settings["task.name"], settings.get("task._target_")
-    # A checkpoint that does not say what its task can do leaves it to the task itself.
-    logits = saved.get("task", {}).get("logits", "plain" if name == "classification" else "own")
+    name, target = settings["task.name"], settings["task._target_"]
+    logits = saved["task"]["logits"]
     cfg = cfg.replace({"task.metric": "auto"})
     if not logits:
         raise _no_classifier(path)

@@ -89,7 +89,7 @@ def _watch(command: list[str], settings: dict[str, str], folder: Path, reports: 
     code = job.wait()
     status = 128 - code if code < 0 else code  # as a shell reports a signal
     summary = {
-        "format_version": 1,
+        "format_version": 2,
         "status": "killed" if code < 0 else "failed" if code else "finished",
         "exit_status": status,
         **measured,

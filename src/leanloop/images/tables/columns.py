@@ -29,7 +29,7 @@ def choose_columns(
             raise table.lacks(setting, heading)
         return column
 
-    if data.group_column is not None:
+    if data.group_column:
         table.group = named("data.group_column", data.group_column)
     if data.split_column not in (None, False):
         table.split_column = named("data.split_column", data.split_column)
@@ -42,7 +42,7 @@ def choose_columns(
     taken = (table.file, table.group, table.split_column, *table.labels)
     free = [n for n in range(width) if n not in taken]
     if data.split_column is None:
-        table.split_column = _split_column(table, free)
+        table.split_column = _split_column(table, free, "split_flags" not in data.as_is)
     free = [n for n in free if n != table.split_column]
     if not table.labels and not data.label_columns:
         table.labels = _headed(table, LABEL_WORDS, free, numeric=kind == "regression")
@@ -82,7 +82,7 @@ def _by_content(
     return filled if len(filled) == 1 else []
 
 
-def _split_column(table: Table, free: list[int]) -> int | None:
+def _split_column(table: Table, free: list[int], takes_flags: bool) -> int | None:
     # A heading such as "split" settles it, so that an unknown value there is refused.
     if headed := _headed(table, _SPLIT_WORDS, free):
         return headed[0]
@@ -91,7 +91,7 @@ def _split_column(table: Table, free: list[int]) -> int | None:
         return None
     unnamed = [n for n in filled if word(cell(table.headings, n)) not in LABEL_WORDS]
     of_words = (n for n in unnamed if all(map(split_named, table.cells(n))))
-    flags = flag_columns(table, filled)
+    flags = flag_columns(table, filled) if takes_flags else []
     # A column "valid" that is mostly true says something else, and so does a class called "val".
     of_flags = (
         n

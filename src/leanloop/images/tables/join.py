@@ -39,9 +39,7 @@ class Joined:
     ) -> None:
         """`by_name` says that a table's name gives its rows a split."""
         self.tables, self.problems, self.warnings = tables, Tally(), list[str]()
-        self.decodes_names = False
         self._reader, self.by_name = LabelReader(kind, separator), by_name
-        self.uses_flags = any(map(split_of_flag, tables))
         # If so, an image that no table puts in a split is in none.
         self.lists_training = by_name and any(table.split == "train" for table in tables)
         self._paths = tables[0].files.paths
@@ -137,8 +135,7 @@ class Joined:
 
     def _place(self, table: Table, name: str, split: str, found: list[int]) -> int | None:
         """For a name that, as it is written, has `found` no image or several."""
-        if not found and (found := table.find(name, split)):
-            self.decodes_names = True
+        found = found or table.find(name, split)
         if len(found) > 1:
             paths = first_few([self._paths[n] for n in found])
             raise ValueError(f"{plain(name)} could be {paths}. Give its path")

@@ -45,7 +45,8 @@ def find(layout: Layout, files_in: Callable[[int], Files], data: DataConfig) -> 
     flat = next((level for level in layout.levels if level.is_flat_with_table), None)
     found, problems = None, list[UserError]()
     for number, level in enumerate(layout.levels):
-        tables = list(_usable(level, number, files_in, data, problems))
+        usable = _usable(level, number, files_in, data, problems)
+        tables = [] if "other_tables" in data.as_is else list(usable)
         if level is flat and len(level.tables) == 1:
             try:
                 only = open_table(level.path / level.tables[0], files_in(number), data)
