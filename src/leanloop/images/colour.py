@@ -2,13 +2,34 @@
 
 import io
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageFile
 
+from leanloop.config import DataConfig
+
 _SETTING = "set data.value_range=[black,white]"
+
+
+@dataclass(frozen=True)
+class PixelRules:
+    """How a file's values become 8-bit colours."""
+
+    value_range: Sequence[float] | None = None
+    as_displayed: bool = True  # whether colour profiles and crop boxes apply
+    stretches: bool = False  # whether a file outside the default range is scaled by itself
+    takes_first_page: bool = False  # of a TIFF stack
+
+    @classmethod
+    def of(cls, data: DataConfig) -> Self:
+        as_is = data.as_is
+        return cls(data.value_range, data.as_displayed, "value_range" in as_is, "stacks" in as_is)
+
+
+DEFAULT_RULES = PixelRules()
 
 
 def to_rgb(

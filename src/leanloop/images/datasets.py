@@ -21,6 +21,7 @@ from leanloop.data.seeding import held_by, like_a_worker, reseed, seed_position,
 from leanloop.data.source import Data, Machine, Unreadable
 from leanloop.data.unread import warn_of_no_effect
 from leanloop.errors import UserError, first_line
+from leanloop.images.colour import PixelRules
 from leanloop.images.decode import Picture
 from leanloop.images.framing import Framing
 from leanloop.images.transforms import TrainTransform
@@ -95,7 +96,7 @@ class DatasetSource:
             )
         for key in pictures:
             parts[key] = self._crop(
-                Picture.of(parts[key], self._name(index), self.data.value_range), rng
+                Picture.of(parts[key], self._name(index), PixelRules.of(self.data)), rng
             )
         if self.numbers:
             parts[1] = self._class_of(parts[1], index)

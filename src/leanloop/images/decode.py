@@ -21,7 +21,7 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, PngImagePlugin, Unidentifi
 
 from leanloop.data.source import DataWarning, Unreadable
 from leanloop.errors import Failure
-from leanloop.images.colour import array_to_rgb, to_rgb
+from leanloop.images.colour import DEFAULT_RULES, PixelRules, array_to_rgb, to_rgb
 from leanloop.patching import patched
 
 T = TypeVar("T")
@@ -56,7 +56,9 @@ def read_image(path: str | os.PathLike[str], value_range: Sequence[float] | None
     Transparency is put on white. `value_range` is (black, white) for 16-bit and float files.
     A file that cannot be read raises `ValueError`.
     """
-    return Picture(os.fspath(path), value_range).decode(shrink=1)[0]
+    return Picture(os.fspath(path), PixelRules(value_range, takes_first_page=True)).decode(
+        shrink=1
+    )[0]
 
 
 class Picture:
@@ -64,8 +66,8 @@ class Picture:
 
     size: tuple[int, int]  # height, width
 
-    def __init__(self, path: str, value_range: Sequence[float] | None = None) -> None:
-        self._path, self._value_range = path, value_range
+    def __init__(self, path: str, rules: PixelRules = DEFAULT_RULES) -> None:
+        self._path, self._rules = path, rules
         # All reading comes first, so that a failing disk is never taken for a broken image.
         self.content = read_file(path)
         self._image: Image.Image | None = None
@@ -75,10 +77,10 @@ class Picture:
                 self.size = self._image.height, self._image.width
 
     @classmethod
-    def of(cls, image: Image.Image, name: str, value_range: Sequence[float] | None) -> Self:
+    def of(cls, image: Image.Image, name: str, rules: PixelRules = DEFAULT_RULES) -> Self:
         """An image that someone else has opened. It is left as it is."""
         picture = cls.__new__(cls)
-        picture._path, picture._value_range, picture.content = name, value_range, b""
+        picture._path, picture._rules, picture.content = name, rules, b""
         with picture._as_unreadable():
             picture._image = picture._upright_rgb(image.copy())
         picture.size = picture._image.height, picture._image.width
@@ -158,7 +160,7 @@ class Picture:
                 if "S" in page.axes
                 else values[..., None]
             )
-            image = array_to_rgb(values, self._value_range, self._note)
+            image = array_to_rgb(values, self._rules.value_range, self._note)
             image.getexif()[ExifTags.Base.Orientation] = page.tags.valueof("Orientation", 1)
         return ImageOps.exif_transpose(image)
 
@@ -172,7 +174,7 @@ class Picture:
             return self._upright_rgb(image)
 
     def _upright_rgb(self, image: Image.Image) -> Image.Image:
-        rgb = to_rgb(image, self.content, self._value_range, self._note)
+        rgb = to_rgb(image, self.content, self._rules.value_range, self._note)
         with suppress(SyntaxError, TypeError, ValueError):  # damaged EXIF harms no pixel
             # Read after loading: Pillow has turned a TIFF by then, and removed the tag.
             orientation = image.getexif().get(ExifTags.Base.Orientation, 1)

@@ -20,6 +20,7 @@ from leanloop.data.source import Data, Machine, Unreadable
 from leanloop.errors import UserError
 from leanloop.files import cache_folder
 from leanloop.images.cache import PixelCache, Reduced, fit_area
+from leanloop.images.colour import PixelRules
 from leanloop.images.decode import Picture
 from leanloop.images.framing import Framing
 from leanloop.images.index import FileCounts, count_files, list_files
@@ -38,7 +39,7 @@ class ImageFiles:
     base: str
     index: Index
     framing: Framing
-    value_range: Sequence[float] | None
+    rules: PixelRules
     kind: TaskKind = "classification"
     class_count: int = 0
     fingerprint: str = ""
@@ -97,11 +98,11 @@ class ImageFiles:
         if self.cache:
             kept = self.cache.get(index % self.distinct, path, lambda: self._reduce(path))
             return self.augment(kept, rng) if self.augment else torch.from_numpy(kept.stored)
-        picture = Picture(path, self.value_range)
+        picture = Picture(path, self.rules)
         return self.augment(picture, rng) if self.augment else self.framing(picture)
 
     def _reduce(self, path: str) -> Reduced:
-        picture = Picture(path, self.value_range)
+        picture = Picture(path, self.rules)
         if self._crops:
             return fit_area(picture, self.cached_area, self.framing)
         return Reduced(self.framing(picture).numpy(), self.framing.shape)
@@ -121,7 +122,7 @@ def open_folder(
             str(base),
             index,
             framing,
-            data.value_range,
+            PixelRules.of(data),
             kind,
             len(counted.classes),
             counted.fingerprints[split],
@@ -201,13 +202,8 @@ def _cache_folder_outside(root: Path, chosen: str | None) -> Path:
 
 def _cache_file(folder: Path, split: str, source: ImageFiles) -> Path:
     """The name depends on the settings and the files. Caches of earlier file lists are removed."""
-    framing = source.framing
-    size = framing.shape[0] if framing.shape[0] == framing.shape[1] else framing.shape
-    # Usual values are left out of the name, so that caches from before these settings stay good.
-    choices = (framing.interpolation, framing.mode, framing.channels)
-    rarer = [value for value in choices if value not in ("bilinear", "crop", 3)]
-    settings = (source.base, split, size, framing.eval_crop, source.value_range, *rarer)
-    family = "pixels-v1-" + hashlib.sha256(ascii(settings).encode()).hexdigest()[:16]
+    settings = (source.base, split, source.framing, source.rules)
+    family = "pixels-v2-" + hashlib.sha256(ascii(settings).encode()).hexdigest()[:16]
     names = hashlib.sha256()
     for name, _ in islice(source.index, source.distinct):
         names.update(ascii(name).encode())

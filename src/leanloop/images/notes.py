@@ -12,6 +12,20 @@ from leanloop.console import first_few, for_shell, log
 from leanloop.errors import UserError
 
 
+class Reading(NamedTuple):
+    """One way to take a folder."""
+
+    condition: str  # such as "If these are masks"
+    settings: dict[str, Any]
+
+
+class Question(NamedTuple):
+    """Readings that are all plausible and give different models. The present one comes last."""
+
+    text: str
+    readings: list[Reading]
+
+
 class Suggestion(NamedTuple):
     message: str
     overrides: list[str]

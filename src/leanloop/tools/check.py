@@ -28,6 +28,7 @@ from leanloop.files import write_csv, write_json
 from leanloop.fit.decoding import sample_decoding
 from leanloop.fit.footprint import Footprint
 from leanloop.fit.passes import fitted_pass
+from leanloop.images.colour import PixelRules
 from leanloop.images.decode import Picture
 from leanloop.images.framing import Framing
 from leanloop.images.index import FileCounts, count_files, list_files
@@ -122,7 +123,7 @@ def _check(cfg: Config, out: Path, report: dict[str, Any], notes: Notes) -> None
 class _Inspector(Dataset[list[Verdict] | Failure]):
     root: Path
     files: PackedList[Labelled]
-    value_range: list[float] | None
+    rules: PixelRules
 
     def __getitem__(self, span: range) -> list[Verdict] | Failure:
         try:
@@ -134,7 +135,7 @@ class _Inspector(Dataset[list[Verdict] | Failure]):
         try:
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", DataWarning)
-                picture = Picture(path, self.value_range)
+                picture = Picture(path, self.rules)
                 picture.decode(shrink=8)  # every byte is still decoded
         except Unreadable as problem:
             return Verdict(False, problem.reason)
@@ -144,7 +145,7 @@ class _Inspector(Dataset[list[Verdict] | Failure]):
 
 
 def _inspect_all(cfg: Config, root: Path, files: PackedList[Labelled]) -> Iterator[Verdict]:
-    inspector, total = _Inspector(root, files, cfg.data.value_range), len(files)
+    inspector, total = _Inspector(root, files, PixelRules.of(cfg.data)), len(files)
     held, decoding = read_tree().held, sample_decoding(str(root), files, side=1)
     room = Room.now(cfg.memory.limit, held)
     footprint = Footprint(room, held, held, {"all": total}, {"all": decoding})
@@ -248,7 +249,7 @@ def _contact_sheet(
     augment, tiles = TrainTransform(cfg.augment, Framing.of(cfg.data, cfg.augment)), []
     with like_a_worker(), warnings.catch_warnings(action="ignore"):
         for n in usable[:: max(1, -(-len(usable) // SHEET_TILES))].tolist():
-            picture = Picture(str(root / files[n].path), cfg.data.value_range)
+            picture = Picture(str(root / files[n].path), PixelRules.of(cfg.data))
             tiles.append((augment(picture, seed_position(cfg.seed, n)), short(files[n].label)))
             del picture  # or two large ones would be held at once
     return sheet(tiles)

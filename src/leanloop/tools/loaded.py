@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from leanloop.errors import UserError
+from leanloop.images.colour import PixelRules
 from leanloop.images.decode import Picture
 from leanloop.tools.preparing import preparation
 from leanloop.tools.trained import Trained
@@ -60,9 +61,9 @@ class LoadedModel:
         return torch.cat(rows)
 
     def _open(self, image: Input) -> Picture:
-        value_range = self._trained.cfg.data.value_range
+        rules = PixelRules.of(self._trained.cfg.data)
         if isinstance(image, Image.Image):
-            return Picture.of(image, "the image", value_range)
+            return Picture.of(image, "the image", rules)
         if not isinstance(image, str | os.PathLike):
             raise UserError("predict takes paths and PIL images. Give tensors to .model instead.")
-        return Picture(os.fspath(image), value_range)
+        return Picture(os.fspath(image), rules)

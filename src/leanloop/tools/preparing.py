@@ -32,7 +32,7 @@ class Preparation:
         with blaming("predict.transform", "The transform fails on an RGB PIL image"):
             image = as_tensors(self.transform(Image.fromarray(picture.decode(shrink=1)[0])))
         if isinstance(image, Image.Image):  # as in training
-            image = self.framing(Picture.of(image, "the image", None))
+            image = self.framing(Picture.of(image, "the image"))
         if not isinstance(image, Tensor):
             raise UserError("predict.transform must return a tensor, an array or a PIL image.")
         dtype, shape = str(image.dtype).removeprefix("torch."), list(image.shape)
@@ -53,7 +53,7 @@ class PreparedFiles(ImageFiles):
 
     def _image(self, index: int, path: str, rng: np.random.Generator) -> Tensor:
         assert self.prepare
-        return self.prepare(Picture(path, self.value_range))
+        return self.prepare(Picture(path, self.rules))
 
 
 def is_center_cropped(saved: Checkpoint) -> bool:

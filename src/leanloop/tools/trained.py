@@ -23,6 +23,7 @@ from leanloop.errors import UserError
 from leanloop.fit.activations import activation_bytes, inference, trace
 from leanloop.fit.footprint import Footprint, Snapshot, loading_footprint
 from leanloop.fit.passes import fitted_pass
+from leanloop.images.colour import PixelRules
 from leanloop.images.folder import ImageFiles, Index
 from leanloop.images.normalize import Normalize
 from leanloop.memory.allocator import reuse_freed_memory
@@ -72,7 +73,7 @@ class Trained:
     def files(self, base: Path, index: Index) -> ImageFiles:
         prepare, about = preparation(self.cfg, self.saved), (self.kind, len(self.classes))
         return PreparedFiles(
-            str(base), index, prepare.framing, self.cfg.data.value_range, *about, prepare=prepare
+            str(base), index, prepare.framing, PixelRules.of(self.cfg.data), *about, prepare=prepare
         )
 
     def answers(self, logits: Tensor) -> Tensor:
