@@ -25,6 +25,10 @@ class Question(NamedTuple):
     text: str
     readings: list[Reading]
 
+    def __str__(self) -> str:
+        ways = (f"  {Suggestion(why, as_typed(settings))}" for why, settings in self.readings)
+        return "\n".join((self.text, *ways))
+
 
 class Suggestion(NamedTuple):
     message: str
