@@ -42,6 +42,8 @@ data:
   group_column: null # keeps, say, a patient on one side of the split; null finds it, false is none
   label_separator: null # between several labels in one cell, such as "|"
   label_pattern: null # a regular expression whose first group takes the label from the path
+  na_values: null # further labels that mean "not known", such as [-1]; null asks if one might
+  merge_lookalikes: null # whether Cat and cat are one class; null asks if both occur
   exclude: [] # globs of files and folders to leave out, such as ["*_mask.png"]
   exact_names: false # take a table's file names as they are, and not as addresses
   encoding: auto # of the tables, such as shift_jis; auto is UTF-8, UTF-16 or Windows-1252

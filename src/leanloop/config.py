@@ -46,7 +46,7 @@ Rule = Literal[
     "numbers",
     "unknown_labels",
     "spelling",
-    "blank_flags",
+    "long_rows",
     "encoding",
     "value_range",
     "stacks",
@@ -156,6 +156,8 @@ class DataConfig(Section):
     group_column: Heading | Literal[False] | None
     label_separator: Annotated[str, Field(min_length=1)] | None
     label_pattern: Annotated[str, AfterValidator(_pattern)] | None
+    na_values: list[str | int | float] | None
+    merge_lookalikes: bool | None
     exclude: list[str]
     exact_names: bool
     encoding: Annotated[str, AfterValidator(_codec)]
@@ -398,7 +400,7 @@ class Config(Section):
         for key, value in changes.items():
             BaseModel.__setattr__(*copy._find(key), value)
         sections: list[Section] = [value for _, value in copy if isinstance(value, Section)]
-        for part in (copy, *sections):
+        for part in [*sections, copy]:
             part._frozen = True
         return copy
 

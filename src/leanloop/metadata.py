@@ -2,19 +2,22 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from leanloop.config import Config
 from leanloop.data.loader import first_sample
 from leanloop.data.source import Data
+from leanloop.images.folder import ImageFiles
 from leanloop.recipe.model import input_statistics, is_channels_last
 from leanloop.recipe.tasks import Regression, Supervised, Task
 
 # The settings that say how a folder's labels are read, in any folder and in the run's own.
 HOW_TO_READ = (
     *("file_column", "label_column", "split_column", "group_column", "label_separator"),
-    *("label_pattern", "exclude", "exact_names", "encoding", "as_is"),
+    *("label_pattern", "exclude", "exact_names", "encoding", "na_values", "merge_lookalikes"),
+    "as_is",
 )
 
 
@@ -46,7 +49,15 @@ def describe_run(cfg: Config, model: nn.Module, task: Task, data: Data) -> dict[
         },
         "data": {key: getattr(cfg.data, key) for key in ("root", "labels", *HOW_TO_READ)},
         "task": _describe_task(task),
+        "trained_on": _trained_on(data),
     }
+
+
+def _trained_on(data: Data) -> dict[str, Any] | None:
+    """By which `evaluate` knows a training image in any folder, under any name."""
+    if not isinstance(train := data.splits["train"], ImageFiles):
+        return None
+    return {"marks": torch.from_numpy(train.marks), "is_whole": len(train.marks) == train.distinct}
 
 
 def _describe_task(task: Task) -> dict[str, Any]:

@@ -13,6 +13,8 @@ Stored = dict[str, Any]
 
 # Format 1 had none of these settings, and behaved as their values say.
 _NEW_IN_FORMAT_2 = {
+    "data.na_values": [],
+    "data.merge_lookalikes": False,
     "data.as_displayed": False,
     "data.resize_arrays": False,
     "augment.eval_draft": True,
@@ -20,7 +22,7 @@ _NEW_IN_FORMAT_2 = {
 }
 _RULES_NEW_IN_FORMAT_2 = [
     *("copies", "held_out", "inner_splits", "subfolders", "masks", "labels", "missing_files"),
-    *("joined_labels", "numbers", "unknown_labels", "spelling", "blank_flags", "encoding"),
+    *("joined_labels", "numbers", "unknown_labels", "spelling", "long_rows", "encoding"),
     *("value_range", "stacks", "unread_settings"),
 ]
 # The earliest runs of format 1 lack these as well. Their reader also took less from a folder.
@@ -102,8 +104,11 @@ def _checkpoint(stored: Stored) -> Stored:
     arguments: Stored = {
         f"{part} arguments": {} for part in ("model", "task", "optimizer", "schedule")
     }
-    reading = ("file_column", "label_column", "split_column", "group_column", "label_separator")
-    reading_too = ("label_pattern", "exclude", "exact_names", "encoding", "as_is")
+    reading: tuple[str, ...] = tuple(
+        f"{name}_column" for name in ("file", "label", "split", "group")
+    )
+    reading += ("label_pattern", "exclude", "exact_names", "encoding", "as_is")
+    reading += ("label_separator", "na_values", "merge_lookalikes")
     is_plain = settings["task.name"] == "classification"
     return {
         "input": {
@@ -114,8 +119,9 @@ def _checkpoint(stored: Stored) -> Stored:
         },
         "task": {"logits": "plain" if is_plain else "own", "kind": "classification"},
         **stored,
+        "trained_on": None,
         "precision": "fp32",  # it was not recorded, and fp32 is right for any weights
-        "data": stored["data"] | {key: settings[f"data.{key}"] for key in reading + reading_too},
+        "data": stored["data"] | {key: settings[f"data.{key}"] for key in reading},
         "preprocessing": {
             "channels": 3,
             "resize_mode": "crop",

@@ -1,4 +1,4 @@
-"""Folders shaped like public data sets: what is read as it is, and what gets a suggestion."""
+"""Folders shaped like public data sets: what is read as it is, and what is asked about."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -8,8 +8,9 @@ import pytest
 from running import put_text
 
 from leanloop import load_config
-from leanloop.images.index import count_files, list_files
-from leanloop.images.notes import Notes
+from leanloop.errors import UserError
+from leanloop.images.notes import Notes, as_typed
+from leanloop.images.reading import Reader, read_for_training
 from leanloop.recipe.data import build_data
 
 DATA = load_config("data.val_fraction=0").data
@@ -38,8 +39,8 @@ def read(*overrides):
     if overrides:
         cfg = load_config("data.root=d", "data.val_fraction=0", *overrides)
         data, kind = cfg.data, cfg.task.name
-    with suppress(ValueError):
-        count_files(listing := list_files(data, kind, notes))
+    with suppress(UserError):
+        listing, _ = Reader(read_for_training, data, kind)(notes)
         base = listing.base.resolve().relative_to(Path("d").resolve())
         return {(base / f.path).as_posix(): (f.label, f.split) for f, _ in listing.entries()}, notes
     return None, notes
@@ -133,9 +134,46 @@ READ = {
         samples("{k}/p{n}.jpg", "{k}"),
         {"l.csv": ["f,camera", *each("p{n},c{b}")]},
     ),
-    "a table of some images": (
-        samples("{k}/p{n}.jpg", "{k}"),
-        {"test.csv": ["f,label", *each("p{n},{b}", ALL[3:])]},
+    "a coarser table for folders of patients": (
+        samples("patient{p}/p{n}.jpg", "{b}"),
+        {"l.csv": ["image,label", *each("p{n},{b}")]},
+    ),
+    "a class's number beside its name": (
+        samples("p{n}.jpg", "{k}"),
+        {"l.csv": ["f,class_id,class_name", *each("p{n},{i},{k}")]},
+    ),
+    "a list that is held out beside one for training": (
+        split("{k}/p{n}.jpg", "{k}", "test"),
+        {"train.txt": each("p{n}", TRAIN), "holdout.txt": each("p{n}", VAL)},
+    ),
+    "splits inside the classes, and strays": (
+        split("{k}/train/{n}.jpg", "{k}", "test", "{k}/test/{n}.jpg"),
+        {},
+        ["ant/preview.png", "bee/old/1.png"],
+    ),
+    "a test folder inside each class": (
+        split("{k}/{n}.jpg", "{k}", "test", "{k}/test/{n}.jpg"),
+        {},
+    ),
+    "a test folder beside the classes": (
+        split("{k}/{n}.jpg", "{k}", "test", "test/{k}/{n}.jpg"),
+        {},
+    ),
+    "a class and its boxes in a cell": (
+        split("train/{k}/p{n}.jpg", "{k}", "val", "val/v{n}.jpg"),
+        {"val_solution.csv": ["id,answer", *each("v{n},{k} 1 2 {n} 4 {k} 5 6 7 8", VAL)]},
+    ),
+    **{
+        f"labels that are {mark}": (
+            samples("p{n}.jpg", "{k}"),
+            {"l.csv": ["f,label", *each("p{n},{k}"), f"q,{mark}"]},
+            ["q.jpg"],
+        )
+        for mark in ("N/A", "NA", "#N/A", "NaN", "?", "-")
+    },
+    "characters that cannot be seen": (
+        samples("p{n}.jpg", "red {k}"),
+        {"l.csv": each("p{n},red {k}", TRAIN) + each("p{n},red\u00a0\u200b{k}\u00a0", VAL)},
     ),
     "a list of the classes": (samples("images/{k}/p{n}.jpg", "{k}"), {"labels.txt": KINDS}),
     "a column that only mentions a test": (
@@ -179,15 +217,91 @@ def several(n):
     return sorted({KINDS[n % 3], KINDS[n // 4]})
 
 
-SUGGESTED = {
+ASKED = {
     "a table with an unknown heading": (
         samples("part{b}/p{n}.jpg", "{k}"),
         {"meta/info.csv": ["case_id,image,finding,age", *each("c{p},p{n},{k},3{n}")]},
     ),
     "a coarser table": (
-        samples("patient{p}/p{n}.jpg", "{b}"),
+        samples("{k}/p{n}.jpg", "{b}"),
         {"l.csv": ["image,label", *each("p{n},{b}")]},
     ),
+    "folders that a table would overrule": (
+        samples("{k}/p{n}.jpg", "{k}"),
+        {"l.csv": ["image,label", *each("p{n},{b}")]},
+    ),
+    "the same below a folder of images": (
+        samples("images/{k}/p{n}.jpg", "{k}"),
+        {"labels.csv": ["image,label", *each("p{n},{b}")]},
+    ),
+    "a table of corrections": (
+        samples("{k}/p{n}.jpg", "{k}"),
+        {"notes/fixed.csv": ["image,label", "p0,bee", "p1,fly"]},
+    ),
+    "the lower of two levels": (
+        samples("a/{k}/{n}.jpg", "{k}", items=TRAIN[::3] + TRAIN[1::3])
+        | samples("b/{k}/{n}.jpg", "{k}", items=TRAIN[2::3]),
+        {},
+    ),
+    "classes in several batches": (samples("batch_{b}/{k}/{n}.jpg", "{k}"), {}),
+    "a flat test folder beside the classes": (samples("{k}/{n}.jpg", "{k}"), {}, ["test/1.jpg"]),
+    "a folder that a table does not hold out": (
+        samples("pics/p{n}.jpg", "{k}", items=TRAIN),
+        {"l.csv": ["f,label", *each("p{n},{k}")]},
+        each("holdout/p{n}.jpg", VAL),
+    ),
+    "most files missing": (
+        samples("p{n}.jpg", "{k}", items=VAL),
+        {"l.csv": ["f,label", *each("p{n},{k}")]},
+    ),
+    "an empty label column": (
+        samples("p{n}.jpg", "{k}"),
+        {"l.csv": ["f,label,animal", *each("p{n},,{k}")]},
+    ),
+    "a fine and a coarse label": (
+        samples("p{n}.jpg", "{k}"),
+        {"l.csv": ["f,label,fine_label", *each("p{n},{b},{k}")]},
+    ),
+    "another case": (
+        samples("p{n}.jpg", "{k}") | {"q.jpg": ("ant", "train")},
+        {"l.csv": ["f,label", *each("p{n},{k}"), "q,Ant"]},
+    ),
+    "-1 among the classes' numbers": (
+        samples("p{n}.jpg", "{i}"),
+        {"l.csv": ["f,label", *each("p{n},{i}"), "q,-1"]},
+        ["q.jpg"],
+    ),
+    "NA among other codes": (
+        samples("p{n}.jpg", "EU") | {"q.jpg": ("NA", "train")},
+        {"l.csv": ["f,label", *each("p{n},EU"), "q,NA"]},
+    ),
+    "a row for each label": (
+        {f"p{n}.jpg": (str(several(n)).replace("'", '"'), "train") for n, _ in ALL},
+        {"l.csv": ["f,label", *(f"p{n},{k}" for n, _ in ALL for k in several(n))]},
+    ),
+    "a list with another name": (
+        split("{k}/p{n}.jpg", "{k}", "test"),
+        {"held_out.txt": each("p{n}.jpg", VAL)},
+    ),
+    "a list for training alone": (
+        samples("{k}/p{n}.jpg", "{k}", items=TRAIN),
+        {"meta/train.txt": each("p{n}.jpg", TRAIN)},
+        each("{k}/p{n}.jpg", VAL),
+    ),
+    "a column that marks what is held out": (
+        split("p{n}.jpg", "{k}", "test"),
+        {"l.csv": ["f,label,is_holdout", *each("p{n},{k},0", TRAIN), *each("p{n},{k},1", VAL)]},
+    ),
+    "such a column in a table of its own": (
+        split("{k}/p{n}.jpg", "{k}", "test"),
+        {"meta/m.csv": ["f,use", *each("p{n},train", TRAIN), *each("p{n},holdout", VAL)]},
+    ),
+    "a split that is linked by numbers": (
+        samples("{k}/p{n}.jpg", "{k}"),
+        {"train_test_split.txt": each("90{n} {b}")},
+    ),
+    "masks with the same name": (samples("{k}/{n}.jpg", "{k}"), {}, each("{k}/{n}.png")),
+    "masks with a prefix": (samples("{k}/scan_{n}.png", "{k}"), {}, each("{k}/mask_{n}.png")),
     "one of two tables": (
         samples("p{n}.jpg", "{k}"),
         {"a.csv": ["f,label", *each("p{n},{b}")], "b.csv": ["f,label", *each("p{n},{k}")]},
@@ -201,7 +315,7 @@ SUGGESTED = {
             {f"p{n}.jpg": (str(several(n)).replace("'", '"'), "train") for n, _ in ALL},
             {"l.tsv": ["f\ttags", *(f"p{n}\t{mark.join(several(n))}" for n, _ in ALL)]},
         )
-        for mark in (" ", ",", ";")
+        for mark in " ,;|+"
     },
     "a column for each of several labels": (
         {f"p{n}.jpg": (str(several(n)).replace("'", '"'), "train") for n, _ in ALL},
@@ -248,12 +362,19 @@ SUGGESTED = {
 }
 
 
-@pytest.mark.parametrize("name", SUGGESTED)
-def test_what_a_suggestion_puts_right(name):
-    build(*SUGGESTED[name])
-    found, notes = read()
-    assert found != SUGGESTED[name][0]
-    assert any(read(*each.overrides)[0] == SUGGESTED[name][0] for each in notes.suggestions[:3])
+@pytest.mark.parametrize("name", ASKED)
+def test_what_is_refused_until_an_override_says_how_to_read_it(name):
+    def outcomes(*overrides):
+        found, notes = read(*overrides)
+        if found:
+            return [found]
+        assert notes.suggestions, "an override that was offered leads nowhere"
+        more = (as_typed(each.settings) for each in notes.suggestions)
+        return [found for each in more for found in outcomes(*overrides, *each)]
+
+    build(*ASKED[name])
+    assert read()[0] is None
+    assert ASKED[name][0] in outcomes()
 
 
 def test_a_split_that_only_a_table_labels_is_named():
@@ -261,16 +382,82 @@ def test_a_split_that_only_a_table_labels_is_named():
     assert "The test images are not in class folders" in " ".join(read()[1].warnings)
 
 
-def test_ordinary_folders_get_no_suggestion():
-    names = ["red fox", "grey wolf", "mask", "no_mask", "a,b", "17"]
-    build([f"{name}/{name}_{n}.jpg" for name in names for n in range(3)], {"README.txt": ["Hello"]})
-    assert not read()[1].suggestions
+PLAIN = samples("{k}/p{n}.jpg", "{k}")
+FLAT = samples("images/p{n}.jpg", "{k}")
+ORDINARY = {
+    "a README and a licence": (PLAIN, {"README.md": ["# Insects"], "LICENSE.txt": ["Free"]}),
+    "a script and its log": (PLAIN, {"train.py": [""], "test.py": [""], "train_log.txt": ["0 1"]}),
+    "a list of classes": (PLAIN, {"classes.txt": KINDS, "dataset-metadata.json": ["{}"]}),
+    "dates and photographers": (
+        PLAIN,
+        {"metadata.csv": ["file,date,photographer", *each("p{n}.jpg,2024-0{b}-1{i},ann{b}")]},
+    ),
+    "a date column": (FLAT, {"l.csv": ["f,label,label_date", *each("p{n},{k},2024-01-1{b}")]}),
+    "who labelled it": (FLAT, {"l.csv": ["f,label,labelled_by", *each("p{n},{k},a{b}")]}),
+    "sizes and boxes": (FLAT, {"l.csv": ["f,label,x,y,width", *each("p{n},{k},{p},{b},6{n}")]}),
+    "a model's guess": (FLAT, {"l.csv": ["f,label,predicted_label", *each("p{n},{k},{b}")]}),
+    "a control group": (FLAT, {"l.csv": ["f,label,group,valid", *each("p{n},{k},g{b},1")]}),
+    "a sample submission": (
+        samples("train/p{n}.jpg", "{k}"),
+        {
+            "train.csv": ["id,label", *each("p{n},{k}")],
+            "test.csv": ["id", *each("t{n}")],
+            "sample_submission.csv": ["id,label", *each("t{n},ant")],
+        },
+        each("test/t{n}.jpg"),
+    ),
+    "lists that repeat the folders": (
+        split("train/{k}/p{n}.jpg", "{k}", "test", "test/{k}/p{n}.jpg"),
+        {"meta/train.txt": each("p{n}", TRAIN), "meta/test.txt": each("p{n}", VAL)},
+    ),
+    "names of two words": (samples("{k} {b}x/p{n}.jpg", "{k} {b}x"), {}),
+    "names with marks": (
+        {
+            f"{k}/1.jpg": (k, "train")
+            for k in ("hot dog", "dog", "salt & pepper", "a,b", "test tube")
+        },
+        {},
+    ),
+    "letters in both cases": (
+        samples("p{n}.jpg", "a") | {"q.jpg": ("A", "train")},
+        {"l.csv": [*each("p{n},a"), "q,A"]},
+    ),
+    "face masks": (
+        {f"{k}/{k}_{n}.jpg": (k, "train") for k in ("mask", "no_mask", "bare") for n in range(3)},
+        {},
+    ),
+    "wine labels": (PLAIN | samples("ant/wine_label_9{n}.jpg", "ant"), {}),
+    "years as folders": (samples("19{n}/p.jpg", "19{n}"), {}),
+    "ten digits": (
+        samples("p{n}.jpg", "{p}"),
+        {"l.csv": ["f,digit", *each("p{n},{p}")]},
+    ),
+    "sources inside the classes": (
+        samples("{k}/web/p{n}.jpg", "{k}") | samples("{k}/own/p{n}.jpg", "{k}"),
+        {},
+    ),
+    "months inside the classes": (samples("{k}/2024-0{p}/p{n}.jpg", "{k}"), {}),
+    "several formats": (PLAIN | samples("{k}/q{n}.png", "{k}"), {}),
+    "a few files missing": (FLAT, {"l.csv": ["f,label", *each("p{n},{k}"), "gone,ant"]}),
+    "a class called none": (
+        FLAT | {"images/q.jpg": ("none", "train")},
+        {"l.csv": ["f,label", *each("p{n},{k}"), "q,none"]},
+    ),
+}
 
 
-def test_a_column_that_groups_images_is_suggested():
-    build(each("p{n}.jpg"), {"l.csv": ["f,Patient ID,label", *each("p{n},{p},{k}")]})
-    (suggestion,) = read()[1].suggestions
-    assert "each 'Patient ID'" in read(*suggestion.overrides)[1].origin
+@pytest.mark.parametrize("name", ORDINARY)
+def test_an_ordinary_folder_gets_no_question(name):
+    build(*ORDINARY[name])
+    assert read()[0] == ORDINARY[name][0]
+
+
+def test_a_suggestion_that_would_fail_is_not_offered():
+    build(each("p{n}.jpg"), {"l.csv": ["f,label,kind,x", *each("p{n},,{k},1")]})
+    with pytest.raises(UserError, match="No image has a label in 'label'") as refusal:
+        build_data(load_config("data.root=d"))
+    assert "data.label_column=kind" in str(refusal.value)
+    assert "data.label_column=x" not in str(refusal.value)
 
 
 def test_a_refusal_to_train_shows_the_suggestions():

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import random
 import threading
 import time
 
@@ -14,10 +15,11 @@ from leanloop.recipe.data import build_data
 @pytest.fixture
 def files(tmp_path):
     """Each path's size, in the order of the index."""
-    sizes = {f"c{n // 100:02}/{n:04}{'é' * (n % 7 == 0)}.jpg": n % 5 for n in range(1300)}
+    sizes = {f"c{n // 100:02}/{n:04}{'é' * (n % 7 == 0)}.jpg": 8 * (n % 5) for n in range(1300)}
+    rng = random.Random(0)
     for path, size in sizes.items():
         (tmp_path / "data" / path).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "data" / path).write_bytes(bytes(size))
+        (tmp_path / "data" / path).write_bytes(rng.randbytes(size))
     return sizes
 
 

@@ -10,14 +10,16 @@ from running import put_files, put_image
 
 from leanloop import load_config
 from leanloop.images.index import count_files, list_files
+from leanloop.images.notes import Notes
+from leanloop.images.reading import Reader, read_for_training
 
 DATA = load_config("data.val_fraction=0").data
 
 
 def read(root, **changes):
     """({path: (label, split)}, the warnings)"""
-    listing = list_files(DATA.model_copy(update={"root": str(root), **changes}))
-    count_files(listing)
+    data = DATA.model_copy(update={"root": str(root), **changes})
+    listing, _ = Reader(read_for_training, data, "classification")(Notes())
     return {f.path: (f.label, f.split) for f, _ in listing.entries()}, " ".join(
         listing.notes.warnings
     )
@@ -65,13 +67,7 @@ def test_split_layouts(wrappers, folders, classes, nested):
         ([*pets("train/"), "test/unknown/1.jpg"], dict.fromkeys(pets("train/")), "not scored"),
         ([*pets("train/", "val/"), "extra/1.jpg"], dict.fromkeys(pets("train/", "val/")), "extra/"),
         (pets("train/train/", "test/test/"), dict.fromkeys(pets("train/train/", "test/test/")), ""),
-        (["Cat/1.jpg", "cat./1.jpg"], dict.fromkeys(["Cat/1.jpg", "cat./1.jpg"]), "Cat, cat."),
         ([*pets(""), "stray.jpg"], dict.fromkeys(pets("")), "stray.jpg"),
-        (
-            ["a/ant/1.jpg", "b/bee/1.jpg"],
-            {"a/ant/1.jpg": ("a", "train"), "b/bee/1.jpg": None},
-            "a/ant",
-        ),
         (
             ["cat/train/1.jpg", "cat/test/1.jpg", "dog/train/1.jpg"],
             {"cat/train/1.jpg": None, "cat/test/1.jpg": ("cat", "test"), "dog/train/1.jpg": None},
@@ -97,7 +93,10 @@ def test_awkward_layouts(tmp_path, names, used, said):
         ([], "no images"),
         (["1.jpg"], "data.labels"),
         (["cat/1.jpg"], "single class, cat"),
-        ([*pets("train/"), "val/cat/1.jpg", "val/Dog/1.jpg"], "Dog. Did you mean dog"),
+        ([*pets("train/"), "val/cat/1.jpg", "val/Dog/1.jpg"], "alike: 'dog', 'Dog'"),
+        ([*pets("train/"), "val/cat/1.jpg", "val/dogs/1.jpg"], "dogs. Did you mean dog"),
+        (["Cat/1.jpg", "cat./1.jpg"], "alike: 'Cat', 'cat.'"),
+        (["a/ant/1.jpg", "a/ape/1.jpg", "b/bee/1.jpg"], "a/ant, a/ape, b/bee"),
         ([*pets("train/", "test/"), "test/ant/1.jpg"], "ant"),
         ([*pets("train/"), "val/1.jpg"], "val/ has no class folders"),
         (pets("train/", "val/", "valid/"), "Both val/ and valid/"),

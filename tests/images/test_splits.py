@@ -1,4 +1,4 @@
-"""Groups and folds."""
+"""Groups, copies and folds."""
 
 import tempfile
 from collections import Counter
@@ -10,7 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from leanloop import load_config
+from leanloop.images import twins
 from leanloop.images.index import list_files
+from leanloop.images.notes import Unclear
 
 DATA = load_config().data
 
@@ -78,13 +80,88 @@ def test_numbers_and_rare_labels_are_spread_too(tmp_path):
 
 
 def test_the_given_splits_stay_out_of_the_folds(tmp_path):
-    write(tmp_path, "abababab", "11223341", ["train"] * 6 + ["val", "test"])
+    write(tmp_path, "abababab", "11223345", ["train"] * 6 + ["val", "test"])
     files, notes = read(tmp_path, folds=3, group_column="patient")
     assert Counter(f.split for f in files) == {"train": 4, "val": 2, "test": 1}
     assert "val's own are left out" in notes.warnings[0]
-    assert notes.warnings[1].endswith("as it is: 1.")
     with pytest.raises(ValueError, match="3 images or groups cannot fill"):
         read(tmp_path, folds=4, group_column="patient")
+
+
+def sides(files, key):
+    """How many splits each key is in, and whether anything is held out."""
+    pairs = {(key(file), file.split) for file in files}
+    return max(Counter(name for name, _ in pairs).values()), any(s == "val" for _, s in pairs)
+
+
+@pytest.mark.parametrize("patients", [3, 40])
+def test_a_column_of_patients_groups_unasked(tmp_path, patients):
+    write(tmp_path, "ab" * 60, [f"P{n % patients}" for n in range(120)])
+    files, notes = read(tmp_path)
+    assert sides(files, lambda file: int(file.path[1:-4]) % patients) == (1, True)
+    assert "each 'patient'" in notes.origin
+    assert "each path" in read(tmp_path, group_column=False)[1].origin
+
+
+def test_people_who_are_the_classes_are_no_groups(tmp_path):
+    write(tmp_path, "abc" * 20, "xyz" * 20)
+    assert "each path" in read(tmp_path)[1].origin
+
+
+def test_videos_that_the_paths_name_stay_on_one_side(tmp_path):
+    for n in range(200):
+        put(tmp_path / f"{'ab'[n % 2]}/video_{n % 20}/{n}.jpg", b"")
+    assert sides(read(tmp_path)[0], lambda file: file.path.split("/")[1]) == (1, True)
+
+
+def test_a_group_in_the_given_test_split_is_not_trained_on(tmp_path):
+    write(tmp_path, "abababab", "11223341", ["train"] * 6 + ["val", "test"])
+    files, notes = read(tmp_path)
+    assert [file.path for file in files] == [f"p{n}.jpg" for n in range(2, 8)]
+    assert "left out: p0.jpg, p1.jpg" in notes.warnings[0]
+
+
+def put(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize("changes", [{}, {"folds": 3}, {"folds": 3, "fold": 2}])
+@pytest.mark.parametrize("most_compared", [10_000, 10])
+def test_identical_files_stay_on_one_side(tmp_path, monkeypatch, changes, most_compared):
+    monkeypatch.setattr(twins, "MOST_COMPARED", most_compared)
+    for n in range(300):  # all of one size, and each three times
+        put(tmp_path / f"{'ab'[n % 2]}/{n}.jpg", b"%03d" % (n % 100))
+    files, _ = read(tmp_path, val_fraction=0.3, **changes)
+    assert sides(files, lambda file: (tmp_path / file.path).read_bytes()) == (1, True)
+    assert len(files) == 300 and 45 < sum(file.split == "val" for file in files) < 135
+
+
+def test_copies_join_the_groups_that_they_are_in(tmp_path):
+    write(tmp_path, "ab" * 60, [f"P{n // 2}" for n in range(120)])
+    for n in range(120):  # a chain through each four patients
+        put(tmp_path / f"p{n}.jpg", b"%d %d" % (n // 8, (n % 8 + 1) // 2))
+    files, _ = read(tmp_path, val_fraction=0.4)
+    assert sides(files, lambda file: int(file.path[1:-4]) // 8) == (1, True)
+
+
+def test_only_a_true_copy_of_a_held_out_file_is_left_out(tmp_path):
+    large = np.random.default_rng(0).bytes(3 * twins.SMALL)
+    contents = {"test/a/1": large, "train/b/copy": large, "train/a/near": b"x" + large[1:]}
+    for name, content in (contents | {"train/b/other": b"1"}).items():
+        put(tmp_path / f"{name}.jpg", content)
+    files, notes = read(tmp_path, val_fraction=0.0)
+    assert {f.path for f in files} == {"test/a/1.jpg", "train/a/near.jpg", "train/b/other.jpg"}
+    assert "left out: train/b/copy.jpg" in notes.warnings[0]
+    assert len(read(tmp_path, val_fraction=0.0, as_is=["copies"])[0]) == 4
+
+
+def test_a_val_folder_that_repeats_train_is_asked_about(tmp_path):
+    for split in ("train", "val"):
+        for name in "ab":
+            put(tmp_path / split / name / "1.jpg", name.encode())
+    with pytest.raises(Unclear, match="most of them"):
+        read(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 
 from leanloop import load_config
 from leanloop.images.index import list_files
+from leanloop.images.notes import Notes
+from leanloop.images.reading import Reader
 
 DATA = load_config("data.val_fraction=0").data
 
@@ -22,7 +24,9 @@ def read(root, files, content, kind="classification", name="labels.csv", **chang
         (root / file).touch()
     if content is not None:
         (root / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    listing = list_files(DATA.model_copy(update={"root": str(root), **changes}), kind)
+    listing = Reader(list_files, DATA.model_copy(update={"root": str(root), **changes}), kind)(
+        Notes()
+    )
     found = {path: (label, split) for path, label, split, *_ in listing.files}
     return found, " ".join(listing.notes.warnings)
 
@@ -30,7 +34,7 @@ def read(root, files, content, kind="classification", name="labels.csv", **chang
 @settings(max_examples=150)
 @given(
     labels=st.lists(
-        st.sampled_from(["cat", "crème brûlée", "a,b", "x;y", "007", "1", "NA"]),
+        st.sampled_from(["cat", "crème brûlée", "a,b", "x;y", "007", "1", "None"]),
         min_size=2,
         max_size=6,
     ),
@@ -60,7 +64,7 @@ def test_tables_as_people_save_them(
     with tempfile.TemporaryDirectory() as root:
         found, warnings = read(Path(root), expected, content := text.getvalue().encode(encoding))
     assert found == expected
-    assert bool(warnings) == ("utf-8" not in encoding and content != text.getvalue().encode())
+    assert bool(warnings) == (encoding == "cp1252" and not content.isascii())
 
 
 @pytest.mark.parametrize(
@@ -104,7 +108,9 @@ def test_missing_unlisted_and_conflicting_are_reported(tmp_path):
     [
         (["a.jpg"], "file,colour,shape\na.jpg,red,round\n", "Set data.label_column"),
         (["a.jpg"], "file,label,split\na.jpg,x,fold3\n", "line 2: 'fold3'"),
-        (["a.jpg"], "file,label,Set\na.jpg,x,holdout\n", "'holdout'"),
+        (["a.jpg"], "file,label,Set\na.jpg,x,extra\n", "'extra'"),
+        (["a.jpg"], "file,label\na.jpg,x,y\n", "more cells than the header"),
+        (["狗.jpg"], "file,label\n狗.jpg,x\n".encode("gbk"), "data.encoding"),
         (["1.jpg", "2.jpg"], "p,q,label\n1,2,b\n2,1,a\n", "Two columns"),
         (["a.jpg", "a.png"], "id,label\na,x\n", "a.jpg, a.png"),
         (["a.jpg"], "p,q\nr,s\n", "No column"),
@@ -119,21 +125,34 @@ def test_unclear_tables_are_refused(tmp_path, files, content, said):
 AB = ["a.jpg", "b.jpg"]
 
 
-@pytest.mark.parametrize("labels", [["año", "niño"], ["it\u2019s", "5 µm"], ["Öl", "perché"]])
+@pytest.mark.parametrize(
+    "labels",
+    [["año", "niño"], ["it\u2019s", "5 µm"], ["Öl", "perché"], ["été", "à"], ["20°C", "ação"]],
+)
 def test_a_western_table_is_read_and_its_encoding_named(tmp_path, labels):
     content = "file,label\na.jpg,{}\nb.jpg,{}\n".format(*labels).encode("cp1252")
     found, warnings = read(tmp_path, AB, content)
     assert [label for label, _ in found.values()] == labels
-    assert "windows-1252" in warnings
+    assert "cp1252" in warnings
 
 
-def test_another_encoding_is_never_garbled_silently(tmp_path):
-    content = "file,label\na.jpg,猫\nb.jpg,犬\n".encode("shift_jis")
-    assert "set data.encoding" in read(tmp_path, AB, content)[1]
-    assert read(tmp_path, AB, content, encoding="shift_jis") == (
-        {"a.jpg": ("猫", ""), "b.jpg": ("犬", "")},
-        "",
-    )
+@pytest.mark.parametrize(
+    ("encoding", "labels"),
+    [
+        ("cp932", ["猫", "犬"]),
+        ("cp932", ["ネコ", "cat"]),
+        ("gbk", ["猫", "狗"]),
+        ("cp1251", ["да", "нет"]),
+        ("cp949", ["개", "새"]),
+        ("big5", ["貓", "狗"]),
+    ],
+)
+def test_another_encoding_is_asked_about(tmp_path, encoding, labels):
+    content = "file,label\na.jpg,{}\nb.jpg,{}\n".format(*labels).encode(encoding)
+    with pytest.raises(ValueError, match=f"add: data.encoding={encoding}"):
+        read(tmp_path, AB, content)
+    found, warnings = read(tmp_path, AB, content, encoding=encoding)
+    assert ([label for label, _ in found.values()], warnings) == (labels, "")
     with pytest.raises(ValueError, match=r"Change data\.encoding"):
         read(tmp_path, AB, content, encoding="utf-8")
 
@@ -169,13 +188,24 @@ def test_typed_formats(tmp_path, suffix):
         ("f,tags\na.jpg,z | x\nb.jpg,\n", {"label_separator": "|"}, [["x", "z"], []]),
         ("f,tags\na.jpg,\"['z', 'x']\"\nb.jpg,[]\n", {}, [["x", "z"], []]),
         ("f,tag\na.jpg,z\nb.jpg,z\na.jpg,x\n", {}, [["x", "z"], ["z"]]),
-        ("f,x,y,age\na.jpg,1,1.0,30\nb.jpg,-1,,41\n", {}, [["x", "y"], []]),
+        ("f,x,y,age\na.jpg,1,1.0,30\nb.jpg,-1,-1,41\n", {}, [["x", "y"], []]),
+        ("f,x,y\na.jpg,x,x\nb.jpg,,x\n", {}, [["x", "y"], ["y"]]),
+        ("f,x,y\na.jpg,1,0\nb.jpg,N/A,1\n", {}, [["x"]]),
+        ("f,x,y\na.jpg,1,0\nb.jpg,-1,\n", {"na_values": []}, [["x"], []]),
+        ("f,x,y\na.jpg,1,\nb.jpg,-1,0\n", {"na_values": [-1]}, [["x"]]),
+        ("f,tags\na.jpg,z\nb.jpg,\n", {"na_values": [""]}, [["z"]]),
         ("f,p,q\na.jpg,x,z\nb.jpg,z,\n", {"label_column": ["p", "q"]}, [["x", "z"], ["z"]]),
     ],
 )
 def test_several_labels(tmp_path, content, changes, labels):
     found, _ = read(tmp_path, AB, content, "multilabel", **changes)
     assert [json.loads(label) for label, _ in found.values()] == labels
+
+
+@pytest.mark.parametrize("cell", ["", "-1"])
+def test_a_flag_that_is_neither_0_nor_1_is_asked_about(tmp_path, cell):
+    with pytest.raises(ValueError, match=r"means not known, add: .data.na_values"):
+        read(tmp_path, AB, f"f,x,y\na.jpg,1,0\nb.jpg,{cell},1\n", "multilabel")
 
 
 @pytest.mark.parametrize(

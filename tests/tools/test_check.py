@@ -18,15 +18,16 @@ def test_it_reports_counts_broken_files_and_twins(photos, tmp_path):
         file.unlink()
     result = command("check", "out", "data.root=zip")
     report, rows = result.json("check.json"), samples(result)
-    assert report["counts"]["train"] == {"blue": 16, "green": 4, "red": 14}
+    assert report["counts"]["train"] == {"blue": 16, "green": 4, "red": 13}
     assert report["sizes"]["width"]["median"] == 32
     assert [path for path, row in rows.items() if row["status"] != "ok"] == [
-        "photos/train/red/3.jpg"
+        "photos/train/red/3.jpg",
+        "photos/train/red/1.jpg",
     ]
-    assert rows["photos/val/red/leak.jpg"]["note"] == "identical to photos/train/red/1.jpg"
+    assert rows["photos/train/blue/twin.jpg"]["note"] == "identical to photos/train/red/0.jpg"
     for said in (
         "conflicting labels: photos/train/blue/twin.jpg",
-        "leak across splits",
+        "left out: train/red/1.jpg",
         "imbalanced",
         "web page",
     ):

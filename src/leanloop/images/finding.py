@@ -1,54 +1,67 @@
 """Where the labels come from: a pattern, tables, the folders, or folders and tables together."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 
 from leanloop.config import DataConfig, TaskKind
 from leanloop.console import first_few, plain, progress_bar
 from leanloop.errors import UserError
-from leanloop.images import suggestions
 from leanloop.images.labels import File, LabelReader
-from leanloop.images.layout import Layout, Level, find_layout, split_in_path
+from leanloop.images.layout import Layout, Level, find_layout
 from leanloop.images.notes import Notes, Tally
+from leanloop.images.questions import columns as column_questions
+from leanloop.images.questions import tables as table_questions
+from leanloop.images.questions.paths import excluding
 from leanloop.images.tables import beside, nearby
-from leanloop.images.tables.columns import choose_columns
-from leanloop.images.tables.join import CONFLICTING, SEVERAL, Joined
+from leanloop.images.tables.columns import choose_columns, find_group
+from leanloop.images.tables.join import Joined
 from leanloop.images.tables.names import Files
 from leanloop.images.tables.table import Table, open_table
+from leanloop.images.words import split_in_path
 
 
 @dataclass
 class Finder:
-    """`base` and `tables` are known once `samples` has returned."""
+    """`base`, `tables` and `from_folders` are known once `samples` has returned."""
 
     root: Level
     data: DataConfig
     kind: TaskKind
     notes: Notes
     tables: list[Table] = field(default_factory=list)
+    from_folders: bool = False
 
     def __post_init__(self) -> None:
         self.base = self.root.path
         self._reader = LabelReader(self.kind, self.data.label_separator)
+        self._files_in = cache(lambda number: _list(self.layout.levels[number]))
+        self._compared: list[Path] = []  # tables that were set against the class folders
+
+    @cached_property
+    def layout(self) -> Layout:
+        return find_layout(self.root, self.data)
 
     def samples(self) -> Iterator[File]:
         if self.data.label_pattern:
             return self._by_pattern(re.compile(self.data.label_pattern))
-        layout = find_layout(self.root)
-        files_in = cache(lambda number: _list(layout.levels[number]))
-        try:
-            if self.data.labels:
-                return self._by_named_tables(layout, files_in(0))
-            return self._by_convention(layout, files_in)
-        finally:
-            if self.data.labels is None or isinstance(self.data.labels, str):
-                suggestions.other_tables(
-                    layout, self.tables, files_in, self.data, self.kind, self.notes
-                )
+        return self._by_named_tables() if self.data.labels else self._by_convention()
+
+    def surroundings(self) -> table_questions.Surroundings:
+        taken = [table.path for table in self.tables]
+        unused = nearby.unused(self.layout, taken, self._files_in, self.data, self.kind)
+        return table_questions.Surroundings(self.root.path, self.tables, [*unused], self.data)
+
+    def compare_with_folders(self, tables: list[Table]) -> None:
+        """Ask if one of these, which are not followed, labels the images otherwise."""
+        for table in tables if self.from_folders and self.data.labels is None else ():
+            if table.path not in self._compared and self.kind == "classification":
+                with suppress(UserError):
+                    survey = self._survey([table])
+                    table_questions.ask_about_labels([table], survey, self.layout, self.data)
 
     def _by_pattern(self, pattern: re.Pattern[str]) -> Iterator[File]:
         self.notes.labels_from, problems = "data.label_pattern", Tally()
@@ -63,49 +76,62 @@ class Finder:
                 )
         self.notes.warnings += problems.sentences()
 
-    def _by_named_tables(self, layout: Layout, files: Files) -> Iterator[File]:
-        opened = [
-            open_table(Path(path), files, self.data, split) for split, path in self.data.tables
-        ]
-        first, *_ = tables = self._with_columns(opened, layout)
+    def _by_named_tables(self) -> Iterator[File]:
+        files, named = self._files_in(0), self.data.tables
+        opened = [open_table(Path(path), files, self.data, split) for split, path in named]
+        first, *_ = tables = self._with_columns(opened)
         # A lone table's name gives no split: one may well train on a test.csv.
         by_name = isinstance(self.data.labels, dict) or len(tables) > 1
         labels_training = (first.labels or first.others) and not (
             by_name and first.split in ("val", "test")
         )
-        if layout.classes and not labels_training:
-            return self._with_folders(layout, tables, is_asked=True)
+        if self.layout.classes and not labels_training:
+            return self._with_folders(tables, self._survey(tables), is_asked=True)
         return self._by_tables(tables, by_name)
 
-    def _by_convention(self, layout: Layout, files_in: Callable[[int], Files]) -> Iterator[File]:
-        has_classes = len(layout.classes) > 1
-        is_wanted = self.kind != "classification" or bool(self.data.label_columns)
-        found = None if self.data.labels is False else nearby.find(layout, files_in, self.data)
+    def _by_convention(self) -> Iterator[File]:
+        layout, data = self.layout, self.data
+        found = None if data.labels is False else nearby.find(layout, self._files_in, data)
         if not found:
-            return self._by_folders(layout)
+            return self._by_folders()
         self.base = found.level.path
+        has_classes = len(layout.classes) > 1
+        is_wanted = self.kind != "classification" or bool(data.label_columns)
         if found.replaces_folders or not has_classes or is_wanted:
-            tables = self._with_columns(found.one_reading(), layout)
+            tables = self._with_columns(found.one_reading())
+            if has_classes and not is_wanted and tables[0].labels:
+                table_questions.ask_about_labels(tables, self._survey(tables), layout, data, True)
             if not has_classes or found.replaces_folders or tables[0].labels or tables[0].others:
                 return self._by_tables(tables, by_name=len(tables) > 1)
-        if self.data.group_column or self.data.split_column not in (None, False):
-            return self._with_folders(layout, self._with_columns(found.one_reading(), layout))
-        with suppress(UserError):  # a table that nobody has asked for cannot spoil the folders
-            return self._with_folders(layout, self._with_columns(found.one_reading(), layout))
-        return self._by_folders(layout)
+        try:
+            tables = self._with_columns(found.one_reading())
+            survey = self._survey(tables)
+            if table_questions.ask_about_labels(tables, survey, layout, data):
+                return self._by_tables(tables, by_name=len(tables) > 1)
+            return self._with_folders(tables, survey)
+        except UserError:  # a table that nobody has asked for cannot spoil the folders
+            if data.group_column or data.split_column not in (None, False):
+                raise
+        return self._by_folders()
 
-    def _with_columns(self, tables: list[Table], layout: Layout) -> list[Table]:
+    def _with_columns(self, tables: list[Table]) -> list[Table]:
         """A table that labels training images comes first, and the others follow its columns."""
         first, *rest = sorted(tables, key=lambda t: ("", "train", "val", "test").index(t.split))
-        choose_columns(first, self.data, self.kind, layout.classes)
-        return [
-            first,
-            *(choose_columns(t, self.data, self.kind, layout.classes, first) for t in rest),
-        ]
+        data, classes = self.data, self.layout.classes
+        choose_columns(first, data, self.kind, classes)
+        column_questions.suggest_splits(first, data, self.notes)
+        if data.group_column is None:
+            first.group = find_group(first, 0 if first.labels else len(classes), self.kind)
+        return [first, *(choose_columns(table, data, self.kind, classes, first) for table in rest)]
 
-    def _by_folders(self, layout: Layout) -> Iterator[File]:
+    def _survey(self, tables: list[Table]) -> beside.Survey:
+        self._compared += [table.path for table in tables]
+        return beside.Survey(self.layout, Joined(tables, "classification", None, by_name=True))
+
+    def _by_folders(self) -> Iterator[File]:
+        layout = self.layout
         self.base, self.tables = layout.base, []
-        self._describe_folders(layout, layout.unsorted)
+        self._describe_folders(layout.unsorted)
         labels = {each.label: self._label(each.label, each.path) for each in layout.class_folders}
         if several := [name for name, label in labels.items() if not label]:
             raise UserError(f"{first_few(several)} give no single label. See task=multilabel.")
@@ -114,10 +140,11 @@ class Finder:
             return files
         return ((path, labels[name], split, group) for path, name, split, group in files)
 
-    def _describe_folders(self, layout: Layout, unsorted: dict[str, str]) -> None:
+    def _describe_folders(self, unsorted: dict[str, str]) -> None:
+        layout, self.from_folders = self.layout, True
         if layout.masks:
-            suggestions.exclude(
-                f"If {layout.masks}/ holds masks", layout.masks, self.data, self.notes
+            self.notes.suggest(
+                f"If {layout.masks}/ holds masks", excluding(self.data, layout.masks)
             )
         if layout.problem or "val" in unsorted:
             raise layout.problem or UserError(unsorted["val"])
@@ -128,34 +155,22 @@ class Finder:
         self.notes.warnings += [*layout.warnings, *unsorted.values()]
 
     def _with_folders(
-        self, layout: Layout, tables: list[Table], is_asked: bool = False
+        self, tables: list[Table], survey: beside.Survey, is_asked: bool = False
     ) -> Iterator[File]:
-        joined = Joined(tables, "classification", None, by_name=True)
-        survey = beside.Survey(layout, self.base, joined)
-        if not is_asked and survey.cuts_across() and beside.is_plainly_labelled(tables[0]):
-            self.notes.suggest(
-                f"The labels of {tables[0].path.name} cut across the folders, so the table wins. "
-                "If the folders are the classes",
-                {"data.labels": False},
-            )
-            return self._by_tables(tables, by_name=len(tables) > 1)
+        layout, added = self.layout, survey.added_splits()
         is_asked = is_asked or self.data.split_column not in (None, False)
         takes_split = is_asked or (survey.adds_a_split() and self.data.split_column is None)
-        added = survey.added_splits()
-        if survey.renaming or not tables[0].labels:
-            suggestions.groups_and_splits(tables[0], self.data, self.notes)
-        if not (takes_split or added or self.data.group_column):
-            self.notes.agreeing += [table.path for table in tables if survey.renaming]
-            return self._by_folders(layout)
+        if not (takes_split or added or tables[0].group is not None):
+            return self._by_folders()
         self.tables = tables
-        self._describe_folders(layout, {k: v for k, v in layout.unsorted.items() if k not in added})
+        self._describe_folders({k: v for k, v in layout.unsorted.items() if k not in added})
         if added:
             self.notes.labels_from += f", and {_names(tables)} for {' and '.join(sorted(added))}"
             self.notes.warnings += [
                 f"The {split} images are not in class folders, so {_names(tables)} labels them."
                 for split in sorted(added & layout.unsorted.keys())
             ]
-        self._describe_tables(joined, gives_split=takes_split)
+        self._describe_tables(survey.joined, gives_split=takes_split)
         return (
             file._replace(label=self._label(file.label, file.path))
             for file in survey.samples(takes_split, self.notes.warnings)
@@ -163,13 +178,13 @@ class Finder:
 
     def _by_tables(self, tables: list[Table], by_name: bool) -> Iterator[File]:
         self.tables, first = tables, tables[0]
-        suggestions.other_columns(first, self.data, self.kind, self.notes)
-        suggestions.groups_and_splits(first, self.data, self.notes)
+        column_questions.suggest_columns(first, self.data, self.kind, self.notes)
         if not first.labels:
             what = "targets" if self.kind == "regression" else "labels"
             raise UserError(
                 f"Which column of {first.path.name} holds the {what}? Set data.label_column."
             )
+        column_questions.ask_about_label_columns(first, self.data, self.kind)
         labelling = _names([table for table in tables if table.labels])
         columns = first_few([repr(first.heading(n)) for n in first.labels], 3)
         self.notes.labels_from = f"column{'s' * (len(first.labels) > 1)} {columns} of {labelling}"
@@ -191,8 +206,7 @@ class Finder:
                 split = entry.split or split_of(path.rpartition("/")[0])
                 yield path, entry.label, split, entry.group
         self.notes.warnings += [f"{name}: {sentence}" for sentence in problems.sentences()]
-        if self.kind == "classification" and problems.counts.keys() & {SEVERAL, CONFLICTING}:
-            self.notes.suggest("If an image may have several labels", {"task": "multilabel"})
+        table_questions.ask_about_rows(joined, problems, self.data, self.kind)
 
     def _describe_tables(self, joined: Joined, gives_split: bool) -> None:
         notes, name = self.notes, _names(joined.tables)
@@ -201,7 +215,9 @@ class Finder:
                 notes.warnings.append(
                     f"Of {table.path.name}, only the sheet {table.dialect.sheet!r} is read."
                 )
-            suggestions.encoding(table, self.data, notes)
+            column_questions.ask_about_encoding(table, self.data, notes)
+            if table.group is not None:
+                notes.grouped_by = repr(table.heading(table.group))
             if gives_split and table.split_column is not None:
                 column = table.heading(table.split_column)
                 notes.split_from.append(f"column {column!r} of {plain(table.path.name)}")
@@ -234,7 +250,7 @@ class Finder:
 
 
 def _list(level: Level) -> Files:
-    return Files(progress_bar("Listing", level.images(), unit=" files"))
+    return Files(level.path, progress_bar("Listing", level.images(), unit=" files"))
 
 
 def _names(tables: list[Table]) -> str:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
@@ -23,15 +23,18 @@ from leanloop.images.cache import PixelCache, Reduced, fit_area
 from leanloop.images.colour import PixelRules
 from leanloop.images.decode import Picture
 from leanloop.images.framing import Framing
-from leanloop.images.index import FileCounts, count_files, list_files
+from leanloop.images.index import FileCounts
 from leanloop.images.labels import Target, target_of
 from leanloop.images.notes import Notes
+from leanloop.images.reading import Reader, read_for_training
 from leanloop.images.transforms import TrainTransform
+from leanloop.images.twins import marks
 from leanloop.memory.budget import START
 from leanloop.memory.buffers import describe_buffer, require_room
 from leanloop.memory.sizes import format_size
 
 Index = PackedList[tuple[str, Target]]  # with paths below the base
+MOST_MARKED = 50_000  # files of a split, since each start reads a part of them
 
 
 @dataclass
@@ -67,6 +70,15 @@ class ImageFiles:
 
     def targets(self) -> Iterator[Any]:
         return (self._as_loaded(target) for _, target in self.index)
+
+    @cached_property
+    def marks(self) -> np.ndarray:
+        """Of every file, or of `MOST_MARKED` evenly spread ones."""
+        chosen = range(0, self.distinct, max(1, -(-self.distinct // MOST_MARKED)))
+        return marks(self.base, [self.index[n][0] for n in chosen])
+
+    def contents(self) -> str:
+        return hashlib.sha256(self.marks.tobytes()).hexdigest()
 
     def load(self, index: int, rng: np.random.Generator) -> tuple[torch.Tensor, Any]:
         name, target = self.index[index]
@@ -145,9 +157,7 @@ def cache_size(sources: Sequence[ImageFiles]) -> int:
 
 def _index(data: DataConfig, kind: TaskKind) -> tuple[Path, FileCounts, dict[str, Index]]:
     notes = Notes()
-    with notes.beside_refusals():
-        listing = list_files(data, kind, notes)
-        counted = count_files(listing)
+    listing, counted = Reader(read_for_training, data, kind)(notes)
     notes.log()
     numbers = {name: number for number, name in enumerate(counted.classes)}
 

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from leanloop.data.packed import PackedList
-from leanloop.images.labels import File
+from leanloop.images.labels import File, Labelled
 from leanloop.images.overlap import BATCH, overlapped
+
+Row = tuple[str, str, str, str, int]  # one of each of a batch's columns
 
 
 class Batch(NamedTuple):
@@ -26,8 +28,22 @@ class FoundFiles:
     def __len__(self) -> int:
         return len(self.batches) and BATCH * (len(self.batches) - 1) + len(self.batches[-1].paths)
 
-    def __iter__(self) -> Iterator[tuple[str, str, str, str, int]]:
+    def __iter__(self) -> Iterator[Row]:
         return (file for batch in self.batches for file in zip(*batch, strict=True))
+
+    def sample(self, count: int) -> list[Labelled]:
+        """About so many, evenly spread. An odd step takes both of files that alternate."""
+        step = max(1, len(self) // count) | 1
+        batches = enumerate(self.batches)
+        rows = (
+            zip(*(x[-n * BATCH % step :: step] for x in b[:4]), strict=True) for n, b in batches
+        )
+        return [Labelled(*row) for some in rows for row in some]
+
+
+def in_batches(rows: Iterator[Row]) -> Iterator[Batch]:
+    while some := list(islice(rows, BATCH)):
+        yield Batch(*zip(*some, strict=True))
 
 
 def with_sizes(base: Path, files: Iterator[File]) -> Iterator[Batch]:

@@ -2,12 +2,11 @@
 
 import difflib
 import hashlib
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, compress, islice
+from itertools import compress, islice
 from pathlib import Path
 
 import numpy as np
@@ -16,18 +15,21 @@ from leanloop.config import DataConfig, TaskKind
 from leanloop.console import first_few, progress_bar
 from leanloop.errors import UserError
 from leanloop.files import cache_folder
-from leanloop.images import suggestions
+from leanloop.images.classes import with_clean_labels
 from leanloop.images.demo import demo_folder
 from leanloop.images.finding import Finder
 from leanloop.images.found import Batch, FoundFiles, with_sizes
-from leanloop.images.labels import File, Labelled, classes_in
+from leanloop.images.labels import File, Labelled, count_classes
 from leanloop.images.layout import Level
 from leanloop.images.notes import Notes
 from leanloop.images.overlap import BATCH
-from leanloop.images.splits import SPLITS, UNUSED, assign_splits, portable
+from leanloop.images.questions import classes as class_questions
+from leanloop.images.questions import paths as path_questions
+from leanloop.images.questions import tables as table_questions
+from leanloop.images.splits import LEAKING, SPLITS, UNUSED, assign_splits, portable
 from leanloop.images.walk import Exclusions
 
-SAMPLED_PATHS = 2000  # for the suggestions
+SAMPLED_PATHS = 1000  # for the questions and suggestions
 
 
 @dataclass
@@ -39,13 +41,23 @@ class Listing:
     files: FoundFiles
     splits: bytes  # see `assign_splits`
     given_splits: set[str]
-    target_names: list[str]  # of a regression
+    headings: list[str]  # of the columns that give the labels
+    are_flags: bool  # whether each of those is a class
     notes: Notes
+
+    @property
+    def target_names(self) -> list[str]:
+        return self.headings or ["target"]
+
+    def leaking(self) -> Iterator[Labelled]:
+        """The training images that are left out for the sake of a held-out one."""
+        is_leaking = (split == LEAKING for split in self.splits)
+        return (Labelled(file[0], file[1], "train") for file in compress(self.files, is_leaking))
 
     def entries(self) -> Iterator[tuple[Labelled, int]]:
         """Each file with the split that it is used in, and its size."""
         for (path, label, _, group, size), split in zip(self.files, self.splits, strict=True):
-            if split != UNUSED:
+            if split < UNUSED:
                 yield Labelled(path, label, SPLITS[split], group), size
 
     def columns(self, split: str) -> Iterator[tuple[list[str], list[str], list[int]]]:
@@ -72,40 +84,70 @@ class FileCounts:
 def list_files(
     data: DataConfig, kind: TaskKind = "classification", notes: Notes | None = None
 ) -> Listing:
-    """Pass `notes` to have them after a refusal too."""
+    """Commands go through `reading.py`, which turns an `Unclear` into a refusal with overrides."""
     notes = notes or Notes()
     path = Path(data.root) if data.root else demo_folder(cache_folder(data.cache_dir))
     if not path.is_dir():
         raise UserError(f"data.root={path} is not a folder. Unpack it if it is an archive.")
     root = Level(path, Exclusions(path, data.exclude) if data.exclude else None)
     try:
-        base, files, given, target_names = _find(Finder(root, data, kind, notes))
+        listing = _find(Finder(root, data, kind, notes))
     except UserError:
         _suggest_a_pattern(root, data, notes)
         raise
     if root.excluded and (unmatched := [*root.excluded.unmatched]):
         notes.warnings.append(f"data.exclude: nothing matches {first_few(unmatched)}.")
-    splits = assign_splits(files, given, data, kind, notes)
-    return Listing(root, base, data, kind, files, splits, given - {""}, target_names, notes)
+    files = listing.files = with_clean_labels(listing.files, data, kind, notes)
+    listing.splits = assign_splits(
+        str(listing.base), files, listing.given_splits, data, kind, notes
+    )
+    return listing
 
 
-def _find(finder: Finder) -> tuple[Path, FoundFiles, set[str], list[str]]:
+def _find(finder: Finder) -> Listing:
     """The finder holds every path, so it must be gone before the next step takes its memory."""
-    given = set[str]()
+    data, kind, notes, given = finder.data, finder.kind, finder.notes, set[str]()
 
     def noted(found: Iterator[File]) -> Iterator[Batch]:
         with progress_bar("Indexing", unit=" files") as bar:
             for batch in with_sizes(finder.base, found):
-                given.update(batch.splits)
+                given.update(filter(None, set(batch.splits)))
                 bar.update(len(batch.paths))
                 yield batch
 
-    files = FoundFiles(noted(finder.samples()))
-    if not finder.tables:
-        _refuse_columns(finder.data)
-    headings = [table.heading(n) for table in finder.tables[:1] for n in table.labels]
+    try:
+        files = FoundFiles(noted(finder.samples()))
+    except UserError:
+        table_questions.suggest_tables(finder.surroundings(), kind, notes)
+        raise
+    first = next(iter(finder.tables), None)
+    headings = [first.heading(n) for n in first.labels] if first and not finder.from_folders else []
     names = [each if isinstance(each, str) else f"column {each}" for each in headings]
-    return finder.base, files, given, names or ["target"]
+    if not first:
+        _refuse_columns(data)
+    elif not files and names:
+        raise UserError(
+            f"No image has a label in {first_few([*map(repr, names)])} of {first.name}."
+        )
+    _ask(finder, files, given)
+    are_flags = bool(first and first.are_flags)
+    return Listing(finder.root, finder.base, data, kind, files, b"", given, names, are_flags, notes)
+
+
+def _ask(finder: Finder, files: FoundFiles, given: set[str]) -> None:
+    """About labels first, since the answer may change everything after it."""
+    data, around, sample = finder.data, finder.surroundings(), files.sample(SAMPLED_PATHS)
+    finder.compare_with_folders(around.tables)
+    if finder.from_folders:
+        path_questions.ask_about_subfolders(sample, data)
+    path_questions.ask_about_masks(sample, files, data)
+    path_questions.ask_about_held_out_folders(sample, data)
+    table_questions.ask_about_splits(around, files, finder.base, given)
+    table_questions.ask_about_groups(around, len({file.label for file in sample}), given)
+    table_questions.suggest_tables(around, finder.kind, finder.notes)
+    unused = [around.name(each.path) for each in around.unused if each.is_table]
+    if unused and not data.labels:
+        finder.notes.warnings.append(f"These tables are not used: {first_few(unused)}.")
 
 
 def count_files(listing: Listing) -> FileCounts:
@@ -115,9 +157,7 @@ def count_files(listing: Listing) -> FileCounts:
     for split in SPLITS:
         for paths, labels, lengths in listing.columns(split):
             sizes[split] += len(paths)
-            for label, count in Counter(labels).items():
-                for name in classes_in(listing.kind, label):
-                    counts[split][name] += count
+            counts[split].update(count_classes(listing.kind, labels))
             files = zip(paths, labels, lengths, strict=True)
             hashes[split].update(portable("".join([f"{a}\0{b}\0{c}\0" for a, b, c in files])))
     used = [split for split in SPLITS if sizes[split]]
@@ -129,10 +169,7 @@ def count_files(listing: Listing) -> FileCounts:
         {split: hashes[split].hexdigest() for split in used},
         listing.target_names if listing.kind == "regression" else classes,
     )
-    every = chain.from_iterable(batch.paths for batch in listing.files.batches)
-    sample = list(islice(every, 0, None, max(1, sizes.total() // SAMPLED_PATHS) | 1))
-    suggestions.other_task(classes, listing.data, listing.kind, listing.notes)
-    suggestions.masks(sample, classes, listing.data, listing.notes)
+    _ask_about_classes(listing, counted)
     try:
         _refuse_untrainable(listing, counted)
     except UserError:
@@ -140,6 +177,16 @@ def count_files(listing: Listing) -> FileCounts:
         raise
     listing.notes.warnings += _doubts(counted, classes, bool(is_held_out), listing.data)
     return counted
+
+
+def _ask_about_classes(listing: Listing, counted: FileCounts) -> None:
+    counts, images = sum(counted.counts.values(), Counter[str]()), sum(counted.sizes.values())
+    if listing.kind == "regression" or listing.are_flags or counts.total() > images:
+        return
+    class_questions.ask_about_joined_labels(counts, listing.data, listing.kind)
+    if listing.kind == "classification":
+        heading = next(iter(listing.headings), "" if listing.data.label_pattern else None)
+        class_questions.ask_about_numbers(counts, images, heading, listing.data)
 
 
 def check_known(labels: Collection[str], classes: Collection[str], where: str, than: str) -> None:
@@ -154,6 +201,14 @@ def _refuse_untrainable(listing: Listing, counted: FileCounts) -> None:
     root = listing.root.path
     if listing.data.label_pattern and not counted.sizes:
         raise UserError(f"data.label_pattern matches no path below {root}. Change it.")
+    if (
+        "train" not in counted.sizes
+        and listing.given_splits
+        and "train" not in listing.given_splits
+    ):
+        given = " or ".join(sorted(listing.given_splits))
+        if all(split for _, _, split, *_ in listing.files):
+            raise UserError(f"Every labelled image in {root} is in {given}. Add training images.")
     if "train" not in counted.sizes:
         raise UserError(f"{root} leaves no training images. Add some, or lower data.val_fraction.")
     if len(counted.classes) < 2 and listing.kind == "classification":
@@ -178,9 +233,6 @@ def _refuse_columns(data: DataConfig) -> None:
 def _doubts(
     counted: FileCounts, classes: list[str], is_held_out: bool, data: DataConfig
 ) -> Iterator[str]:
-    spellings = Counter(map(_loose_spelling, classes))
-    if lookalikes := [name for name in classes if spellings[_loose_spelling(name)] > 1]:
-        yield f"These count as different classes: {first_few(lookalikes)}. Rename any typo."
     if untrained := [name for name in classes if name not in counted.counts["train"]]:
         yield f"Only val has images of {first_few(untrained)}. Add more, or change data.split_seed."
     if "val" not in counted.counts:
@@ -194,11 +246,5 @@ def _doubts(
 def _suggest_a_pattern(root: Level, data: DataConfig, notes: Notes) -> None:
     with suppress(UserError):
         paths = list(islice(root.images(), 100 * SAMPLED_PATHS))
-        suggestions.labels_in_names(paths[:: max(1, len(paths) // SAMPLED_PATHS)], data, notes)
-
-
-def _loose_spelling(name: str) -> str:
-    """The same for "Cat" and "cat.", or for "1" and "1.0"."""
-    with suppress(ValueError):
-        return str(float(name))
-    return unicodedata.normalize("NFKC", name).casefold().strip(" .")
+        sample = paths[:: max(1, len(paths) // SAMPLED_PATHS)]
+        path_questions.suggest_labels_in_names(sample, data, notes)

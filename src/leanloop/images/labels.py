@@ -8,9 +8,11 @@ import ast
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 from leanloop.config import TaskKind
@@ -23,7 +25,11 @@ _FLAGS = {
     **dict.fromkeys(("1", "1.0", "1,0", "true", "yes", "y", "x"), True),
     **dict.fromkeys(("0", "0.0", "0,0", "false", "no", "n", "", "-1", "-1.0"), False),
 }
-_UNKNOWN = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?")
+NOT_KNOWN = {
+    *("na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "null", "-", "--", "?", "??", "???"),
+    *("#value!", "#ref!", "#name?", "tbd", "unlabeled", "unlabelled"),
+}
+_NO_NUMBER = {*NOT_KNOWN, "", "none"}  # none may well be a class
 _WITH_THOUSANDS = {
     ".": re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"),
     ",": re.compile(r"[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?"),
@@ -71,6 +77,12 @@ def classes_in(kind: TaskKind, label: str) -> list[str]:
     )
 
 
+def count_classes(kind: TaskKind, labels: Sequence[str]) -> Counter[str]:
+    if kind == "multilabel":
+        return Counter(chain.from_iterable(json.loads(f"[{','.join(labels)}]")))
+    return Counter(labels if kind == "classification" else ())
+
+
 def target_of(kind: TaskKind, label: str, numbers: Mapping[str, int]) -> Target:
     if kind == "classification":
         return numbers[label]
@@ -95,7 +107,7 @@ def to_flag(cell: str) -> bool | None:
 
 
 def to_number(cell: str, decimal_mark: str) -> float | None:
-    if cell.lower() in _UNKNOWN:
+    if cell.lower() in _NO_NUMBER:
         return None
     text = re.sub(r"(?<=\d)[\s'\u2019](?=\d{3}\b)", "", cell.replace("\u2212", "-"))
     if not decimal_mark and "," in text and _EITHER_WAY.fullmatch(text):

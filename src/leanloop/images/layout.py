@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterator, Set
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache, reduce
+from functools import cached_property, reduce
 from itertools import compress
 from operator import truediv
 from pathlib import Path
 
+from leanloop.config import DataConfig
 from leanloop.console import first_few
 from leanloop.errors import UserError
 from leanloop.images.labels import File, Labelled
@@ -21,12 +22,8 @@ from leanloop.images.walk import (
     images_under,
     nfc,
 )
+from leanloop.images.words import only_split_named, split_named
 
-_SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training", "trainset"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "validate", "valset", "dev", "eval"), "val"),
-    **dict.fromkeys(("test", "testing", "testset"), "test"),
-}
 _PICTURES = {"images", "image", "imgs", "img", "jpegimages"}
 _MASKS = {"masks", "mask", "labels", "label", "annotations", "gt", "segmentationclass"}
 
@@ -145,10 +142,14 @@ class Layout:
 
     def files(self, warnings: list[str]) -> Iterator[File]:
         passed_over: list[str] = []
+        listed = {folder.path for folder in self.class_folders}
         for folder, label, split, _ in self.class_folders:
             others: list[str] = []
             level = reduce(truediv, folder.split("/"), self.levels[-1])
-            for path in level.images(others):
+            paths = level.images(others)
+            if not split and (inner := [n for n in level.folders if f"{folder}/{n}" in listed]):
+                paths = (path for path in paths if path.partition("/")[0] not in inner)
+            for path in paths:
                 yield f"{folder}/{path}", label, split, ""
             passed_over += [f"{folder}/{name}" for name in others]
         if passed_over:
@@ -157,26 +158,7 @@ class Layout:
             )
 
 
-@lru_cache(1024)
-def split_named(name: str) -> str | None:
-    """The split that a name such as "Val", "seg_train" or "test set" stands for."""
-    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    splits = {_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS}
-    return splits.pop() if len(splits) == 1 else None
-
-
-def split_in_path(path: str) -> tuple[str, str]:
-    """The first folder that is named for a split, and that split."""
-    return _split_in_folders(path.rpartition("/")[0])
-
-
-@lru_cache(1024)
-def _split_in_folders(folders: str) -> tuple[str, str]:
-    folder = next(filter(split_named, folders.split("/")), "")
-    return folder, (folder and split_named(folder)) or ""
-
-
-def find_layout(root: Level) -> Layout:
+def find_layout(root: Level, data: DataConfig) -> Layout:
     layout = Layout([root])
     try:
         while (level := layout.levels[-1]).is_wrapper and not level.train_split:
@@ -186,8 +168,8 @@ def find_layout(root: Level) -> Layout:
             _add_splits(layout, level)
         elif level.folders:
             _add_classes(layout, level, "")
-            if named := [name for name in level.folders if split_named(name)]:
-                _check_not_splits(layout, level, named)
+            _check_not_splits(level)
+            _add_inner_splits(layout, level, data)
         elif level.loose:
             raise UserError(
                 f"{level.path} has images but no class folders. Put each class in a folder of its "
@@ -233,39 +215,50 @@ def _add_splits(layout: Layout, level: Level) -> None:
 def _add_classes(layout: Layout, level: Level, split: str) -> None:
     _refuse_masks(layout, level)
     _warn_of_leftovers(layout, level, layout.base)
-    deeper, inner_splits = [], []
     for name in level.folders:
-        inner = level / name
-        _refuse_masks(layout, inner)
-        if not inner.loose:
-            deeper += [f"{name}/{folder}" for folder in inner.folders[:3]]
-        splits = {folder: split_named(folder) or "" for folder in inner.folders}
-        if not split and not inner.loose and all(splits.values()):
-            inner_splits.append([Labelled(f"{name}/{f}", nfc(name), s) for f, s in splits.items()])
-
-    if len(inner_splits) == len(level.folders) > 0:
-        layout.class_folders += [folder for folders in inner_splits for folder in folders]
-        layout.warnings.append("The train, val and test folders inside each class are the splits.")
-        return
-    for name in level.folders:
+        _refuse_masks(layout, level / name)
         path = (level.path / name).relative_to(layout.base).as_posix()
         layout.class_folders.append(Labelled(path, nfc(name), split))
-    if deeper and split in ("", "train"):
-        layout.warnings.append(
-            f"{first_few(deeper)} take the label of the upper folder. If the lower ones are the "
-            "classes, move them up or use data.labels."
-        )
 
 
-def _check_not_splits(layout: Layout, level: Level, named: list[str]) -> None:
+def _add_inner_splits(layout: Layout, level: Level, data: DataConfig) -> None:
+    """Splits below the classes, as in cat/test, or beside them, as in test/cat."""
+    inside = {name: (level / name).folders for name in level.folders}
+    is_clean = all(
+        not (level / name).loose and all(map(split_named, folders))
+        for name, folders in inside.items()
+    )
+    if not is_clean and "inner_splits" in data.as_is:
+        return
+    named = split_named if is_clean else only_split_named
+    divided = sum(any(named(each) in ("val", "test") for each in inside[name]) for name in inside)
+    are_inside = is_clean or 2 * divided >= len(inside)
+    layout.class_folders, strays = [], list[str]()
+    for name, folders in inside.items():
+        splits = {each: split for each in folders if (split := named(each))}
+        if only_split_named(name) in ("val", "test") and folders and {*folders} < inside.keys():
+            split = only_split_named(name) or ""
+            layout.class_folders += [Labelled(f"{name}/{f}", nfc(f), split) for f in folders]
+            continue
+        if are_inside:
+            layout.class_folders += [Labelled(f"{name}/{f}", nfc(name), splits[f]) for f in splits]
+            if "train" in splits.values() or is_clean:
+                rest = [*(level / name).loose, *(each for each in folders if each not in splits)]
+                strays += [f"{name}/{each}" for each in rest]
+                continue
+        layout.class_folders.append(Labelled(name, nfc(name), ""))
+    if are_inside:
+        layout.warnings.append("The train, val and test folders inside each class are the splits.")
+    if strays:
+        layout.warnings.append(f"These are in no split and are left out: {first_few(strays)}.")
+
+
+def _check_not_splits(level: Level) -> None:
+    named = [name for name in level.folders if split_named(name)]
     if len(named) == len(level.folders) and len(set(map(split_named, named))) > 1:
         raise UserError(
             f"{first_few(named)} look like splits, but there is no train folder of class folders. "
             "Add one, use data.labels, or point data.root at one of them."
-        )
-    if len(named) > 1 or (level / named[0]).folders:
-        layout.warnings.append(
-            f"{first_few(named)}: read as a class, not as a split. Rename it if not."
         )
 
 

@@ -1,15 +1,14 @@
 """What the reader says about a folder: what it assumed, what it left out, and what else it saw."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from leanloop.composing import TEXT_KEYS, as_override_value
+from leanloop.config import DataConfig, Rule
 from leanloop.console import first_few, for_shell, log
-from leanloop.errors import UserError
+from leanloop.errors import Failure, UserError
 
 
 class Reading(NamedTuple):
@@ -17,6 +16,9 @@ class Reading(NamedTuple):
 
     condition: str  # such as "If these are masks"
     settings: dict[str, Any]
+
+    def __str__(self) -> str:
+        return f"{self.condition}, add: {for_shell(*as_typed(self.settings))}"
 
 
 class Question(NamedTuple):
@@ -26,50 +28,52 @@ class Question(NamedTuple):
     readings: list[Reading]
 
     def __str__(self) -> str:
-        ways = (f"  {Suggestion(why, as_typed(settings))}" for why, settings in self.readings)
-        return "\n".join((self.text, *ways))
+        return with_readings(self.text, self.readings)
 
 
-class Suggestion(NamedTuple):
-    message: str
-    overrides: list[str]
+class Unclear(Failure):
+    """Raised with a question. It is no `UserError`, after which the reader may try another way."""
+
+    exit_code = UserError.exit_code
+
+    def __init__(self, text: str, *readings: Reading) -> None:
+        super().__init__(text, *readings)
+        self.question = Question(text, [*readings])
 
     def __str__(self) -> str:
-        return f"{self.message}, add: {for_shell(*self.overrides)}"
+        return str(self.question)
 
 
 @dataclass
 class Notes:
     labels_from: str = ""
     split_from: list[str] = field(default_factory=list)
+    grouped_by: str = ""
     warnings: list[str] = field(default_factory=list)
-    suggestions: list[Suggestion] = field(default_factory=list)
-    agreeing: list[Path] = field(default_factory=list)  # tables that say what the folders say
+    suggestions: list[Reading] = field(default_factory=list)
 
     @property
     def origin(self) -> str:
         split = "; ".join(dict.fromkeys(self.split_from))
         return f"Labels: {self.labels_from or 'unclear'}. Split: {split or 'unclear'}."
 
-    def suggest(self, message: str, settings: dict[str, Any]) -> None:
-        """`message` ends with a condition, such as "If these are masks"."""
-        overrides = as_typed(settings)
-        if all(overrides != each.overrides for each in self.suggestions):
-            self.suggestions.append(Suggestion(message, overrides))
+    def suggest(self, condition: str, settings: dict[str, Any]) -> None:
+        if all(settings != each.settings for each in self.suggestions):
+            self.suggestions.append(Reading(condition, settings))
 
     def log(self) -> None:
         log.info(self.origin)
-        for line in (*self.warnings, *self.suggestions):
-            log.warning(str(line))
+        for line in self.warnings:
+            log.warning(line)
 
-    @contextmanager
-    def beside_refusals(self) -> Iterator[None]:
-        """A refusal in this block also says what was left out, and what could be tried."""
-        try:
-            yield
-        except UserError as refusal:
-            lines = map(str, (refusal, *self.warnings, *self.suggestions))
-            raise UserError("\n".join(lines)) from None
+
+def with_readings(text: str, readings: Iterable[Reading]) -> str:
+    return "\n  ".join((text, *map(str, readings)))
+
+
+def as_is(data: DataConfig, rule: Rule) -> dict[str, Any]:
+    """The setting that turns off one more rule."""
+    return {"data.as_is": [*data.as_is, rule]}
 
 
 def as_typed(settings: dict[str, Any]) -> list[str]:
@@ -93,7 +97,9 @@ class Tally:
         if self.counts[kind] <= 5:
             self._examples.setdefault(kind, []).append(example)
 
+    def sentence(self, kind: str) -> str:
+        ending = ", ..." if self.counts[kind] > 5 else "."
+        return f"{self.counts[kind]:,} {kind}: {first_few(self._examples[kind])}{ending}"
+
     def sentences(self) -> Iterator[str]:
-        for kind, count in self.counts.items():
-            ending = ", ..." if count > 5 else "."
-            yield f"{count:,} {kind}: {first_few(self._examples[kind])}{ending}"
+        return map(self.sentence, self.counts)

@@ -1,56 +1,147 @@
-"""Which training images are held out for validation: by a hash, or as one of several folds."""
+"""Which training images are held out for validation: by a hash, or as one of several folds.
+
+Identical files, and the images of one group, stay on one side.
+"""
 
 import hashlib
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from itertools import compress, groupby
+from itertools import compress, groupby, islice
 
 import numpy as np
 
 from leanloop.config import DataConfig, TaskKind
-from leanloop.console import first_few
+from leanloop.console import first_few, plain
 from leanloop.errors import UserError
-from leanloop.images.found import FoundFiles
+from leanloop.images.found import Batch, FoundFiles
 from leanloop.images.labels import classes_in, target_of
-from leanloop.images.notes import Notes
+from leanloop.images.notes import Notes, Reading, Unclear, as_is
+from leanloop.images.twins import find_twins
 from leanloop.images.walk import nfc
+from leanloop.images.words import GROUP_WORDS
 
 SPLITS = ("train", "val", "test")
-TRAIN, VAL, TEST, UNUSED = range(4)
+TRAIN, VAL, TEST, UNUSED, LEAKING = range(5)  # the last would give a held-out image away
 _CODES = {"": TRAIN} | {name: code for code, name in enumerate(SPLITS)}
+_GROUP_IN_PATH = re.compile(rf"(?i)(?<![a-z])({'|'.join(GROUP_WORDS[:-1])})[ _-]?(id[ _-]?)?\d+")
 
 
 def assign_splits(
-    files: FoundFiles, given: set[str], data: DataConfig, kind: TaskKind, notes: Notes
+    base: str, files: FoundFiles, given: set[str], data: DataConfig, kind: TaskKind, notes: Notes
 ) -> bytes:
-    """For each file, its split's place in `SPLITS`, or `UNUSED`."""
+    """For each file, its split's place in `SPLITS`, or else `UNUSED` or `LEAKING`."""
+    by_hash = not data.folds and "val" not in given
+    may_group = data.group_column is None and not notes.grouped_by and (by_hash or data.folds)
+    in_paths = may_group and _group_word_in_paths(files)
+    notes.grouped_by = in_paths or notes.grouped_by
     splits, keys = bytearray(), bytearray()
     for batch in files.batches:
         splits.extend(map(_CODES.__getitem__, batch.splits))
+        groups = _groups_in_paths(batch) if in_paths else batch.groups
         # A hash decides, so adding files moves none between train and val.
-        names = [group or path for group, path in zip(batch.groups, batch.paths, strict=True)]
+        names = [group or path for group, path in zip(groups, batch.paths, strict=True)]
         keys += _hashes(f"{data.split_seed}/", names)
-    codes, hashes = np.frombuffer(splits, np.uint8), np.frombuffer(keys, ">u8")
-    unit = repr(data.group_column) if data.group_column else "path"
+    codes, hashes = np.frombuffer(splits, np.uint8), np.frombuffer(keys, ">u8").astype(np.uint64)
+    del keys
+    limit = np.uint64(data.val_fraction * 2**64 * by_hash)
     if data.folds and "val" in given:
         notes.warnings.append("data.folds divides the training images, so val's own are left out.")
         codes[codes == VAL] = UNUSED
-    if data.group_column:
-        _warn_of_shared_groups(files, codes, hashes, notes)
+    if "copies" not in data.as_is:
+        is_linked = data.folds or notes.grouped_by  # then any two files may end up apart
+        twins = find_twins(base, files, None if is_linked else (codes != TRAIN) | (hashes < limit))
+        _leave_out_leaks(files, codes, hashes, twins, data, notes)
+        _join_twins(files, codes, hashes, twins, notes)
     pool = np.flatnonzero(codes == TRAIN)
     if data.folds:
         strata = _strata(lambda: (f[1] for f in compress(files, codes == TRAIN)), kind, data.folds)
         codes[pool[_folds(hashes[pool], strata, data.folds) == data.fold]] = VAL
-        by_group = f" by {unit}" if data.group_column else ""
+        by_group = f" by {notes.grouped_by}" if notes.grouped_by else ""
         notes.split_from.append(
             f"val is fold {data.fold} of {data.folds} stratified ones{by_group}"
         )
-    elif "val" not in given:
-        codes[pool[hashes[pool] < np.uint64(data.val_fraction * 2**64)]] = VAL
-        notes.split_from.append(
-            f"a hash of each {unit} holds out {100 * data.val_fraction:g}% as val"
-        )
+    elif by_hash:
+        if limit and notes.grouped_by and "held_out" not in data.as_is and pool.size:
+            limit = max(limit, hashes[pool].min() + np.uint64(1))  # few groups could leave none
+        codes[pool[hashes[pool] < limit]] = VAL
+        unit, share = notes.grouped_by or "path", 100 * data.val_fraction
+        notes.split_from.append(f"a hash of each {unit} holds out {share:g}% as val")
     return bytes(splits)
+
+
+def _group_word_in_paths(files: FoundFiles) -> str:
+    """As in cat/video_7/1.jpg, if that holds for most files and each class has several."""
+    sample = [(_GROUP_IN_PATH.search(file.path), file.label) for file in files.sample(200)]
+    found = [match for match, _ in sample if match]
+    if 2 * len(found) < len(sample) or len({m[0] for m in found}) <= len({x for _, x in sample}):
+        return ""
+    first = [*filter(None, _groups_in_paths(files.batches[0]))]
+    is_repeated = len(set(first)) < len(first) or len({m[0] for m in found}) < len(found)
+    return f"{found[0][1].lower()} that the paths name" * is_repeated
+
+
+def _groups_in_paths(batch: Batch) -> Iterator[str]:
+    """Each split that comes with the data may count its groups from 1."""
+    for path, split in zip(batch.paths, batch.splits, strict=True):
+        yield f"{split}/{found[0]}" if (found := _GROUP_IN_PATH.search(path)) else ""
+
+
+def _leave_out_leaks(
+    files: FoundFiles,
+    codes: np.ndarray,
+    hashes: np.ndarray,
+    twins: list[list[int]],
+    data: DataConfig,
+    notes: Notes,
+) -> None:
+    """Val and test stay as they came, so that scores on them can be compared with others'."""
+    is_held_out, is_training = np.isin(codes, (VAL, TEST)), codes == TRAIN
+    copies = np.zeros(len(codes), bool)
+    for members in twins:
+        copies[members] = is_held_out[members].any()
+    reasons = {"are identical to one": copies}
+    if notes.grouped_by:
+        reasons[f"have the same {notes.grouped_by} as one"] = np.isin(hashes, hashes[is_held_out])
+    for reason, is_shared in reasons.items():
+        if not (count := np.count_nonzero(leaks := is_shared & (codes == TRAIN))):
+            continue
+        names = first_few([file[0] for file in islice(compress(files, leaks), 5)])
+        what = f"{count:,} training images {reason} in val or test"
+        if 2 * count > np.count_nonzero(is_training):
+            raise Unclear(
+                f"{what}, which is most of them: {names}. Scores on those would be too high.",
+                Reading("To split the images afresh", {"data.split_column": False}),
+                Reading("To keep this split all the same", as_is(data, "copies")),
+            )
+        codes[leaks] = LEAKING
+        notes.warnings.append(f"{what}, and are left out: {names}{', ...' if count > 5 else '.'}")
+
+
+def _join_twins(
+    files: FoundFiles, codes: np.ndarray, hashes: np.ndarray, twins: list[list[int]], notes: Notes
+) -> None:
+    """Each twin, with the rest of its group, takes the hash of the first."""
+    joined: dict[int, int] = {}
+
+    def root(key: int) -> int:
+        while key in joined:
+            key = joined[key]
+        return key
+
+    twins = [
+        some for members in twins if len(some := [n for n in members if codes[n] == TRAIN]) > 1
+    ]
+    for members in twins:
+        first, *rest = (root(hashes.item(n)) for n in members)
+        joined |= {key: first for key in rest if key != first}
+    if joined:
+        places = np.flatnonzero(np.isin(hashes, np.fromiter(joined, np.uint64)))
+        hashes[places] = np.array([root(key) for key in hashes[places].tolist()], np.uint64)
+        a, b = (plain(next(islice(files, n, None))[0]) for n in twins[0][:2])
+        notes.warnings.append(
+            f"Identical files, such as {a} and {b}, stay on one side of the split."
+        )
 
 
 def portable(text: str) -> bytes:
@@ -104,14 +195,3 @@ def _largest_groups_first(keys: np.ndarray, least: int) -> np.ndarray:
     if (found := np.count_nonzero(sizes)) < least:
         raise UserError(f"{found} images or groups cannot fill data.folds={least}. Lower it.")
     return order[np.argsort(np.repeat(-sizes, sizes), kind="stable")]
-
-
-def _warn_of_shared_groups(
-    files: FoundFiles, codes: np.ndarray, hashes: np.ndarray, notes: Notes
-) -> None:
-    is_shared = np.isin(hashes, hashes[codes == TRAIN]) & np.isin(codes, (VAL, TEST))
-    if groups := {file[3] or file[0] for file in compress(files, is_shared)}:
-        notes.warnings.append(
-            f"The data's own split has these groups in train and also in val or test, and is kept "
-            f"as it is: {first_few(sorted(groups))}."
-        )

@@ -31,9 +31,10 @@ from leanloop.fit.passes import fitted_pass
 from leanloop.images.colour import PixelRules
 from leanloop.images.decode import Picture
 from leanloop.images.framing import Framing
-from leanloop.images.index import FileCounts, count_files, list_files
+from leanloop.images.index import FileCounts, Listing
 from leanloop.images.labels import Labelled, classes_in, target_of
-from leanloop.images.notes import Notes
+from leanloop.images.notes import Notes, as_typed
+from leanloop.images.reading import Reader, read_for_training
 from leanloop.images.transforms import TrainTransform
 from leanloop.memory.budget import Room
 from leanloop.memory.tree import read_tree
@@ -75,17 +76,29 @@ def main(overrides: list[str]) -> None:
         report["error"] = str(refusal)
         raise
     finally:
-        notes.log()
-        report |= {"origin": notes.origin, "suggestions": [s._asdict() for s in notes.suggestions]}
+        offered = [{"message": why, "overrides": as_typed(how)} for why, how in notes.suggestions]
+        report |= {"origin": notes.origin, "suggestions": offered}
         write_json(out / "check.json", report)
         log.info(f"The details are in {out}")
     log.info("This folder can be trained on.")
 
 
 def _check(cfg: Config, out: Path, report: dict[str, Any], notes: Notes) -> None:
-    kind, found = label_kind(cfg) or "classification", notes.warnings
-    listing = list_files(cfg.data, kind, notes)
-    counted = count_files(listing)
+    reader = Reader(read_for_training, cfg.data, label_kind(cfg) or "classification")
+    listing, counted = reader(notes)
+    notes.suggestions = reader.tried(notes.suggestions)
+    try:
+        _decode(cfg, out, report, listing, counted)
+    finally:
+        notes.log()
+    for suggestion in notes.suggestions:
+        log.info(str(suggestion))
+
+
+def _decode(
+    cfg: Config, out: Path, report: dict[str, Any], listing: Listing, counted: FileCounts
+) -> None:
+    kind, found = listing.kind, listing.notes.warnings
     prefix = "".join(f"{part}/" for part in listing.base.relative_to(listing.root.path).parts)
     files = PackedList(file._replace(path=prefix + file.path) for file, _ in listing.entries())
     verdicts = PackedList(_inspect_all(cfg, listing.root.path, files))
@@ -95,6 +108,8 @@ def _check(cfg: Config, out: Path, report: dict[str, Any], notes: Notes) -> None
         for n, (file, verdict) in enumerate(zip(files, verdicts, strict=True)):
             note = "; ".join(filter(None, (verdict.note, copies.get(n))))
             yield *file[:3], "ok" if verdict.ok else "skipped", note
+        for path, label, split, _ in listing.leaking():
+            yield prefix + path, label, split, "skipped", "its twin or its group is held out"
 
     write_csv(out / "samples.csv", ("path", "label", "split", "status", "note"), rows())
     counts, unreadable = _count(files, verdicts, kind, counted, found)

@@ -1,17 +1,22 @@
 """Which samples `leanloop evaluate` scores a checkpoint on."""
 
 from contextlib import suppress
+from itertools import compress
 from pathlib import Path
 
+import numpy as np
+
 from leanloop.config import Config
-from leanloop.console import for_shell, log
+from leanloop.console import for_shell, log, plain
 from leanloop.data.packed import PackedList
 from leanloop.data.source import Data, Source
 from leanloop.errors import UserError
 from leanloop.images.datasets import ignores_root
 from leanloop.images.index import Listing, check_known, count_files, list_files
-from leanloop.images.labels import classes_in, target_of
-from leanloop.images.notes import Notes, as_typed
+from leanloop.images.labels import Labelled, classes_in, target_of
+from leanloop.images.notes import Notes, Reading, Unclear, as_typed, with_readings
+from leanloop.images.reading import Reader
+from leanloop.images.twins import marks
 from leanloop.metadata import HOW_TO_READ
 from leanloop.overrides import default_settings
 from leanloop.recipe.data import build_data
@@ -35,11 +40,15 @@ def labelled_samples(trained: Trained) -> tuple[str, Source]:
 def _folder(trained: Trained) -> tuple[str, Source]:
     listing, wanted = _listing(trained), trained.cfg.evaluate.split
     log.info(f"Labels: {listing.notes.labels_from}.")
+    for line in listing.notes.warnings:
+        log.warning(line)
     split = _unseen_split(trained, listing) if wanted == "auto" else wanted
     files = PackedList(file for file, _ in listing.entries() if split in ("all", file.split))
     root, kind, classes = listing.root.path, trained.kind, trained.classes
     if not files:
         raise UserError(f"{root} has no {split} images. Change evaluate.split.")
+    if wanted not in ("train", "all"):
+        files = _without_training_images(trained, listing, files)
     found = {name for file in files for name in classes_in(kind, file.label)}
     check_known(found, classes, str(root), "the checkpoint")
     theirs = listing.target_names
@@ -47,10 +56,35 @@ def _folder(trained: Trained) -> tuple[str, Source]:
         columns = as_typed({"data.label_column": classes})
         raise UserError(f"{root} has other targets than the checkpoint. Add {for_shell(*columns)}")
     if kind == "regression" and theirs != classes:
-        log.warning(f"The run predicts {classes[0]!r}, which is scored against {theirs[0]!r}.")
+        what = f"The run predicts {classes[0]!r}, and {root} gives {theirs[0]!r}."
+        if listing.headings and not trained.cfg.data.label_columns:
+            column = theirs[0].removeprefix("column ")
+            reading = {"data.label_column": int(column) if column.isdecimal() else theirs[0]}
+            raise UserError(with_readings(what, [Reading("If they are the same", reading)]))
+        log.info(what)
     numbers = {name: number for number, name in enumerate(classes)}
     index = PackedList((file.path, target_of(kind, file.label, numbers)) for file in files)
     return split, trained.files(listing.base, index)
+
+
+def _without_training_images(
+    trained: Trained, listing: Listing, files: PackedList[Labelled]
+) -> PackedList[Labelled]:
+    data, trained_on = trained.cfg.data, trained.saved["trained_on"]
+    if not trained_on or "copies" in data.as_is:
+        return files
+    found = marks(str(listing.base), [file.path for file in files])
+    is_seen = np.isin(found, trained_on["marks"].numpy()) & (found != 0)
+    if not (count := np.count_nonzero(is_seen)):
+        return files
+    what = f"images that the run trained on, such as {plain(files[int(is_seen.argmax())].path)}"
+    if count == len(files) or not trained_on["is_whole"]:
+        share = "only" if count == len(files) else "more than can be listed of the"
+        text = f"{listing.root.path} holds {share} {what}. Name a folder without them."
+        reading = Reading("To score them all the same", {"evaluate.split": "all"})
+        raise UserError(with_readings(text, [reading]))
+    log.warning(f"{count:,} {what}, are left out. evaluate.split=all scores them too.")
+    return PackedList(compress(files, ~is_seen))
 
 
 def _listing(trained: Trained) -> Listing:
@@ -70,12 +104,16 @@ def _listing(trained: Trained) -> Listing:
     cfg = typed.replace({f"data.{key}": own[key] for key in unset})
     if not is_own:  # another folder may be laid out differently, and too small for the folds
         for each in (cfg, cfg.replace({"data.folds": None, "data.group_column": None})):
-            with suppress(UserError):
+            try:
                 if (listing := list_files(each.data, trained.kind)).files:
                     return listing
+            except UserError:
+                continue
+            except Unclear:
+                typed = each
+                break
         cfg = typed.replace({"data.folds": None})
-    with (notes := Notes()).beside_refusals():
-        return list_files(cfg.data, trained.kind, notes)
+    return Reader(list_files, cfg.data, trained.kind, may_change_task=False)(Notes())
 
 
 def _unseen_split(trained: Trained, listing: Listing) -> str:
@@ -83,7 +121,7 @@ def _unseen_split(trained: Trained, listing: Listing) -> str:
         return "test"
     if "val" in listing.given_splits or trained.cfg.data.root == trained.saved["data"]["root"]:
         return "val"
-    with suppress(UserError):  # a folder need not be trainable to be scored
+    with suppress(UserError, Unclear):  # a folder need not be trainable to be scored
         fingerprint = count_files(listing).fingerprints["train"]
         if trained.saved["training"]["fingerprints"]["train"].endswith(fingerprint):
             return "val"  # a copy of the training folder

@@ -12,6 +12,7 @@ from torch import Tensor
 from leanloop.errors import UserError
 from leanloop.images.colour import PixelRules
 from leanloop.images.decode import Picture
+from leanloop.run.hardware import Hardware
 from leanloop.tools.preparing import preparation
 from leanloop.tools.trained import Trained
 
@@ -47,6 +48,7 @@ class LoadedModel:
     def _answers(self, images: Input | Iterable[Input]) -> Tensor:
         cfg, device = self._trained.cfg, next(self.model.parameters()).device
         classify = self._trained.classifier(device)
+        hardware = Hardware(device, self._trained.precision(device), torch.get_num_threads())
         prepare = preparation(cfg, self._trained.saved, self._transform)
         if isinstance(images, str | os.PathLike | Image.Image):
             images = [images]
@@ -56,7 +58,8 @@ class LoadedModel:
             if len({each.shape for each in batch}) > 1:
                 raise UserError("The transform gives several sizes. Make it resize every image.")
             no_labels = torch.zeros(len(batch), dtype=torch.int64, device=device)
-            logits = classify([torch.stack(batch).to(device), no_labels])
+            with hardware.autocast():
+                logits = classify([torch.stack(batch).to(device), no_labels])
             rows.append(self._trained.answers(logits).cpu())
         return torch.cat(rows)
 

@@ -40,7 +40,7 @@ from leanloop.recipe.model import (
 from leanloop.recipe.tasks import build_task
 from leanloop.run.checkpoints import Checkpoint, read_checkpoint, state_in
 from leanloop.run.devices import on_mps
-from leanloop.run.hardware import DTYPES, Hardware, set_up_hardware
+from leanloop.run.hardware import DTYPES, Hardware, best_precision, set_up_hardware
 from leanloop.run.states import Stateful, load_state
 from leanloop.saved import checkpoint_in
 from leanloop.tools.preparing import PreparedFiles, preparation
@@ -69,6 +69,13 @@ class Trained:
     def kind(self) -> TaskKind:
         kind: TaskKind = self.saved["task"]["kind"]
         return kind
+
+    def precision(self, device: torch.device) -> str:
+        """The run's own, so that its scores repeat. fp32 stands in where the device lacks that."""
+        if self.cfg.trainer.precision != "auto":
+            return self.cfg.trainer.precision
+        own: str = self.saved["precision"]
+        return own if own == best_precision(device) else "fp32"
 
     def files(self, base: Path, index: Index) -> ImageFiles:
         prepare, about = preparation(self.cfg, self.saved), (self.kind, len(self.classes))
@@ -105,6 +112,7 @@ class Trained:
     ) -> Iterator[tuple[Batch, Tensor]]:
         """Each batch with its logits, on the CPU."""
         hardware = set_up_hardware(self.cfg)
+        hardware = replace(hardware, precision=self.precision(hardware.device))
         classify = self.classifier(hardware.device)
         refuse_foreign(skipped_list, "path,split,reason")
         skipped_list.unlink(missing_ok=True)

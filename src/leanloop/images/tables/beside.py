@@ -2,23 +2,24 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 from leanloop.images.labels import Labelled
-from leanloop.images.layout import Layout, split_in_path
+from leanloop.images.layout import Layout
 from leanloop.images.notes import Tally
 from leanloop.images.tables.join import Entry, Joined
 from leanloop.images.tables.table import LABEL_WORDS, Table, word
+from leanloop.images.words import split_in_path
 
 UNLABELLED = "images have no label and are left out"
 UNLISTED = "images are in no split's table and are left out"
 
 
 class Survey:
-    def __init__(self, layout: Layout, base: Path, joined: Joined) -> None:
-        prefix = "".join(f"{part}/" for part in layout.base.relative_to(base).parts)
+    def __init__(self, layout: Layout, joined: Joined) -> None:
+        inside = layout.base.relative_to(joined.tables[0].files.base)
+        prefix = "".join(f"{part}/" for part in inside.parts)
         self._folders = {prefix + each.path: each for each in layout.class_folders}
-        self._layout, self._joined = layout, joined
+        self._layout, self.joined = layout, joined
         numbers = {str(int(name)): name for name in layout.classes if name.isdecimal()}
         self._unpadded = numbers | {name: name for name in layout.classes}  # 7 stands for 007
         self._pairs: set[tuple[str, str | None]] = set()  # a folder's label, and a table's
@@ -34,11 +35,18 @@ class Survey:
         self._sizes = len(known), len(dict(known)), len({label for _, label in known})
         # From the tables' names for the classes to the folders', if they are the same classes.
         self.renaming = {b: a for a, b in known} if len(set(self._sizes)) == 1 else {}
+        self.labels_all = len(known) == len(self._pairs)
 
     def cuts_across(self) -> bool:
         """Whether all images have a label, and neither folders nor labels subdivide the other."""
         pairs, folders, labels = self._sizes
-        return pairs == len(self._pairs) and pairs > max(folders, labels)
+        return self.labels_all and pairs > max(folders, labels)
+
+    def disagrees(self) -> bool:
+        """Whether the labels divide the images otherwise, or move a few to another class."""
+        classes = self._layout.classes
+        moves = any(label in classes and label != folder for folder, label in self._pairs)
+        return (self._sizes[2] > 1 and not self.renaming) or (moves and not self.labels_all)
 
     def adds_a_split(self) -> bool:
         is_split = any(folder.split for folder in self._folders.values())
@@ -56,24 +64,30 @@ class Survey:
 
     def samples(self, takes_split: bool, warnings: list[str]) -> Iterator[Labelled]:
         added, problems = self.added_splits(), Tally()
-        for path, listed in self._joined:
+        for path, listed in self.joined:
             entry = listed or Entry()
             if folder := self._folder_of(path):
                 if takes_split and entry.problem:
                     problems.add(entry.problem, path)
-                elif takes_split and self._joined.lists_training and not entry.split:
+                elif takes_split and self.joined.lists_training and not entry.split:
                     problems.add(UNLISTED, path)
                 else:
                     split = (takes_split and entry.split) or folder.split
                     yield Labelled(path, folder.label, split, entry.group)
             elif entry.label is not None and (split := self._unsorted_split(path, entry)) in added:
-                yield Labelled(path, self._as_folder(entry.label), split, entry.group)
+                yield Labelled(path, self._class_in(entry.label), split, entry.group)
             elif split_in_path(path)[1] in added:
                 problems.add(UNLABELLED, path)
         warnings += problems.sentences()
 
     def _as_folder(self, label: str) -> str:
         return self.renaming.get(label) or self._unpadded.get(label, label)
+
+    def _class_in(self, label: str) -> str:
+        """A cell may hold more than the class, such as its boxes."""
+        name = self._as_folder(label)
+        named = self._unpadded.keys() & {each for each in label.split() if not each.isdecimal()}
+        return named.pop() if name not in self._unpadded and len(named) == 1 else name
 
     def _folder_of(self, path: str) -> Labelled | None:
         while path and path not in self._folders:

@@ -1,14 +1,18 @@
 """Which of a table's columns hold the labels, the split and the groups. Settings come first."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from leanloop.config import DataConfig, TaskKind
-from leanloop.images.labels import are_numbers, to_flag
-from leanloop.images.layout import split_named
+from leanloop.images.labels import NOT_KNOWN, are_numbers, to_flag
 from leanloop.images.tables.table import LABEL_WORDS, Table, cell, word
+from leanloop.images.words import GROUP_WORDS, any_split_named, split_named, words_in
 
 _SPLIT_WORDS = ("split", "set", "subset", "partition")
+_OF_LABELS = {*LABEL_WORDS, "subclass", "superclass", "dx", "finding", "findings", "choice"} - {"y"}
+_OF_NAMING = ("id", "uid", "no", "nr", "num", "number", "name", "code", "idx", "index")
+_PLAIN_GROUPS = GROUP_WORDS[:4]  # the others have further meanings, as in "control group"
+ENOUGH_GROUPS = 10
 
 
 def choose_columns(
@@ -29,8 +33,13 @@ def choose_columns(
             raise table.lacks(setting, heading)
         return column
 
+    if "unknown_labels" not in data.as_is:
+        table.unknown = NOT_KNOWN
+    table.unknown = table.unknown | {str(each).lower() for each in data.na_values or ()}
     if data.group_column:
         table.group = named("data.group_column", data.group_column)
+    elif like and like.group is not None:
+        table.group = table.column(like.heading(like.group))
     if data.split_column not in (None, False):
         table.split_column = named("data.split_column", data.split_column)
         table.has_named_split = True
@@ -54,19 +63,54 @@ def choose_columns(
     are_several = len(table.labels) > 1 or (kind == "multilabel" and bool(table.headings))
     table.are_flags = kind != "regression" and are_several and _are_flags(table, table.labels)
     table.others = [n for n in free if n not in table.labels and table.cells(n)]
+    table.flagged = _split_of_flag(
+        table, split_named if "held_out" in data.as_is else any_split_named
+    )
     return table
+
+
+def is_label_heading(heading: str) -> bool:
+    """True for "fine_label" and "class id", but not for "label_date" or "predicted_class"."""
+    words = [each for each in words_in(heading) if each not in _OF_NAMING]
+    is_output = any(each.startswith("pred") for each in words)
+    return bool(words) and words[-1] in _OF_LABELS and not is_output
+
+
+def group_word(heading: str) -> str | None:
+    found = re.fullmatch(rf"({'|'.join(GROUP_WORDS)})({'|'.join(_OF_NAMING)})?", word(heading))
+    return found and found[1]
+
+
+def find_group(table: Table, classes: int, kind: TaskKind = "classification") -> int | None:
+    """The column that plainly groups the images. `classes` counts the folders', if there are any."""
+    named = {n: name for n in table.others if (name := group_word(cell(table.headings, n)))}
+    label = table.labels[0] if len(table.labels) == 1 and kind == "classification" else None
+    for column in sorted(named, key=lambda n: GROUP_WORDS.index(named[n])):
+        groups, labels, rows = set(), set(), 0
+        for _, row in table.rows():
+            if group := cell(row, column):
+                groups.add(group)
+                labels.add(cell(row, label))
+                rows += 1
+            if max(1000, classes, 2 * len(labels)) < len(groups) < rows:
+                return column  # before the set grows with the table
+        is_plain = named[column] in _PLAIN_GROUPS or named[column] != word(table.headings[column])
+        are_enough = is_plain or len(groups) >= ENOUGH_GROUPS
+        # Where the task is to tell people apart, holding one out would take away a class.
+        if are_enough and max(classes, len(labels)) < len(groups) < rows:
+            return column
+    return None
 
 
 def flag_columns(table: Table, among: Sequence[int]) -> list[int]:
     return [n for n in among if cell(table.headings, n) and _are_flags(table, [n])]
 
 
-def split_of_flag(table: Table) -> str:
-    """What true means, if the split's column holds true and false."""
+def _split_of_flag(table: Table, named: Callable[[str], str | None]) -> str:
     column = table.split_column
     if column is None or not (table.cells(column) and _are_flags(table, [column])):
         return ""
-    return split_named(cell(table.headings, column)) or ("val" if table.has_named_split else "")
+    return named(cell(table.headings, column)) or ("val" if table.has_named_split else "")
 
 
 def _by_content(
@@ -111,7 +155,11 @@ def _headed(
 
 
 def _are_flags(table: Table, columns: Sequence[int]) -> bool:
-    return bool(columns) and all(to_flag(c) is not None for n in columns for c in table.cells(n))
+    cells = [text for n in columns for text in table.cells(n)]
+    known = [
+        text for text in cells if to_flag(text) is not None or text.lower() not in table.unknown
+    ]
+    return bool(columns and (known or not cells)) and None not in map(to_flag, known)
 
 
 def _is_one_hot(table: Table, columns: list[int]) -> bool:

@@ -12,13 +12,14 @@ from leanloop.console import first_few, plain, progress_bar
 from leanloop.data.packed import PackedList
 from leanloop.errors import UserError
 from leanloop.images.labels import LabelReader, Values, decimal_mark_of, to_flag
-from leanloop.images.layout import split_named
 from leanloop.images.notes import Tally
-from leanloop.images.tables.columns import split_of_flag
 from leanloop.images.tables.table import Table, cell, cell_getter
+from leanloop.images.words import any_split_named
 
 CONFLICTING = "images have conflicting rows and are left out"
 SEVERAL = "images have several labels and are left out"
+MISSING = "rows name no image and are left out"
+LONG = "rows have more cells than the header"
 CODES = {"0": "train", "1": "val", "2": "test"}
 REMEMBERED = 4096  # different labels, so that each of the usual few is worked out only once
 Said = tuple[Values | None, str, str]  # by one row: the label, the split and the group
@@ -40,6 +41,7 @@ class Joined:
         """`by_name` says that a table's name gives its rows a split."""
         self.tables, self.problems, self.warnings = tables, Tally(), list[str]()
         self._reader, self.by_name = LabelReader(kind, separator), by_name
+        self.negatives: set[str] = set()  # the cells that are read as false, in columns of flags
         # If so, an image that no table puts in a split is in none.
         self.lists_training = by_name and any(table.split == "train" for table in tables)
         self._paths = tables[0].files.paths
@@ -47,6 +49,11 @@ class Joined:
         self._last = array("i", [-1]) * len(self._paths)
         self._previous, self._says = array("i"), array("i")
         self._said = PackedList(self._new_ones(chain.from_iterable(map(self._read, tables))))
+
+    @property
+    def rows(self) -> int:
+        """How many name an image."""
+        return len(self._previous)
 
     def __iter__(self) -> Iterator[tuple[str, Entry | None]]:
         """Each image in order, with None if no row names it."""
@@ -86,8 +93,10 @@ class Joined:
 
     def _read(self, table: Table) -> Iterator[Said]:
         has_labels = table.labels and (len(self.tables) == 1 or any(map(table.cells, table.labels)))
-        split_of = lru_cache(REMEMBERED)(partial(self._split, table, split_of_flag(table)))
-        values_of = lru_cache(REMEMBERED)(partial(_values, table, self._reader_for(table)))
+        split_of = lru_cache(REMEMBERED)(partial(self._split, table))
+        values_of = lru_cache(REMEMBERED)(
+            partial(_values, table, self._reader_for(table), self.negatives)
+        )
         pick = cell_getter(table.file, table.split_column, table.group, *table.labels)
         width = len(table.headings) or math.inf
         for line, row in progress_bar("Reading labels", table.rows(), unit=" rows"):
@@ -98,7 +107,7 @@ class Joined:
                 found = table.find(name, split, exactly=True)
                 place = found[0] if len(found) == 1 else self._place(table, name, split, found)
                 if place is None:
-                    self.problems.add("rows name no image and are left out", name or f"line {line}")
+                    self.problems.add(MISSING, name or f"line {line}")
                     continue
                 if has_labels:
                     is_long = len(row) > width and any(row[len(table.headings) :])
@@ -119,14 +128,14 @@ class Joined:
             self.warnings.append(f"{table.path.name}: the numbers are read with decimal commas.")
         return LabelReader("regression", None, mark)
 
-    def _split(self, table: Table, flagged: str, said: str) -> str:
-        named = table.split if self.by_name else ""
+    def _split(self, table: Table, said: str) -> str:
+        named, flagged = table.split if self.by_name else "", table.flagged
         if flagged and (flag := to_flag(said)) is not None:
             otherwise = (
                 "val" if flagged == "train" else named or ("train" if flagged == "val" else "")
             )
             return flagged if flag else otherwise
-        split = (said and split_named(said)) or (table.has_named_split and CODES.get(said))
+        split = (said and any_split_named(said)) or (table.has_named_split and CODES.get(said))
         if said and not split:
             raise ValueError(
                 f"{said!r} is not train, val or test. Change it, or use data.split_column=false"
@@ -143,17 +152,21 @@ class Joined:
 
 
 def _values(
-    table: Table, reader: LabelReader, is_long: bool, *cells: str
+    table: Table, reader: LabelReader, negatives: set[str], is_long: bool, *cells: str
 ) -> tuple[Values | None, list[str]]:
     """A row's label and its problems. `is_long` says that it has more cells than the header."""
     if is_long and table.dialect.delimiter and reader.kind != "classification":
         raise ValueError("it has more cells than the header. Quote any that hold a comma")
-    problems = ["rows have more cells than the header"] if is_long else []
+    problems = [LONG] if is_long else []
+    is_known = [text.lower() not in table.unknown for text in cells]
+    if reader.kind == "regression":
+        cells = tuple(text * known for text, known in zip(cells, is_known, strict=True))
+    elif not all(is_known) and (table.are_flags or not any(cells)):
+        return None, problems
     if table.are_flags:
         if odd := [text for text in cells if to_flag(text) is None]:
             raise ValueError(f"{odd[0]!r} is neither 0 nor 1. Change it, or data.label_column")
-        if any(text.startswith("-") or not text for text in cells):
-            problems.append("rows have an empty cell or -1, which counts as 0")
+        negatives.update(text for text in cells if not to_flag(text))
         on = (n for n, text in zip(table.labels, cells, strict=True) if to_flag(text))
         values = LabelReader("classification").values([str(table.heading(n)) for n in on])
     else:

@@ -5,12 +5,13 @@ import re
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
+from pathlib import Path
 from urllib.parse import unquote
 
 import numpy as np
 
-from leanloop.images.layout import split_named
 from leanloop.images.walk import IMAGE_SUFFIXES, nfc
+from leanloop.images.words import split_named
 
 BUCKETS = 2**14  # of hashes, so that a search stays within a few cache lines
 
@@ -18,8 +19,8 @@ BUCKETS = 2**14  # of hashes, so that a search stays within a few cache lines
 class Files:
     """Images, found by path, by name, or by name without its extension."""
 
-    def __init__(self, paths: Iterable[str]) -> None:
-        self.paths = sorted(paths, key=nfc)
+    def __init__(self, base: Path, paths: Iterable[str]) -> None:
+        self.base, self.paths = base, sorted(paths, key=nfc)
         self.paths.sort(key=stem)
         # Sorted hashes take 16 bytes a file, and a dict of the names would take 120.
         hashes = np.fromiter(map(hash, map(stem, self.paths)), np.int64, len(self.paths))

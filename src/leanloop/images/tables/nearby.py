@@ -1,18 +1,29 @@
 """The tables that are read without being named: a folder's only one, or one for each split."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
-from leanloop.config import DataConfig
+from leanloop.config import DataConfig, TaskKind
 from leanloop.console import first_few
 from leanloop.errors import UserError
-from leanloop.images.layout import Layout, Level, split_named
+from leanloop.images.layout import Layout, Level
+from leanloop.images.tables.columns import choose_columns
 from leanloop.images.tables.names import Files
 from leanloop.images.tables.rows import SUFFIXES
 from leanloop.images.tables.table import NamesNoImages, Table, open_table
+from leanloop.images.words import split_named
 
 MOST_TABLES = 20  # of one format in a folder. More are annotations, with a file for each image.
+
+
+class Nearby(NamedTuple):
+    path: Path
+    table: Table | None  # if it names images
+    is_table: bool  # or looks like one by its name
 
 
 @dataclass
@@ -30,9 +41,7 @@ class Found:
             return splits
         if len(self.general) == 1:
             lists = [table for table in splits if "train" in counts and table.is_list]
-            is_whole = (
-                sum(map(_length, lists)) >= 0.9 * _length(self.general[0]) if lists else False
-            )
+            is_whole = bool(lists) and sum(t.length for t in lists) >= 0.9 * self.general[0].length
             return self.general + lists * is_whole
         if splits and ("train" in counts or not self.general):
             return splits
@@ -65,8 +74,30 @@ def find(layout: Layout, files_in: Callable[[int], Files], data: DataConfig) -> 
     return found
 
 
-def _length(table: Table) -> int:
-    return sum(1 for _ in table.rows())
+def unused(
+    layout: Layout,
+    taken: Collection[Path],
+    files_in: Callable[[int], Files],
+    data: DataConfig,
+    kind: TaskKind,
+) -> Iterator[Nearby]:
+    """The files beside the images' folders, and in folders without images, two deep."""
+    for number, level in enumerate(layout.levels):
+        sides = [level / name for name in level.empty[:MOST_TABLES]]
+        sides += [side / name for side in sides for name in side.empty[:MOST_TABLES]]
+        for place in (level, *sides):
+            names = table_names(place)
+            for name in place.others if len(place.others) <= 2 * MOST_TABLES else names:
+                if (path := place.path / name) in taken:
+                    continue
+                table = None
+                with suppress(UserError):
+                    if name in names:
+                        opened = open_table(path, files_in(number), data)
+                        if not opened.is_placeholder:
+                            table = opened
+                            choose_columns(table, data, kind, layout.classes)
+                yield Nearby(path, table, bool(table) or name in place.tables)
 
 
 def table_names(level: Level) -> list[str]:

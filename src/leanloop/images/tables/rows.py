@@ -32,6 +32,11 @@ class Dialect:
     sheet: str = ""  # if its workbook has several
     delimiter: str = ""
 
+    @property
+    def is_legacy(self) -> bool:
+        """Whether it is read in another encoding than Unicode's."""
+        return not self.encoding.startswith(("utf", "ascii"))
+
     def rows(self) -> Iterator[Row]:
         """Those that hold anything."""
         with _explaining(self.path):

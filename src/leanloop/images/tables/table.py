@@ -1,7 +1,7 @@
 """Opening a table: its dialect, its header, and the column that names the images."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, field, replace
 from itertools import islice, pairwise
 from operator import itemgetter
@@ -10,9 +10,9 @@ from pathlib import Path
 from leanloop.config import DataConfig
 from leanloop.console import first_few
 from leanloop.errors import UserError
-from leanloop.images.layout import split_named
 from leanloop.images.tables.names import Files, as_local, stem
 from leanloop.images.tables.rows import PREVIEW_ROWS, Dialect, Row, dialects
+from leanloop.images.words import any_split_named, split_named
 
 # Headings, without case or punctuation. Earlier ones win.
 LABEL_WORDS = (
@@ -39,11 +39,13 @@ class Table:
     rows_above: int = 0
     file: int = 0
     # `columns.py` fills these in.
+    unknown: Set[str] = frozenset()  # in lower case, the cells that say that a value is not known
     labels: list[int] = field(default_factory=list)
     are_flags: bool = False  # whether each of those stands for a class
     others: list[int] = field(default_factory=list)  # which hold something, and are not used
     split_column: int | None = None
     has_named_split: bool = False  # by data.split_column, which makes 0, 1 and 2 splits too
+    flagged: str = ""  # the split that true stands for, if that column holds true and false
     group: int | None = None
 
     @property
@@ -58,6 +60,10 @@ class Table:
     def is_cut(self) -> bool:
         """Whether the file may have more rows than the preview."""
         return len(self.preview) + self.rows_above == PREVIEW_ROWS
+
+    @property
+    def length(self) -> int:
+        return sum(1 for _ in self.rows())
 
     @property
     def is_list(self) -> bool:
@@ -107,7 +113,8 @@ def open_table(
     path: Path, files: Files, data: DataConfig, split: str = "", folder: str = ""
 ) -> Table:
     """By the dialect and the column that name the most images."""
-    split = split or split_named(path.stem) or ""
+    named = split_named if "held_out" in data.as_is else any_split_named
+    split = split or named(path.stem) or ""
     tables = [
         Table(each, files, split, folder, data.exact_names)
         for each in dialects(path, data.encoding)
@@ -131,6 +138,8 @@ def open_table(
         raise NamesNoImages(
             f"{which} of {path.name} names the images. It needs a file name and a label in each "
             "row; data.labels chooses another table."
+            + " It is not in UTF-8, so check data.encoding."
+            * tables[0].dialect.is_legacy
         )
     score, hits, best = max(candidates, key=lambda candidate: candidate[0])
     if any(s == score and h != hits and t.dialect is best.dialect for s, h, t in candidates):

@@ -1,0 +1,65 @@
+"""Reading a folder for a command: a result, or a refusal with overrides that have been tried."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from leanloop.config import DataConfig, TaskKind, with_texts
+from leanloop.errors import UserError
+from leanloop.images.index import FileCounts, Listing, count_files, list_files
+from leanloop.images.notes import Notes, Reading, Unclear, with_readings
+
+T = TypeVar("T")
+MOST_OFFERED = 6
+MOST_QUESTIONS = 4  # that a suggestion may still lead to
+
+
+def read_for_training(data: DataConfig, kind: TaskKind, notes: Notes) -> tuple[Listing, FileCounts]:
+    listing = list_files(data, kind, notes)
+    return listing, count_files(listing)
+
+
+@dataclass
+class Reader(Generic[T]):
+    read: Callable[[DataConfig, TaskKind, Notes], T]
+    data: DataConfig
+    kind: TaskKind
+    may_change_task: bool = True
+
+    def __call__(self, notes: Notes) -> T:
+        """After a refusal, `notes.suggestions` holds those that work."""
+        try:
+            return self.read(self.data, self.kind, notes)
+        except Unclear as unclear:
+            notes.suggestions, lines = unclear.question.readings, [unclear.question.text]
+        except UserError as refusal:
+            lines = [str(refusal), *notes.warnings]
+        notes.suggestions = self.tried(notes.suggestions)
+        raise UserError(with_readings("\n".join(lines), notes.suggestions))
+
+    def tried(self, readings: list[Reading]) -> list[Reading]:
+        return [each for each in readings if self._works(each, MOST_QUESTIONS)][:MOST_OFFERED]
+
+    def _works(self, reading: Reading, questions: int) -> bool:
+        """Whether it leads to a result, perhaps after further answers."""
+        other = self._with(dict(reading.settings))
+        is_allowed = self.may_change_task or other.kind == self.kind
+        if other == self or not is_allowed:
+            return False
+        try:
+            other.read(other.data, other.kind, Notes())
+        except Unclear as unclear:
+            answers = reversed(unclear.question.readings) if questions else ()
+            return any(other._works(answer, questions - 1) for answer in answers)
+        except UserError:
+            return False
+        return True
+
+    def _with(self, settings: dict[str, Any]) -> "Reader[T]":
+        kind = settings.pop("task", self.kind)
+        changes = {key.removeprefix("data."): value for key, value in settings.items()}
+        if changes.get("labels"):
+            root = Path(self.data.root or "")
+            changes["labels"] = with_texts(changes["labels"], lambda name: str(root / name))
+        return Reader(self.read, self.data.model_copy(update=changes), kind, self.may_change_task)
