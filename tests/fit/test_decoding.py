@@ -9,10 +9,11 @@ import os, sys, numpy, leanloop
 from leanloop.images.decode import Picture
 from leanloop.images.framing import Framing
 from leanloop.memory.measure import glance
-Framing((64, 64), "crop", 0.875)(Picture(sys.argv[1]))
+framing = Framing((64, 64), "crop", 0.875, is_draft=sys.argv[3] == "True")
+framing(Picture(sys.argv[1]))
 if not os.fork():
     before = glance(os.getpid()).rss
-    Framing((64, 64), "crop", 0.875)(Picture(sys.argv[2]))
+    framing(Picture(sys.argv[2]))
     print(glance(os.getpid()).highest_rss - before, flush=True)
     os._exit(0)
 os.wait()
@@ -24,11 +25,16 @@ def entries(root):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("suffix", ["png", "webp", "bmp"])
-def test_the_estimate_is_near_what_decoding_takes(tmp_path, suffix):
+@pytest.mark.parametrize(
+    ("suffix", "is_draft"),
+    [("png", True), ("webp", True), ("bmp", True), ("png", False), ("jpg", False)],
+)
+def test_the_estimate_is_near_what_decoding_takes(tmp_path, suffix, is_draft):
     root = large_photos(tmp_path, 1, 4500, suffix, small=1)
-    real = int(python("-c", MEASURE, *(root / f"a/{k}_0.{suffix}" for k in ("small", "large"))))
-    assert sample_decoding(root, entries(root), 64).largest == pytest.approx(real, rel=0.15)
+    files = [root / f"a/{kind}_0.{suffix}" for kind in ("small", "large")]
+    real = int(python("-c", MEASURE, *files, str(is_draft)))
+    estimate = sample_decoding(root, entries(root), 64 if is_draft else None)
+    assert estimate.largest == pytest.approx(real, rel=0.15)
 
 
 def test_one_large_file_among_many_is_found_and_counted_once(tmp_path):

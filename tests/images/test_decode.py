@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from PIL import Image, PngImagePlugin
 
 from leanloop import read_image
-from leanloop.data.source import DataWarning, Unreadable
-from leanloop.errors import Failure
+from leanloop.data.source import Unreadable
+from leanloop.errors import Failure, UserError
 from leanloop.images import decode
+from leanloop.images.colour import PixelRules
 
 ROWS, COLUMNS = np.mgrid[:40, :56]
 PICTURE = np.dstack([20 + 4 * COLUMNS, 30 + 5 * ROWS, 200 - ROWS - COLUMNS]).astype(np.uint8)
@@ -108,27 +109,49 @@ def test_deep_pixels_are_scaled_not_clipped():
     for kind in ("PNG", "TIFF"):
         assert_close(read(encoded(GREY.astype(np.uint16) * 257, kind)), GREY, 0)
     assert_close(read(encoded(GREY.astype(np.float32) / 255, "TIFF")), GREY, 0)
-    with pytest.warns(DataWarning, match="outside 0 to 1"):
-        assert_close(read(encoded(GREY.astype(np.float32), "TIFF")), GREY * (255 / GREY.max()), 0.5)
+
+
+def test_a_file_outside_the_default_range_is_refused_and_never_skipped():
+    content = encoded(GREY.astype(np.float32), "TIFF")
+    with pytest.raises(UserError, match=r"file\.dat has values from 20 to 240.*data\.value_range"):
+        read(content)
+    assert_close(read(content, value_range=(0, 255)), GREY, 0)
+    stretched = decode.Picture("file.dat", PixelRules(stretches=True)).decode(1)[0]
+    assert_close(stretched, GREY * (255 / GREY.max()), 0.5)
 
 
 @pytest.mark.parametrize(("pixels", "colour_type"), [(GREY, 0), (PICTURE, 2)])
 def test_twelve_bits_in_sixteen(pixels, colour_type):
     rows = b"".join(b"\0" + (row.astype(int) * 16).astype(">u2").tobytes() for row in pixels)
     content = png(56, 40, 16, colour_type, rows)
-    with pytest.warns(DataWarning, match="data.value_range"):
-        read(content)
     assert_close(read(content, value_range=(0, 4080)), pixels, 0)
+    with Image.open("file.dat") as image:
+        opened = decode.Picture.of(image, "the image", PixelRules((0, 4080)))
+    assert_close(opened.decode(1)[0], pixels, 0)
 
 
-def test_long_metadata_and_pages():
+@pytest.mark.parametrize("compression", [None, "zlib"])
+@pytest.mark.parametrize("byteorder", "<>")
+def test_twelve_bit_colour_in_a_tiff(compression, byteorder):
+    values = PICTURE.astype(np.uint16) * 16
+    tifffile.imwrite("a.tif", values, compression=compression, byteorder=byteorder)
+    assert_close(read_image("a.tif", (0, 4080)), PICTURE, 0)
+
+
+def test_long_metadata():
     info = PngImagePlugin.PngInfo()
     info.add_text("history", "x" * 3_000_000, zip=True)
     limit = PngImagePlugin.MAX_TEXT_CHUNK
     assert_close(read(encoded(PICTURE, "PNG", pnginfo=info)), PICTURE, 0)
     assert limit == PngImagePlugin.MAX_TEXT_CHUNK
-    with pytest.warns(DataWarning, match="first of several pages"):
-        read(encoded(PICTURE, "TIFF", save_all=True, append_images=[Image.fromarray(GREY)]))
+
+
+@pytest.mark.parametrize("pixels", [PICTURE, PICTURE / 255], ids=["by Pillow", "by tifffile"])
+def test_a_stack_is_refused_unless_its_first_page_is_asked_for(pixels):
+    tifffile.imwrite("a.tif", np.stack([pixels, pixels[::-1]]), photometric="rgb")
+    with pytest.raises(UserError, match=r"a\.tif is a stack.*data\.as_is"):
+        decode.Picture("a.tif")
+    assert_close(read_image("a.tif"), PICTURE, 0)
 
 
 JPEG = encoded(PICTURE, "JPEG")

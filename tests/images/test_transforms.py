@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -20,24 +22,68 @@ def textured(name, height, width):
     return name
 
 
-@pytest.mark.parametrize(
-    ("name", "height", "width", "within"),
-    [
-        ("a.jpg", 384, 512, 1),
-        ("a.jpg", 333, 251, 1),
-        ("a.png", 30, 40, 1),
-        ("a.png", 20, 900, 1),
-        ("a.jpg", 1501, 2003, 2),
-        ("a.png", 803, 1001, 2),
-    ],
-)
+PHOTOS = [
+    ("a.jpg", 384, 512),
+    ("a.jpg", 333, 251),
+    ("a.png", 30, 40),
+    ("a.png", 20, 900),
+    ("a.jpg", 1501, 2003),
+    ("a.png", 803, 1001),
+]
+
+
+@pytest.mark.parametrize("photo", PHOTOS)
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
-def test_evaluation_pixels_match_torchvision(name, height, width, within, mode):
-    path = textured(name, height, width)
+def test_evaluation_pixels_are_torchvisions_and_a_draft_is_close(photo, mode):
+    path = textured(*photo)
     resize = transforms.Resize(256, transforms.InterpolationMode(mode))
-    expected = transforms.CenterCrop(224)(resize(Image.open(path)))
-    ours = Framing((224, 224), "crop", 0.875, mode)(Picture(path)).numpy()
-    assert np.abs(ours.astype(int) - np.asarray(expected)).mean() <= within
+    expected = np.asarray(transforms.CenterCrop(224)(resize(Image.open(path))))
+    framing = Framing((224, 224), "crop", 0.875, mode)
+    assert np.array_equal(framing(Picture(path)), expected)
+    assert np.abs(framing.draft(Picture(path)).numpy().astype(int) - expected).mean() <= 2
+
+
+@pytest.mark.parametrize(("resize", "crop_mode"), [("squash", "squash"), ("crop", "center")])
+@pytest.mark.parametrize("shape", [(64, 64), (45, 71)])
+@pytest.mark.parametrize("eval_crop", [1.0, 0.95, 0.875])
+def test_evaluation_pixels_are_timms(resize, crop_mode, shape, eval_crop):
+    theirs = pytest.importorskip("timm.data").create_transform(
+        (3, *shape),
+        interpolation="bicubic",
+        crop_pct=eval_crop,
+        crop_mode=crop_mode,
+        normalize=False,
+    )
+    framing = Framing(shape, resize, eval_crop, "bicubic")
+    for size in ((384, 512), (333, 251), (30, 41)):
+        path = textured("a.jpg", *size)
+        expected = theirs(Image.open(path)).permute(1, 2, 0)
+        assert torch.equal(framing(Picture(path)), expected)
+        assert (framing.draft(Picture(path)).float() - expected).abs().mean() < 8
+
+
+def test_a_squash_models_splits_are_prepared_as_its_own_config_says():
+    timm, name = pytest.importorskip("timm"), "convnext_tiny.fb_in22k_ft_in1k_384"
+    for split in ("train", "val"):
+        for label in "ab":
+            Path(split, label).mkdir(parents=True)
+            textured(f"{split}/{label}/{split}.jpg", 200 + ord(label), 300 + len(split))
+    cfg = load_config("data.root=.", "model=timm", f"model.name={name}")
+    splits, rng = build_data(cfg).splits, np.random.default_rng(0)
+    own = timm.data.resolve_data_config(pretrained_cfg=timm.get_pretrained_cfg(name).to_dict())
+    expected = timm.data.create_transform(**own, normalize=False)(Image.open("val/a/val.jpg"))
+    assert own["crop_mode"] == "squash"
+    assert torch.equal(splits["val"].load(0, rng)[0], expected.permute(1, 2, 0))
+    cropped = TrainTransform(cfg.augment, Framing((384, 384), "crop", 1.0, "bicubic"))
+    expected = cropped(Picture("train/a/train.jpg"), np.random.default_rng(0))
+    assert torch.equal(splits["train"].load(0, rng)[0], expected)  # timm trains on plain crops
+
+
+def test_a_thin_strip_is_not_enlarged_as_a_whole():
+    path = textured("a.png", 4, 9000)
+    expected = transforms.CenterCrop(64)(transforms.Resize(64)(Image.open(path)))
+    ours = Framing((64, 64))(Picture(path)).numpy()
+    assert np.abs(ours.astype(int) - np.asarray(expected)).max() <= 1
 
 
 def test_a_reduced_decode_takes_the_same_crop_and_is_never_enlarged():
@@ -117,9 +163,12 @@ def test_any_shape_matches_pillow(size, channels, mode, reference):
     path = textured("a.jpg", *size)
     expected = reference(Image.open(path), (120, 50), Image.Resampling.BILINEAR)
     expected = np.atleast_3d(expected.convert("L" if channels == 1 else "RGB"))
-    ours = Framing((50, 120), mode, channels=channels)(Picture(path)).numpy()
-    assert ours.shape == expected.shape
-    assert np.abs(ours.astype(int) - expected).mean() < 4
+    framing = Framing((50, 120), mode, channels=channels)
+    ours, draft = framing(Picture(path)).numpy(), framing.draft(Picture(path)).numpy()
+    assert ours.shape == draft.shape == expected.shape
+    # `fit` takes fractional edges, where timm takes whole pixels.
+    assert np.abs(ours.astype(int) - expected).mean() <= (4 if mode == "crop" else 0)
+    assert np.abs(draft.astype(int) - expected).mean() < 4
 
 
 @pytest.mark.parametrize("mode", ["pad", "stretch"])
@@ -134,6 +183,6 @@ def test_training_keeps_the_whole_picture_and_a_cache_changes_nothing(photos, mo
     (_, plain), (data, cached) = sample(), sample("data.cache=ram")
     assert torch.equal(plain, cached)
     assert torch.equal(
-        plain, Framing((20, 12), mode, channels=1)(Picture(f"{photos}/train/blue/0.jpg"))
+        plain, Framing((20, 12), mode, channels=1).draft(Picture(f"{photos}/train/blue/0.jpg"))
     )
     assert data.cache_bytes == 69 * (20 * 12 + 20)

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from torchvision import transforms
 from torchvision.models import DenseNet
 
+from leanloop import load_model
 from leanloop.tools.scoring.classification import scores, wilson_interval
 
 
@@ -128,21 +129,25 @@ def test_an_export_keeps_someone_elses_onnx_and_is_as_readable_as_any_file(check
 
 
 @pytest.mark.parametrize("onnx", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_exports_give_the_same_logits_without_leanloop(checkpoint, photos, onnx):
+def test_exports_give_the_same_logits_without_leanloop(checkpoint, tmp_path, onnx):
+    root = tmp_path / "large"  # enough for libjpeg to offer a reduced size
+    for seed, colour in enumerate([*COLOURS.values()] * 3):
+        put_image(root / f"{seed}.jpg", colour, seed, size=(300 + seed, 411))
     about = command("export", "out", checkpoint, f"export.onnx={onnx}").json("model.json")
-    rows = predictions(
-        command("predict", "out", checkpoint, f"data.root={photos}/test", "predict.save=logits")
-    )
+    words = [checkpoint, f"data.root={root}", "predict.save=logits", "trainer.precision=fp32"]
+    rows = predictions(command("predict", "out", *words))
     steps = about["preprocessing"]
     crop = [transforms.Resize(steps["resize"]), transforms.CenterCrop(steps["image_size"])]
     prepare = transforms.Compose(
         [*crop, transforms.ToTensor(), transforms.Normalize(steps["mean"], steps["std"])]
     )
-    images = torch.stack([prepare(Image.open(photos / "test" / row["path"])) for row in rows])
+    images = torch.stack([prepare(Image.open(root / row["path"])) for row in rows])
     model = DenseNet(**about["architecture"]["arguments"], num_classes=len(about["classes"])).eval()
     model.load_state_dict(load_file("out/model.safetensors"))
     logits = model(images).detach().numpy()
-    np.testing.assert_allclose(logits, np.load("out/logits.npy"), atol=0.05)
+    np.testing.assert_allclose(logits, np.load("out/logits.npy"), atol=1e-4)
+    loaded = load_model("best.pt").predict_proba(root / row["path"] for row in rows)
+    torch.testing.assert_close(loaded, torch.from_numpy(logits).softmax(1), atol=1e-5, rtol=0)
     if onnx:
         session = pytest.importorskip("onnxruntime").InferenceSession("out/model.onnx")
         for size in (1, 9):

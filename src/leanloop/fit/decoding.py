@@ -11,7 +11,8 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from leanloop.images.decode import MAX_PIXELS, jpeg_factor, open_with_pillow
+from leanloop.images.decode import jpeg_factor, open_with_pillow
+from leanloop.images.faults import MAX_PIXELS
 
 FILE_SIZES, HEADERS, LARGEST_FILES = 4000, 300, 8
 ROUNDS = 3
@@ -21,6 +22,7 @@ SECONDS = 0.15  # for the sizes and again for the headers of a split, in case th
 BY_FORMAT = {"WEBP": 16, "JPEG2000": 20, "AVIF": 10, "HEIF": 10}
 BY_MODE = {"RGB": 4, "1": 5, "L": 5, "P": 5, "I;16": 15, "I": 18, "F": 18}
 OTHER_MODES, DEEP_COLOUR, PROGRESSIVE_JPEG = 8, 30, 3
+WHOLE_JPEG = 7.5  # libjpeg's array and Pillow's copy take 7, and turning it upright takes 8
 
 
 @dataclass
@@ -40,8 +42,11 @@ class Decoding:
         return self.largest + sum(others)
 
 
-def sample_decoding(base: str, entries: Sequence[Sequence[object]], side: int) -> Decoding:
-    """Each entry starts with a path below `base`. `side` is that of the model's input."""
+def sample_decoding(base: str, entries: Sequence[Sequence[object]], side: int | None) -> Decoding:
+    """Each entry starts with a path below `base`.
+
+    `side` is that of the model's input, or None if the images are always decoded whole.
+    """
     sizes, deadline = {}, time.monotonic() + SECONDS
     for number in random.Random(0).sample(range(len(entries)), min(len(entries), FILE_SIZES)):
         with suppress(OSError):
@@ -61,18 +66,22 @@ def sample_decoding(base: str, entries: Sequence[Sequence[object]], side: int) -
     return Decoding(len(entries), sampled, max([*costs, sampled[0]]))
 
 
-def _pixel_bytes(path: str, side: int) -> int:
+def _pixel_bytes(path: str, side: int | None) -> int:
     with suppress(Exception), open_with_pillow(path) as image:  # a broken file is skipped later
         if (pixels := image.width * image.height) <= MAX_PIXELS:
-            return int(pixels * _bytes_a_pixel(image, TYPICAL_CROP * min(image.size) / side))
+            return int(pixels * _bytes_a_pixel(image, side))
     return 0
 
 
-def _bytes_a_pixel(image: Image.Image, shrink: float) -> float:
-    """`shrink` is how much smaller than the file a typical crop is decoded."""
+def _bytes_a_pixel(image: Image.Image, side: int | None) -> float:
+    # How much smaller than the file a typical crop is decoded.
+    shrink = TYPICAL_CROP * min(image.size) / side if side else None
     if image.format in ("JPEG", "MPO"):
-        factor = jpeg_factor(shrink)
-        return 5 / factor**2 + PROGRESSIVE_JPEG * bool(image.info.get("progressive"))
+        if shrink is None:  # a progressive file's coefficients are freed before Pillow's copy
+            return WHOLE_JPEG
+        progressive = PROGRESSIVE_JPEG * bool(image.info.get("progressive"))
+        return 5 / jpeg_factor(shrink) ** 2 + progressive
     is_deep = image.mode in ("RGB", "RGBA") and ";16" in str(getattr(image, "tile", ""))
     by_mode = DEEP_COLOUR if is_deep else BY_MODE.get(image.mode, OTHER_MODES)
-    return max(by_mode, BY_FORMAT.get(str(image.format), 0)) + 8 / max(1, int(shrink)) ** 2
+    as_array = 0 if shrink is None else 8 / max(1, int(shrink)) ** 2
+    return max(by_mode, BY_FORMAT.get(str(image.format), 0)) + as_array

@@ -159,10 +159,7 @@ def loading_footprint(cfg: Config, data: Data, model: nn.Module, now: Snapshot) 
         runtime=now.held - weights - index - is_committed * cache_bytes,
         imports=int(now.at_start * (WITHOUT_TORCHVISION if is_plain else 1)),
         lengths={name: len(source) for name, source in data.splits.items()},
-        decoding={
-            name: sample_decoding(f.base, f.index, max(f.framing.shape))
-            for name, f in folders.items()
-        },
+        decoding={name: _decoding(files) for name, files in folders.items()},
         ranks=now.ranks,
         device=device,
         device_room=_device_room(now),
@@ -198,6 +195,12 @@ def training_footprint(cfg: Config, data: Data, model: nn.Module, now: Snapshot)
 
     footprint.activations = activations
     return footprint
+
+
+def _decoding(files: ImageFiles) -> Decoding:
+    framing = files.applied_framing
+    side = max(framing.shape) if framing.is_draft else None
+    return sample_decoding(files.base, files.index, side)
 
 
 def _device_room(now: Snapshot) -> int:

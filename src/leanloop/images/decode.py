@@ -2,13 +2,11 @@
 
 import errno
 import io
-import logging
 import math
 import os
 import re
 import stat
 import time
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -19,15 +17,17 @@ import simplejpeg
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageOps, PngImagePlugin, UnidentifiedImageError
 
-from leanloop.data.source import DataWarning, Unreadable
-from leanloop.errors import Failure
-from leanloop.images.colour import DEFAULT_RULES, PixelRules, array_to_rgb, to_rgb
+from leanloop.data.source import Unreadable
+from leanloop.errors import Failure, UserError
+from leanloop.images import avif, tiff
+from leanloop.images.colour import DEFAULT_RULES, PixelRules, array_to_rgb, is_deep_colour, to_rgb
+from leanloop.images.faults import Ambiguous, TooLarge, Unsupported, check_size
+from leanloop.images.profiles import conversion, jpeg_profile
 from leanloop.patching import patched
 
 T = TypeVar("T")
 Pixels = NDArray[np.uint8]
 
-MAX_PIXELS = 2**28  # 268 megapixels
 MAX_FILE_BYTES = 2**30
 RETRY_SECONDS = (0.1, 0.5, 2.0, 5.0)
 
@@ -51,14 +51,14 @@ _LOST_PIXELS = re.compile(r"[Pp]remature end|bad Huffman|bad arithmetic|instead 
 
 
 def read_image(path: str | os.PathLike[str], value_range: Sequence[float] | None = None) -> Pixels:
-    """Upright RGB at full size, as a uint8 array of height x width x 3.
+    """Upright sRGB at full size, as a uint8 array of height x width x 3.
 
-    Transparency is put on white. `value_range` is (black, white) for 16-bit and float files.
-    A file that cannot be read raises `ValueError`.
+    Transparency is put on white, and a stack gives its first page. `value_range` is (black, white)
+    for 16-bit and float files. A file that cannot be read raises `ValueError`, and so does one
+    that exceeds the default range when none is given.
     """
-    return Picture(os.fspath(path), PixelRules(value_range, takes_first_page=True)).decode(
-        shrink=1
-    )[0]
+    rules = PixelRules(value_range, takes_first_page=True)
+    return Picture(os.fspath(path), rules).decode(shrink=1)[0]
 
 
 class Picture:
@@ -82,7 +82,11 @@ class Picture:
         picture = cls.__new__(cls)
         picture._path, picture._rules, picture.content = name, rules, b""
         with picture._as_unreadable():
-            picture._image = picture._upright_rgb(image.copy())
+            if rules.as_displayed and (content := content_behind(image)):
+                picture.content = content
+                picture._image = picture._decode_with_pillow()
+            else:
+                picture._image = picture._upright_rgb(image.copy())
         picture.size = picture._image.height, picture._image.width
         return picture
 
@@ -93,112 +97,117 @@ class Picture:
             if image := self._image:
                 return np.array(image.reduce(factor) if factor > 1 else image), factor
             factor = jpeg_factor(shrink)
-            pixels = self._decode_jpeg(factor)
-            return np.array(self._decode_with_pillow(factor)) if pixels is None else pixels, factor
+            decoded = self._decode_jpeg(factor)
+            return np.array(decoded) if isinstance(decoded, Image.Image) else decoded, factor
+
+    def whole(self) -> Image.Image:
+        """At full size, and without the copies that an array would take. Do not change it."""
+        with self._as_unreadable():
+            decoded = self._image or self._decode_jpeg(1)
+            return decoded if isinstance(decoded, Image.Image) else Image.fromarray(decoded)
 
     def _open_as_jpeg(self) -> bool:
         try:
             height, width, colours, _ = simplejpeg.decode_jpeg_header(self.content, strict=False)
         except (ValueError, KeyError):
             return False
-        _check_size(height, width)
-        self._stored_size, self._is_cmyk = (height, width), colours in ("CMYK", "YCCK")
+        check_size(height, width)
+        self._stored_size = height, width
+        self._space = {"Gray": "L", "CMYK": "CMYK", "YCCK": "CMYK"}.get(colours, "RGB")
         self._orientation = _jpeg_orientation(self.content)
         self.size = (width, height) if self._orientation in (5, 6, 7, 8) else (height, width)
         return True
 
-    def _decode_jpeg(self, factor: int) -> Pixels | None:
-        """Decode with libjpeg-turbo, which notices missing data. None means: use Pillow."""
+    def _decode_jpeg(self, factor: int) -> Pixels | Image.Image:
+        """In whichever form takes no further copy."""
+        pixels = self._decode_with_libjpeg(factor)
+        if pixels is None:
+            return self._decode_with_pillow(factor)
+        profile = jpeg_profile(self.content) if self._rules.as_displayed else b""
+        to_srgb = conversion(profile, self._space) if profile else None
+        if self._orientation == 1 and not to_srgb:
+            return pixels
+        image = Image.fromarray(pixels)
+        del pixels  # or a large photo would be held three times
+        return _turned(to_srgb(image) if to_srgb else image, self._orientation)
+
+    def _decode_with_libjpeg(self, factor: int) -> Pixels | None:
+        """Unlike Pillow, it notices missing data. None means: use Pillow."""
         height, width = (math.ceil(side / factor) for side in self._stored_size)
         smaller = {"min_height": height, "min_width": width} if factor > 1 else {}
         try:
-            colours = "CMYK" if self._is_cmyk else "RGB"
+            colours = "CMYK" if self._space == "CMYK" else "RGB"
             pixels: Pixels = simplejpeg.decode_jpeg(self.content, colours, **smaller)
         except ValueError as error:
             if "end of JPEG file" in str(error) and not self.content.endswith(_END_MARKER):
                 self.content += _END_MARKER  # some cameras omit only the end marker
-                return self._decode_jpeg(factor)
+                return self._decode_with_libjpeg(factor)
             if _LOST_PIXELS.search(str(error)):
                 raise
             return None
-        if self._is_cmyk:
-            return None
-        if self._orientation == 1:
-            return pixels
-        image = Image.fromarray(pixels)
-        image.getexif()[ExifTags.Base.Orientation] = self._orientation
-        return np.array(ImageOps.exif_transpose(image))
+        return None if colours == "CMYK" else pixels
 
     def _decode_whole(self) -> Image.Image:
         try:
             return self._decode_with_pillow()
         except UnidentifiedImageError:
-            if not re.match(rb"II[*+]\0|MM\0[*+]", self.content):
+            if not tiff.SIGNATURE.match(self.content):
                 raise
-        return self._decode_tiff()
-
-    def _decode_tiff(self) -> Image.Image:
-        """Pillow has no mode for colour in floats, or for grey in doubles."""
-        import tifffile
-
-        logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # its errors are raised as well
-        with tifffile.TiffFile(io.BytesIO(self.content)) as file:
-            page = file.pages.first
-            _check_size(page.imagelength, page.imagewidth)
-            bands = (int(page.photometric), page.samplesperpixel)
-            if (
-                bands not in ((1, 1), (2, 3), (2, 4), (1, 3))
-                or not page.dtype
-                or page.dtype.kind not in "uif"
-            ):
-                raise _Unsupported(f"a TIFF with {bands[1]} bands of {page.dtype}")
-            if len(file.pages) > 1:
-                self._note("only the first of several pages is used")
-            values = page.asarray()
-            values = (
-                np.moveaxis(values, page.axes.index("S"), -1)
-                if "S" in page.axes
-                else values[..., None]
-            )
-            image = array_to_rgb(values, self._rules.value_range, self._note)
-            image.getexif()[ExifTags.Base.Orientation] = page.tags.valueof("Orientation", 1)
-        return ImageOps.exif_transpose(image)
+        page = tiff.first_page(self.content)
+        self._refuse_stack()
+        return _turned(array_to_rgb(page.values, page.profile, self._rules), page.orientation)
 
     def _decode_with_pillow(self, factor: int = 1) -> Image.Image:
         with open_with_pillow(io.BytesIO(self.content)) as image:
-            _check_size(image.height, image.width)
+            check_size(image.height, image.width)
             if image.format == "TIFF" and getattr(image, "is_animated", False):
-                self._note("only the first of several pages is used")
+                self._refuse_stack()
             if factor > 1:
                 image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
             return self._upright_rgb(image)
 
+    def _refuse_stack(self) -> None:
+        if not self._rules.takes_first_page and tiff.is_stack(io.BytesIO(self.content)):
+            raise Ambiguous(
+                "is a stack of several pages. Save each page as a file, or add stacks to "
+                "data.as_is to use only the first."
+            )
+
     def _upright_rgb(self, image: Image.Image) -> Image.Image:
-        rgb = to_rgb(image, self.content, self._rules.value_range, self._note)
+        rgb = to_rgb(image, self.content, self._rules)
+        if image.format == "AVIF" and self._rules.as_displayed:
+            rgb = avif.cropped(rgb, self.content)
         with suppress(SyntaxError, TypeError, ValueError):  # damaged EXIF harms no pixel
             # Read after loading: Pillow has turned a TIFF by then, and removed the tag.
-            orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-            rgb.getexif()[ExifTags.Base.Orientation] = orientation
-            ImageOps.exif_transpose(rgb, in_place=True)
+            _turned(rgb, image.getexif().get(ExifTags.Base.Orientation, 1))
         return rgb
-
-    def _note(self, note: str) -> None:
-        warnings.warn(DataWarning(self._path, note), stacklevel=2)
 
     @contextmanager
     def _as_unreadable(self) -> Iterator[None]:
         try:
             yield
-        except (MemoryError, DataWarning, Failure):
+        except (MemoryError, Failure):
             raise
+        except Ambiguous as error:
+            raise UserError(f"{self._path} {error}") from None
         except UnidentifiedImageError:
             raise Unreadable(self._path, _why_unidentified(self.content)) from None
-        except _TooLarge as error:
+        except TooLarge as error:
             raise Unreadable(self._path, str(error)) from None
         except Exception as error:  # decoders raise almost anything on damaged input
-            if isinstance(error, _Unsupported) or _UNSUPPORTED.search(str(error)):
+            if isinstance(error, Unsupported) or _UNSUPPORTED.search(str(error)):
                 raise Unreadable(self._path, _unsupported(error)) from None
             raise Unreadable(self._path, f"damaged or cut short ({error})") from None
+
+
+def content_behind(image: Image.Image) -> bytes:
+    """The file of an image that is not loaded yet, if loading would lose a crop box or 8 bits."""
+    if not (isinstance(image, ImageFile.ImageFile) and image.tile and image.fp) or image.tell():
+        return b""
+    if image.format != "AVIF" and not is_deep_colour(image):
+        return b""
+    image.fp.seek(0)  # Pillow seeks again before it loads
+    return image.fp.read()
 
 
 def read_file(path: str, size: int = -1) -> bytes:
@@ -233,23 +242,15 @@ def with_retries(path: str, action: Callable[[], T]) -> T:
             time.sleep(pause)
 
 
-class _TooLarge(ValueError):
-    pass
-
-
-class _Unsupported(ValueError):
-    pass
-
-
 def _unsupported(reason: object) -> str:
     return f"unsupported ({reason}); convert it to PNG or JPEG"
 
 
-def _check_size(height: int, width: int) -> None:
-    if height * width > MAX_PIXELS:
-        raise _TooLarge(
-            f"{width}x{height} is over the limit of {MAX_PIXELS // 10**6} megapixels; shrink it"
-        )
+def _turned(image: Image.Image, orientation: int) -> Image.Image:
+    """Turns `image` itself."""
+    image.getexif()[ExifTags.Base.Orientation] = orientation
+    ImageOps.exif_transpose(image, in_place=True)
+    return image
 
 
 def _jpeg_orientation(content: bytes) -> int:
@@ -282,7 +283,7 @@ def open_with_pillow(file: str | IO[bytes]) -> Iterator[ImageFile.ImageFile]:
 def _our_pillow_limits() -> Iterator[None]:
     """Pillow's limits are globals, which the program around us may have set its own way."""
     with (
-        patched(Image, "MAX_IMAGE_PIXELS", None),  # _check_size takes its place
+        patched(Image, "MAX_IMAGE_PIXELS", None),  # check_size takes its place
         patched(ImageFile, "LOAD_TRUNCATED_IMAGES", False),
         patched(PngImagePlugin, "MAX_TEXT_CHUNK", PngImagePlugin.MAX_TEXT_MEMORY),
     ):

@@ -78,12 +78,17 @@ class ImageFiles:
     @property
     def cached_area(self) -> int:
         """A cache holds the framed image, or enough of a 4:3 picture for a random crop."""
-        framing = self.framing
+        framing = self.applied_framing
         return math.prod(framing.before_crop) * 4 // 3 if self._crops else math.prod(framing.shape)
 
     @property
+    def applied_framing(self) -> Framing:
+        """Training's is a draft, whatever evaluation's is."""
+        return self.augment.framing if self.augment else self.framing
+
+    @property
     def _crops(self) -> bool:
-        return self.augment is not None and self.framing.mode == "crop"
+        return self.augment is not None and self.framing.crops
 
     def _as_loaded(self, target: Target) -> Any:
         if isinstance(target, int):
@@ -105,7 +110,7 @@ class ImageFiles:
         picture = Picture(path, self.rules)
         if self._crops:
             return fit_area(picture, self.cached_area, self.framing)
-        return Reduced(self.framing(picture).numpy(), self.framing.shape)
+        return Reduced(self.applied_framing(picture).numpy(), self.framing.shape)
 
 
 def open_folder(
@@ -202,7 +207,7 @@ def _cache_folder_outside(root: Path, chosen: str | None) -> Path:
 
 def _cache_file(folder: Path, split: str, source: ImageFiles) -> Path:
     """The name depends on the settings and the files. Caches of earlier file lists are removed."""
-    settings = (source.base, split, source.framing, source.rules)
+    settings = (source.base, split, source.applied_framing, source.rules)
     family = "pixels-v2-" + hashlib.sha256(ascii(settings).encode()).hexdigest()[:16]
     names = hashlib.sha256()
     for name, _ in islice(source.index, source.distinct):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,12 +21,13 @@ class TrainTransform:
     """A random crop or the whole picture, flips, and whatever else `augment` asks for."""
 
     def __init__(self, augment: AugmentConfig, framing: Framing) -> None:
-        self._least_area = augment.crop_scale if framing.mode == "crop" else None
-        self._framing, self._flip, self._extras = framing, augment.flip, _extras(augment)
+        self._least_area = augment.crop_scale if framing.crops else None
+        self.framing = replace(framing, is_draft=True)  # no other program has to repeat its pixels
+        self._flip, self._extras = augment.flip, _extras(augment)
 
     def __call__(self, picture: Decodable, rng: np.random.Generator) -> Tensor:
         area = self._least_area
-        image = self._random_crop(picture, area, rng) if area else self._framing(picture)
+        image = self._random_crop(picture, area, rng) if area else self.framing.draft(picture)
         mirror, upend = rng.random(2) < 0.5
         if mirror and self._flip != "none":
             image = image.flip(1)
@@ -36,13 +38,13 @@ class TrainTransform:
     def _random_crop(
         self, picture: Decodable, least_area: float, rng: np.random.Generator
     ) -> Tensor:
-        rows, columns = self._framing.shape
+        rows, columns = self.framing.shape
         top, left, height, width = _random_box(*picture.size, least_area, columns / rows, rng)
         pixels, factor = picture.decode(shrink=min(height / rows, width / columns))
         top, left = int(top / factor), int(left / factor)
         height, width = math.ceil(height / factor), math.ceil(width / factor)
         top, left = min(top, pixels.shape[0] - 1), min(left, pixels.shape[1] - 1)
-        return self._framing.resize(pixels[top : top + height, left : left + width], rows, columns)
+        return self.framing.resize(pixels[top : top + height, left : left + width], rows, columns)
 
     def _apply_extras(self, image: Tensor) -> Tensor:
         out = image.permute(2, 0, 1)
