@@ -39,7 +39,8 @@ def pixel_questions(base: Path, paths: Iterable[str], data: DataConfig) -> list[
     rules = PixelRules.of(data)
     if rules.takes_first_page and not _is_range_open(rules):
         return []
-    samples, questions = _samples(paths), []
+    samples = [names for names in _samples(paths) if _may_have_deep_files(base, names)]
+    questions = []
     if _is_range_open(rules):
         extents: dict[str, Extent] = {}
         for names in samples:
@@ -47,7 +48,7 @@ def pixel_questions(base: Path, paths: Iterable[str], data: DataConfig) -> list[
         questions += _range_questions(extents)
     if not rules.takes_first_page:
         first = chain.from_iterable(names[:FIRST_HEADERS] for names in samples)
-        if stack := next((name for name in first if _is_stack(str(base / name))), None):
+        if stack := next((name for name in first if _is_stack(f"{base}/{name}")), None):
             questions.append(_stack_question(stack, data))
     return questions
 
@@ -85,6 +86,10 @@ def _samples(paths: Iterable[str]) -> list[list[str]]:
 
 def _some(paths: list[str], rng: random.Random) -> list[str]:
     return rng.sample(paths, min(len(paths), MOST_FILES))
+
+
+def _may_have_deep_files(base: Path, names: list[str]) -> bool:
+    return any(_begins_with(f"{base}/{name}", _MAY_BE_DEEP) for name in names[:FIRST_HEADERS])
 
 
 def _measure(base: Path, names: list[str], extents: dict[str, Extent]) -> None:
