@@ -10,6 +10,7 @@ from leanloop.config import Config
 from leanloop.data.loader import first_sample
 from leanloop.data.source import Data
 from leanloop.images.folder import ImageFiles
+from leanloop.images.questions.pixels import has_deep_images
 from leanloop.recipe.model import input_statistics, is_channels_last
 from leanloop.recipe.tasks import Regression, Supervised, Task
 
@@ -54,10 +55,15 @@ def describe_run(cfg: Config, model: nn.Module, task: Task, data: Data) -> dict[
 
 
 def _trained_on(data: Data) -> dict[str, Any] | None:
-    """By which `evaluate` knows a training image in any folder, under any name."""
+    """By the marks, `evaluate` knows a training image in any folder and under any name."""
     if not isinstance(train := data.splits["train"], ImageFiles):
         return None
-    return {"marks": torch.from_numpy(train.marks), "is_whole": len(train.marks) == train.distinct}
+    some = (path for path, _ in train.index[:: max(1, len(train) // 16)])
+    return {
+        "marks": torch.from_numpy(train.marks),
+        "is_whole": len(train.marks) == train.distinct,
+        "has_deep_images": has_deep_images(train.base, some),
+    }
 
 
 def _describe_task(task: Task) -> dict[str, Any]:

@@ -3,8 +3,10 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from running import SMALL, command, put_image, train
 
 import leanloop
@@ -67,3 +69,17 @@ def test_a_model_is_used_in_the_precision_of_its_run(reference, monkeypatch, run
     loaded.model.classifier.register_forward_hook(lambda *args: seen.append(args[-1].dtype))
     loaded.predict(put_image(Path("one.jpg")))
     assert seen == [hardware.DTYPES[used]]
+
+
+def test_predict_asks_about_dark_scans_unless_the_run_knows_their_range(reference):
+    rng = np.random.default_rng(0)
+    for path, most in [
+        ("dark/1.png", 4095),
+        *((f"scans/{n % 2}/{n}.png", 65535) for n in range(8)),
+    ]:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(0, most, (16, 16), np.uint16)).save(path)
+    result = command("predict", "a", f"checkpoint={reference.folder}", "data.root=dark", status=2)
+    assert "data.value_range=[0,4095]" in result.output
+    train("scans", "run", "trainer.max_steps=1")
+    assert "Labelled 1 images" in command("predict", "b", "checkpoint=run", "data.root=dark").output

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -9,6 +10,7 @@ from leanloop.config import DataConfig, TaskKind, with_texts
 from leanloop.errors import UserError
 from leanloop.images.index import FileCounts, Listing, count_files, list_files
 from leanloop.images.notes import Notes, Reading, Unclear, with_readings
+from leanloop.images.questions.pixels import ask_about_pixels
 
 T = TypeVar("T")
 MOST_OFFERED = 6
@@ -17,7 +19,10 @@ MOST_QUESTIONS = 4  # that a suggestion may still lead to
 
 def read_for_training(data: DataConfig, kind: TaskKind, notes: Notes) -> tuple[Listing, FileCounts]:
     listing = list_files(data, kind, notes)
-    return listing, count_files(listing)
+    counted = count_files(listing)
+    paths = chain.from_iterable(batch.paths for batch in listing.files.batches)
+    ask_about_pixels(listing.base, paths, data)
+    return listing, counted
 
 
 @dataclass

@@ -21,7 +21,7 @@ from leanloop.data.packed import PackedList
 from leanloop.data.renewal import RenewablePool
 from leanloop.data.seeding import like_a_worker, seed_position
 from leanloop.data.skipped import refuse_many
-from leanloop.data.source import DataWarning, Unreadable
+from leanloop.data.source import Unreadable
 from leanloop.data.workers import wanted_workers
 from leanloop.errors import Failure, UserError
 from leanloop.files import write_csv, write_json
@@ -148,15 +148,12 @@ class _Inspector(Dataset[list[Verdict] | Failure]):
 
     def _inspect(self, path: str) -> Verdict:
         try:
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always", DataWarning)
-                picture = Picture(path, self.rules)
-                picture.decode(shrink=8)  # every byte is still decoded
+            picture = Picture(path, self.rules)
+            picture.decode(shrink=8)  # every byte is still decoded
         except Unreadable as problem:
             return Verdict(False, problem.reason)
-        notes = [w.message.note for w in caught if isinstance(w.message, DataWarning)]
         digest = int.from_bytes(hashlib.sha256(picture.content).digest()[:8]) or 1
-        return Verdict(True, "; ".join(notes), picture.size, digest)
+        return Verdict(True, "", picture.size, digest)
 
 
 def _inspect_all(cfg: Config, root: Path, files: PackedList[Labelled]) -> Iterator[Verdict]:
@@ -213,9 +210,9 @@ def _count(
     counted: FileCounts,
     found: list[str],
 ) -> tuple[dict[str, Counter[str]], Counter[str]]:
-    """Readable images by split and class, and broken ones by split. Each note is a warning."""
+    """Readable images by split and class, and broken ones by split. Those are named in `found`."""
     counts: dict[str, Counter[str]] = {split: Counter() for split in counted.counts}
-    noted, broken = Counter[bool](), Counter[str]()
+    broken = Counter[str]()
     for file, verdict in zip(files, verdicts, strict=True):
         names = classes_in(kind, file.label)
         if kind == "regression":
@@ -225,13 +222,10 @@ def _count(
         for name in names:
             counts[file.split][name] += verdict.ok
         broken[file.split] += not verdict.ok
-        if verdict.note:
-            noted[verdict.ok] += 1
-            if noted[verdict.ok] <= LISTED:
-                subject = file.path if verdict.ok else f"{file.path} is skipped"
-                found.append(plain(f"{subject}: {verdict.note}."))
-    if more := sum(max(0, count - LISTED) for count in noted.values()):
-        found.append(f"{more:,} more files are skipped or have a note in samples.csv.")
+        if not verdict.ok and broken.total() <= LISTED:
+            found.append(plain(f"{file.path} is skipped: {verdict.note}."))
+    if broken.total() > LISTED:
+        found.append(f"{broken.total() - LISTED:,} more files are skipped. See samples.csv.")
     return counts, broken
 
 

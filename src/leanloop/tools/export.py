@@ -13,6 +13,7 @@ from torch import Tensor
 from leanloop.console import log
 from leanloop.errors import UserError, first_line
 from leanloop.files import read_json, replacing, write_json
+from leanloop.images.colour import PixelRules
 from leanloop.images.framing import Framing
 from leanloop.images.normalize import is_images
 from leanloop.models.densenet import ARCHITECTURES
@@ -82,7 +83,9 @@ def _description(trained: Trained) -> dict[str, Any]:
         del architecture["name"]  # a fork's builder need not have read it
     sample, is_dataset = _sample(trained), trained.settings["data.datasets"]
     if is_center_cropped(trained.saved):
-        prepare = _framing_steps(Framing.of(trained.cfg.data, trained.cfg.augment), steps)
+        reading = _reading_steps(PixelRules.of(trained.cfg.data))
+        framing = _framing_steps(Framing.of(trained.cfg.data, trained.cfg.augment), steps)
+        prepare = f"{reading} {framing}"
         if is_dataset:
             prepare = f"Start from an image like those that the run's Dataset returned. {prepare}"
     else:
@@ -110,23 +113,41 @@ def _description(trained: Trained) -> dict[str, Any]:
     }
 
 
+def _reading_steps(rules: PixelRules) -> str:
+    if rules.value_range:
+        deep = "Map 16-bit and float values from `value_range` to 0..255, clipped and rounded."
+    else:
+        deep = "Map 16-bit values from 0..65535, and floats from 0..1, to 0..255, rounded."
+        deep += " Widen that range for a file that exceeds it." * rules.stretches
+    if rules.as_displayed:
+        shown = "Convert any ICC profile other than sRGB to sRGB, and apply an AVIF's crop box."
+    else:
+        shown = "Ignore ICC profiles and crop boxes."
+    return f"Decode the whole image. {deep} {shown} Make it upright RGB on a white background."
+
+
 def _framing_steps(framing: Framing, steps: dict[str, Any]) -> str:
     """Adds the values that the sentences name to `steps`."""
     steps["eval_crop"] = framing.eval_crop
-    how = f"({steps['interpolation']}, antialiased)"
+    is_side = isinstance(steps["image_size"], int)
+    if framing.crops:
+        steps["resize"] = framing.before_crop[0] if is_side else framing.before_crop
+    centre = "and crop the centre to `image_size`, as torchvision's CenterCrop does."
     if framing.mode == "stretch":
-        resize = f"Resize to `image_size` {how}, whatever its proportions."
+        resize = "Resize to `image_size`, whatever its proportions."
     elif framing.mode == "pad":
-        resize = f"Resize to fit inside `image_size` {how}, and centre it on black."
-    elif isinstance(steps["image_size"], int):
-        steps["resize"] = framing.before_crop[0]
-        resize = f"Resize the shorter side to `resize` {how}, and crop the centre to `image_size`."
+        resize = "Resize to fit inside `image_size`, and centre it on black, as ImageOps.pad does."
+    elif framing.mode == "squash":
+        resize = f"Resize both sides to `resize`, whatever its proportions, {centre}"
+    elif framing.shape[0] == framing.shape[1]:
+        resize = f"Resize the shorter side to `resize`, rounding the longer down, {centre}"
     else:
-        steps["resize"] = framing.before_crop
-        resize = f"Scale it to just cover `resize` {how}, and crop the centre to `image_size`."
-    order = "" if isinstance(steps["image_size"], int) else " Sizes are [height, width]."
+        resize = f"Scale it to just cover `resize`, rounding to whole pixels, {centre}"
+    how = f" Resize with Pillow's {framing.interpolation} filter."
+    order = "" if is_side else " Sizes are [height, width]."
     grey = " Convert to one grey channel, as Pillow's mode L does." * (framing.channels == 1)
-    return f"Upright RGB. {resize}{order}{grey} {_SCALE}; float32 NCHW."
+    draft = " Under augment.eval_draft, which this run has, leanloop's own pixels differ a little."
+    return f"{resize}{how}{order}{grey} {_SCALE}; float32 NCHW.{draft * framing.is_draft}"
 
 
 def _output(trained: Trained) -> dict[str, Any]:

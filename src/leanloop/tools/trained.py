@@ -26,6 +26,7 @@ from leanloop.fit.passes import fitted_pass
 from leanloop.images.colour import PixelRules
 from leanloop.images.folder import ImageFiles, Index
 from leanloop.images.normalize import Normalize
+from leanloop.images.questions.pixels import ask_about_pixels
 from leanloop.memory.allocator import reuse_freed_memory
 from leanloop.memory.budget import Room
 from leanloop.memory.tree import read_tree
@@ -78,6 +79,11 @@ class Trained:
         return own if own == best_precision(device) else "fp32"
 
     def files(self, base: Path, index: Index) -> ImageFiles:
+        # If the run saw 16-bit or float images, a dark one must stay as dark as it was then.
+        is_range_known = bool(
+            self.saved["trained_on"] and self.saved["trained_on"]["has_deep_images"]
+        )
+        ask_about_pixels(base, (path for path, _ in index), self.cfg.data, is_range_known)
         prepare, about = preparation(self.cfg, self.saved), (self.kind, len(self.classes))
         return PreparedFiles(
             str(base), index, prepare.framing, PixelRules.of(self.cfg.data), *about, prepare=prepare

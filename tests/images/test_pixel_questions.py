@@ -8,16 +8,24 @@ import tifffile
 from PIL import Image
 
 from leanloop import load_config
-from leanloop.images import survey
 from leanloop.images.colour import PixelRules
 from leanloop.images.decode import Picture
-from leanloop.images.notes import as_typed
+from leanloop.images.notes import Unclear, as_typed
+from leanloop.images.questions import pixels as survey
 
 RAMP = np.linspace(0, 1, 16 * 24).reshape(16, 24)
 COLOUR = np.dstack([RAMP, RAMP[::-1], RAMP / 2])
 
 
 @pytest.fixture(scope="module")
+def asked(ask, *arguments):
+    try:
+        ask(*arguments)
+    except Unclear as question:
+        return [question.question]
+    return []
+
+
 def data():
     return load_config().data
 
@@ -39,7 +47,7 @@ def dim_and_bright(suffix, dtype, black, white, pattern=RAMP):
 
 
 def questions(names, data):
-    return survey.pixel_questions(Path(), iter(names), data)
+    return asked(survey.ask_about_pixels, Path(), iter(names), data)
 
 
 @pytest.mark.parametrize(
@@ -135,7 +143,7 @@ def test_a_stack_is_asked_about_but_a_pyramid_or_a_thumbnail_is_not(data, size, 
 def test_open_images_are_judged_like_files(data):
     def asked(values):
         with Image.open(put("a.tif", values)) as image:
-            return survey.image_questions([("sample 3", image)], data)
+            return asked(survey.ask_about_images, [("sample 3", image)], data)
 
     assert asked((255 * RAMP).astype(np.uint8)) == asked(RAMP.astype(np.float32)) == []
     for pattern in (RAMP, COLOUR):

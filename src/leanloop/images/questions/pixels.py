@@ -19,7 +19,7 @@ from leanloop.images import tiff
 from leanloop.images.colour import Extent, PixelRules, deep_values, is_deep_colour, is_deep_grey
 from leanloop.images.decode import content_behind, open_with_pillow, read_file
 from leanloop.images.faults import check_size
-from leanloop.images.notes import Question, Reading
+from leanloop.images.notes import Reading, Unclear, as_is
 
 # For each suffix. Every start pays for the first look, so it is short. While the default range
 # is in doubt the look goes on, so that the range on offer comes from many files.
@@ -34,36 +34,45 @@ _ENDINGS = (".png", ".tif", "tiff", ".pgm", ".ppm", ".pnm", ".jp2", ".j2k")
 _MAY_BE_DEEP = re.compile(rb"\x89PNG|P[2356f]\s|\0\0\0\x0cjP|\xff\x4f|" + tiff.SIGNATURE.pattern)
 
 
-def pixel_questions(base: Path, paths: Iterable[str], data: DataConfig) -> list[Question]:
-    """`paths` are below `base`. The same paths in the same order give the same questions."""
+def ask_about_pixels(
+    base: Path, paths: Iterable[str], data: DataConfig, is_range_known: bool = False
+) -> None:
+    """`paths` are below `base`. The same paths in the same order give the same question."""
     rules = PixelRules.of(data)
-    if rules.takes_first_page and not _is_range_open(rules):
-        return []
+    is_range_open = _is_range_open(rules) and not is_range_known
+    if rules.takes_first_page and not is_range_open:
+        return
     samples = [names for names in _samples(paths) if _may_have_deep_files(base, names)]
-    questions = []
-    if _is_range_open(rules):
+    if is_range_open:
         extents: dict[str, Extent] = {}
         for names in samples:
             _measure(base, names, extents)
-        questions += _range_questions(extents)
+        _ask_about_range(extents)
     if not rules.takes_first_page:
         first = chain.from_iterable(names[:FIRST_HEADERS] for names in samples)
         if stack := next((name for name in first if _is_stack(f"{base}/{name}")), None):
-            questions.append(_stack_question(stack, data))
-    return questions
+            raise Unclear(
+                f"{stack} is a stack of several pages, and a file gives only one image. To use "
+                "every page, save each as a file.",
+                Reading("If the first page is enough", as_is(data, "stacks")),
+            )
 
 
-def image_questions(images: Iterable[tuple[str, Image.Image]], data: DataConfig) -> list[Question]:
+def has_deep_images(base: str, paths: Iterable[str]) -> bool:
+    return any(_read_if_deep(f"{base}/{path}") is not None for path in paths)
+
+
+def ask_about_images(images: Iterable[tuple[str, Image.Image]], data: DataConfig) -> None:
     """The same judgement of a few open images, each after its name."""
     if not _is_range_open(PixelRules.of(data)):
-        return []
+        return
     extents = {}
     for name, image in images:
         with suppress(OSError, ValueError):  # a broken image is reported when it is loaded
             content = content_behind(image) if data.as_displayed else b""
             if (values := _values_in(content) if content else deep_values(image, b"")) is not None:
                 extents[name] = Extent.of(values)
-    return _range_questions(extents)
+    _ask_about_range(extents)
 
 
 def _is_range_open(rules: PixelRules) -> bool:
@@ -146,9 +155,9 @@ def _misfit(extents: Mapping[str, Extent]) -> dict[str, Extent]:
     return {}
 
 
-def _range_questions(extents: Mapping[str, Extent]) -> list[Question]:
+def _ask_about_range(extents: Mapping[str, Extent]) -> None:
     if not (misfit := _misfit(extents)):
-        return []
+        return
     together = _together(misfit.values())
     default = together.default_white
     example = max(misfit, key=lambda name: (misfit[name].exceeds_default, misfit[name].most))
@@ -168,7 +177,7 @@ def _range_questions(extents: Mapping[str, Extent]) -> list[Question]:
         Reading(f"If {black} is black and {white} is white", {"data.value_range": [black, white]})
         for black, white in (_fitting_range(together), (0, default))
     ]
-    return [Question(text, readings)]
+    raise Unclear(text, *readings)
 
 
 def _together(extents: Collection[Extent]) -> Extent:
@@ -188,12 +197,3 @@ def _fitting_range(extent: Extent) -> tuple[float, float]:
     step = 10**-decimals  # an integer where it can be, so that the setting has no ".0"
     black, white = math.floor(least / step) * step, math.ceil(most / step) * step
     return round(black, decimals), round(white, decimals)
-
-
-def _stack_question(example: str, data: DataConfig) -> Question:
-    text = (
-        f"{example} is a stack of several pages, and a file gives only one image. To use every "
-        "page, save each as a file."
-    )
-    reading = Reading("If the first page is enough", {"data.as_is": [*data.as_is, "stacks"]})
-    return Question(text, [reading])
