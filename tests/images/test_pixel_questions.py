@@ -17,7 +17,6 @@ RAMP = np.linspace(0, 1, 16 * 24).reshape(16, 24)
 COLOUR = np.dstack([RAMP, RAMP[::-1], RAMP / 2])
 
 
-@pytest.fixture(scope="module")
 def asked(ask, *arguments):
     try:
         ask(*arguments)
@@ -26,6 +25,7 @@ def asked(ask, *arguments):
     return []
 
 
+@pytest.fixture(scope="module")
 def data():
     return load_config().data
 
