@@ -141,12 +141,12 @@ def test_a_stack_is_asked_about_but_a_pyramid_or_a_thumbnail_is_not(data, size, 
 
 
 def test_open_images_are_judged_like_files(data):
-    def asked(values):
+    def judged(values):
         with Image.open(put("a.tif", values)) as image:
             return asked(survey.ask_about_images, [("sample 3", image)], data)
 
-    assert asked((255 * RAMP).astype(np.uint8)) == asked(RAMP.astype(np.float32)) == []
+    assert judged((255 * RAMP).astype(np.uint8)) == judged(RAMP.astype(np.float32)) == []
     for pattern in (RAMP, COLOUR):
-        (question,) = asked((4095 * pattern).astype(np.uint16))
+        (question,) = judged((4095 * pattern).astype(np.uint16))
         assert "sample 3" in question.text
         assert question.readings[0].settings == {"data.value_range": [0, 4095]}

@@ -193,6 +193,7 @@ def test_typed_formats(tmp_path, suffix):
         ("f,x,y\na.jpg,1,0\nb.jpg,N/A,1\n", {}, [["x"]]),
         ("f,x,y\na.jpg,1,0\nb.jpg,-1,\n", {"na_values": []}, [["x"], []]),
         ("f,x,y\na.jpg,1,\nb.jpg,-1,0\n", {"na_values": [-1]}, [["x"]]),
+        ("f,x,y\na.jpg,1,1\nb.jpg,1,0\nTotal,2,1\n", {}, [["x", "y"], ["x"]]),
         ("f,tags\na.jpg,z\nb.jpg,\n", {"na_values": [""]}, [["z"]]),
         ("f,p,q\na.jpg,x,z\nb.jpg,z,\n", {"label_column": ["p", "q"]}, [["x", "z"], ["z"]]),
     ],
@@ -200,6 +201,12 @@ def test_typed_formats(tmp_path, suffix):
 def test_several_labels(tmp_path, content, changes, labels):
     found, _ = read(tmp_path, AB, content, "multilabel", **changes)
     assert [json.loads(label) for label, _ in found.values()] == labels
+
+
+def test_an_odd_cell_does_not_take_a_class_away(tmp_path):
+    rows = "".join(f"{n}.jpg,{n % 2},1,{n % 3 % 2 if n else '#DIV/0!'}\n" for n in range(12))
+    with pytest.raises(ValueError, match=r"'z' of labels.csv holds '#DIV/0!'"):
+        read(tmp_path, [f"{n}.jpg" for n in range(12)], f"f,x,y,z\n{rows}", "multilabel")
 
 
 @pytest.mark.parametrize("cell", ["", "-1"])

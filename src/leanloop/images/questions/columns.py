@@ -6,7 +6,7 @@ from typing import Any
 
 from leanloop.config import DataConfig, TaskKind
 from leanloop.console import first_few, plain
-from leanloop.images.labels import are_numbers
+from leanloop.images.labels import are_numbers, to_flag
 from leanloop.images.notes import Notes, Reading, Unclear
 from leanloop.images.tables.columns import flag_columns, group_word, is_label_heading
 from leanloop.images.tables.join import CODES
@@ -23,8 +23,10 @@ _ENCODINGS = {
 
 
 def ask_about_label_columns(table: Table, data: DataConfig, kind: TaskKind) -> None:
-    if data.label_columns or len(table.labels) != 1 or "labels" in data.as_is:
+    if data.label_columns or "labels" in data.as_is:
         return
+    if table.are_flags:
+        return _ask_about_spoilt_flags(table)
     (chosen,) = table.labels
     named = [n for n in table.others if is_label_heading(cell(table.headings, n))]
     usable = [n for n in named if kind != "regression" or are_numbers(table.cells(n))]
@@ -34,6 +36,19 @@ def ask_about_label_columns(table: Table, data: DataConfig, kind: TaskKind) -> N
             f"Several columns of {plain(table.name)} could be the labels, and they differ.",
             *(Reading(f"If it is {each!r}", {"data.label_column": each}) for each in headings),
         )
+
+
+def _ask_about_spoilt_flags(table: Table) -> None:
+    """One odd cell must not cost a class its whole column."""
+    for column in table.others:
+        cells = table.cells(column)
+        if 0 < len(odd := [text for text in cells if to_flag(text) is None]) <= len(cells) / 10:
+            without = {"data.label_column": [*map(table.heading, table.labels)]}
+            raise Unclear(
+                f"Column {table.heading(column)!r} of {plain(table.name)} holds {odd[0]!r} among "
+                "its 0 and 1. If it is a class, correct that.",
+                Reading("If it is no class", without),
+            )
 
 
 def _divides_otherwise(table: Table, column: int, chosen: int) -> bool:

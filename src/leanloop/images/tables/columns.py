@@ -155,7 +155,7 @@ def _headed(
 
 
 def _are_flags(table: Table, columns: Sequence[int]) -> bool:
-    cells = [text for n in columns for text in table.cells(n)]
+    cells = [text for n in columns for row in table.records if (text := cell(row, n))]
     known = [
         text for text in cells if to_flag(text) is not None or text.lower() not in table.unknown
     ]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import islice, pairwise
 from operator import itemgetter
 from pathlib import Path
@@ -77,6 +78,12 @@ class Table:
         may_be_constant = self.is_list or self.split in ("train", "val")
         is_constant = not (may_be_constant or any(a != b for a, b in pairwise(rests)))
         return is_constant or bool(re.search(r"(?i)submission|predict", self.path.name))
+
+    @cached_property
+    def records(self) -> list[list[str]]:
+        """The preview, without a row or two of units or totals."""
+        named = [row for row in self.preview if self.find(cell(row, self.file))]
+        return named if len(named) >= len(self.preview) - 2 else self.preview
 
     def rows(self) -> Iterator[Row]:
         return islice(self.dialect.rows(), self.rows_above, None)
