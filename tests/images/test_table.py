@@ -194,6 +194,7 @@ def test_typed_formats(tmp_path, suffix):
         ("f,x,y\na.jpg,1,0\nb.jpg,-1,\n", {"na_values": []}, [["x"], []]),
         ("f,x,y\na.jpg,1,\nb.jpg,-1,0\n", {"na_values": [-1]}, [["x"]]),
         ("f,x,y\na.jpg,1,1\nb.jpg,1,0\nTotal,2,1\n", {}, [["x", "y"], ["x"]]),
+        ("f,x,y\na.jpg,1,1.0e+00\nb.jpg,1,0.00\n", {}, [["x", "y"], ["x"]]),
         ("f,tags\na.jpg,z\nb.jpg,\n", {"na_values": [""]}, [["z"]]),
         ("f,p,q\na.jpg,x,z\nb.jpg,z,\n", {"label_column": ["p", "q"]}, [["x", "z"], ["z"]]),
     ],

@@ -21,9 +21,9 @@ from leanloop.images.walk import nfc
 Values = tuple[Any, ...]  # classes, or numbers with None for an unknown one
 Target = int | Values  # in an index: a class's number, the numbers of several, or measurements
 
-_FLAGS = {
-    **dict.fromkeys(("1", "1.0", "1,0", "true", "yes", "y", "x"), True),
-    **dict.fromkeys(("0", "0.0", "0,0", "false", "no", "n", "", "-1", "-1.0"), False),
+_FLAGS: dict[str | float, bool] = {
+    **dict.fromkeys((1, "true", "yes", "y", "x"), True),
+    **dict.fromkeys((0, -1, "false", "no", "n", ""), False),
 }
 NOT_KNOWN = {
     *("na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "null", "-", "--", "?", "??", "???"),
@@ -103,7 +103,10 @@ def as_list(cell: str) -> list[str] | None:
 
 
 def to_flag(cell: str) -> bool | None:
-    return _FLAGS.get(cell.lower())
+    try:
+        return _FLAGS.get(float(cell.replace(",", ".")))
+    except ValueError:
+        return _FLAGS.get(cell.lower())
 
 
 def to_number(cell: str, decimal_mark: str) -> float | None:
