@@ -119,7 +119,8 @@ task:
 augment:
   # crop takes a part of the picture, and so does squash, which first makes it square to evaluate.
   # The others keep all of it: pad adds black borders, and stretch distorts it.
-  resize: ${if_set:${data.datasets},stretch,${model_input:resize,crop}}
+  # A Dataset is stretched, unless you change crop_scale.
+  resize: ${if_set:${data.datasets},${if_set:${differs:${augment.crop_scale},0.35},crop,stretch},${model_input:resize,crop}}
   crop_scale: 0.35 # a random crop covers at least this share of the picture
   flip: ${if_set:${data.datasets},none,horizontal} # none, horizontal or both
   color_jitter: 0.0 # how far brightness, contrast and saturation vary
@@ -151,7 +152,7 @@ schedule:
   name: cosine # the decay after the warm-up: cosine, linear or constant
   warmup: 0.25 # the share of the run over which the rate rises
   final_factor: 0.0 # the last rate, as a share of the peak
-  interval: auto # a _target_ advances at each step or each epoch; auto is as its docs have it
+  interval: auto # a _target_ advances at each step or each epoch; auto is as its docs have it, or asks
   options: {} # arguments for a _target_
 
 trainer:

@@ -33,6 +33,12 @@ def datasets(target="own.Colours", **arguments):
     return f"+data.datasets={{train:{{{spec}}},val:{{{spec}}}}}"
 
 
+def image_folders(photos, **arguments):
+    """torchvision's, which train on the photos' val folder and validate on their test folder."""
+    both = datasets("torchvision.datasets.ImageFolder", root=photos / "val", **arguments)
+    return [both, f"data.datasets.val.root={photos / 'test'}"]
+
+
 def settings(*overrides, model="own.Net", **arguments):
     """Six steps."""
     return [*QUICK, datasets(**arguments), f"model._target_={model}", *overrides]

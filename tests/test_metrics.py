@@ -1,6 +1,8 @@
 """Each task's metrics against scikit-learn's, however the samples are batched."""
 
 import operator
+import pickle
+import tracemalloc
 from functools import reduce
 
 import numpy as np
@@ -12,9 +14,11 @@ from sklearn.utils.class_weight import compute_class_weight
 from torch.nn import functional as F
 
 from leanloop import load_config, metrics
+from leanloop.best_metric import choose_metric, is_higher_better
 from leanloop.recipe.data import build_data
-from leanloop.recipe.tasks import build_task
+from leanloop.recipe.tasks import Classification, build_task
 from leanloop.run.world import add_totals
+from leanloop.tools.scoring import Scored, Worst, classification
 
 CPU, CLASSES = torch.device("cpu"), list("abcd")
 
@@ -78,23 +82,71 @@ def test_regression_leaves_out_unknown_targets():
         assert found[name] == pytest.approx(np.mean([function(*pair) for pair in pairs]), rel=1e-5)
 
 
-def test_many_scores_take_no_more_memory_and_are_the_same_on_any_ranks():
-    actual = torch.rand(300_000, 4) < 0.05
-    logits = 3 * torch.randn(300_000, 4) + 4 * actual - 6
+def test_many_close_scores_are_ranked_exactly_in_flat_memory_on_any_ranks(monkeypatch):
+    monkeypatch.setattr(metrics, "SCORES_IN_MEMORY", 10_000)
+    actual = torch.rand(100_000, 4) < 0.05
+    logits = (torch.randn(100_000, 4) + actual) / 1000 - 20
 
-    def total(ranks):
-        parts = [*map(metrics.Ranking.of, logits.split(9000), actual.split(9000))]
-        return reduce(operator.add, (reduce(operator.add, parts[n::ranks]) for n in range(ranks)))
+    def total(rank, ranks):
+        batches = list(zip(logits.split(900), actual.split(900), strict=True))[rank::ranks]
+        return reduce(operator.add, (metrics.Ranking.of(*batch) for batch in batches))
 
-    one, three = total(1), total(3)
-    assert one.scores.nbytes + one.bins.nbytes <= 4 * 2**20
-    assert torch.equal(one.bins, three.bins)
-    assert metrics.macro(one.areas()["auroc"]) == pytest.approx(
-        reference.roc_auc_score(actual, logits), abs=1e-5
+    tracemalloc.start()
+    one = total(0, 1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < logits.nbytes / 3
+    three = reduce(operator.add, (pickle.loads(pickle.dumps(total(n, 3))) for n in range(3)))
+    expected = {
+        "auroc": reference.roc_auc_score(actual, logits),
+        "map": reference.average_precision_score(actual, logits),
+    }
+    for ranking in (one, three):
+        found = {name: metrics.macro(each) for name, each in ranking.areas().items()}
+        assert found == pytest.approx(expected, abs=1e-12)
+
+
+def test_spare_outputs_count_neither_in_validation_nor_in_evaluate():
+    labels = torch.arange(200) % 4
+    outputs = torch.randn(200, 9) + F.one_hot(labels, 9)
+    validated, logits = scores(outputs, labels, "task.metric=map"), outputs[:, :4]
+    batch = Scored(list(range(200)), None, labels, logits, logits.softmax(1))
+    evaluated = classification.score([batch], CLASSES, Worst(str)).result
+    assert validated["accuracy"] == reference.accuracy_score(labels, logits.argmax(1))
+    for name in Classification.metric_names[1:]:
+        assert validated[name] == pytest.approx(evaluated[name], abs=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("names", "is_higher"),
+    [
+        ("accuracy top5 macro_f1 r2 mAP50 mean_iou PSNR recall@5 recall_at_fpr dice_score", True),
+        ("perplexity wer CER val_fid dice_loss top1_error word_error_rate brier_score", False),
+        ("score gap accuracy_drop neg_log_likelihood one_minus_iou loss_ratio", None),
+    ],
+)
+def test_the_direction_of_a_metrics_name(names, is_higher):
+    assert {name: is_higher_better(name) for name in names.split()} == dict.fromkeys(
+        names.split(), is_higher
     )
-    assert metrics.macro(one.areas()["map"]) == pytest.approx(
-        reference.average_precision_score(actual, logits), abs=1e-4
-    )
+
+
+def direction(members, *overrides):
+    cfg = load_config(*overrides)
+    task = type("Mine", (Classification,), members)(cfg, CLASSES, None)
+    choose_metric(cfg.task, task)
+    return task.best_metric, task.higher_is_better
+
+
+def test_a_direction_holds_only_for_the_metric_that_it_was_given_for():
+    assert direction({}) == ("accuracy", True)
+    assert direction({"best_metric": "wer"}) == ("wer", False)
+    assert direction({}, "task.metric=fid") == ("fid", False)
+    assert direction({"best_metric": "odd", "higher_is_better": False}) == ("odd", False)
+    assert direction({"best_metric": "odd"}, "task.higher_is_better=false") == ("odd", False)
+    for members, overrides in (({"best_metric": "odd"}, []), ({}, ["task.metric=odd"])):
+        with pytest.raises(ValueError, match="higher_is_better=false"):
+            direction(members, *overrides)
 
 
 def test_balanced_weights_count_each_sample_whatever_its_batch(tmp_path):

@@ -82,6 +82,19 @@ class BestAtFirst(Tempered):
     higher_is_better = True
 
 
+class Perplexed(Plain):
+    best_metric, higher_is_better = "certainty", True
+
+    def metrics(self, totals, samples):
+        perplexity = (totals["loss"] / samples).exp().item()
+        return {"certainty": 1 / perplexity, "perplexity": perplexity}
+
+
+class Smoothed(Plain):
+    def __init__(self, label_smoothing=0.3):
+        self.smoothing = label_smoothing
+
+
 class Penalised(Plain):
     """A loss of two terms, with a value that can be checked by hand."""
 

@@ -1,5 +1,5 @@
 # @package _global_
-# One of torchvision's Datasets. It gives PIL images, so leanloop's augmentation applies.
+# One of torchvision's Datasets. It gives PIL images, so it gets what `augment` asks for.
 defaults:
   - override /model: densenet_small
 
@@ -16,5 +16,7 @@ data:
       root: ${folder}
       train: false
 augment:
+  resize: crop
+  flip: horizontal
   crop_scale: 0.8
   eval_crop: 1.0

@@ -398,7 +398,7 @@ class Config(Section):
         for key, value in changes.items():
             BaseModel.__setattr__(*copy._find(key), value)
         sections: list[Section] = [value for _, value in copy if isinstance(value, Section)]
-        for part in (copy, *sections):
+        for part in [copy, *sections]:
             part._frozen = True
         return copy
 

@@ -13,7 +13,7 @@ _OPTIMIZER_PRESETS = ("adamw", "adam", "sgd")
 DECIDING = (
     *("data.root", "data.datasets", "data.source", "data.function", "data.image_size"),
     *("model._target_", "model.builder", "model.name", "model.options"),
-    *("task._target_", "task.name", "optimizer._target_", "optimizer.name"),
+    *("task._target_", "task.name", "optimizer._target_", "optimizer.name", "augment.crop_scale"),
 )
 
 
@@ -25,6 +25,10 @@ def if_set(*arguments: Any) -> Any:
 def if_own(*arguments: Any, _root_: DictConfig) -> Any:
     *parts, yes, no = arguments
     return yes if any(_is_own(part, _root_.get(part) or {}) for part in parts) else no
+
+
+def differs(value: Any, other: Any) -> bool:
+    return bool(value != other)
 
 
 def is_given(key: str, *, _root_: DictConfig) -> bool:
@@ -51,7 +55,7 @@ def model_input(name: str, default: Any, *, _root_: DictConfig) -> Any:
 
 
 def register_resolvers() -> None:
-    for resolver in (if_set, if_own, is_given, model_input):
+    for resolver in (if_set, if_own, differs, is_given, model_input):
         OmegaConf.register_new_resolver(resolver.__name__, resolver, replace=True)
 
 

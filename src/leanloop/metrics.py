@@ -1,20 +1,21 @@
-"""Scores from totals that add up over batches and ranks, in memory that stays flat.
+"""Scores from totals that add up over batches and ranks.
 
 A score has a value for each class or target, which is NaN where it is not defined. `macro` averages
 the others.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+import os
+import tempfile
+import weakref
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-EXACT_SCORES = 2**19  # samples times classes; more are counted in bins
-
-
-def is_higher_better(metric: str) -> bool:
-    return not {"loss", "mae", "rmse", "mse", "error"} & set(metric.lower().split("_"))
+SCORES_IN_MEMORY = 2**20  # samples times classes; more go to a temporary file
+_ENTRY = np.dtype([("score", np.float32), ("actual", np.bool_)])
 
 
 def macro(values: Tensor) -> float:
@@ -74,54 +75,66 @@ class Curve(NamedTuple):
         return (self.recall.diff(prepend=self.recall.new_zeros(1)) * self.precision).sum()
 
 
-@dataclass
 class Ranking:
-    """Scores and whether each is of a positive, both as samples x classes. Add them with `+`."""
+    """Every score, and whether it is of a positive. Add them with `+`.
 
-    scores: Tensor
-    actual: Tensor
-    bins: Tensor | None = None  # classes x (negative, positive) x bin, once there are too many
+    Exact areas need all the scores, but only one class's at a time. So they are kept in blocks of
+    classes x samples, and full blocks wait in a file.
+    """
+
+    def __init__(self, *blocks: np.ndarray) -> None:
+        self._classes, self._recent = len(blocks[0]), list(blocks)
+        self._recent_size = sum(block.size for block in blocks)
+        self._file: IO[bytes] | None = None
+        self._filed: list[tuple[int, int]] = []  # each block's offset, and its count of samples
 
     @classmethod
     def of(cls, logits: Tensor, actual: Tensor) -> Self:
-        return cls(logits.float().cpu(), actual.cpu())._bounded()
+        """Both are samples x classes."""
+        block = np.empty(logits.T.shape, _ENTRY)
+        block["score"], block["actual"] = logits.T.float().numpy(force=True), actual.T.cpu().numpy()
+        return cls(block)
 
     def __add__(self, other: Self) -> Self:
-        """The sum takes over the bins of its parts."""
-        self.scores = torch.cat([self.scores, other.scores])
-        self.actual = torch.cat([self.actual, other.actual])
-        if other.bins is not None:
-            self.bins = other.bins if self.bins is None else self.bins.add_(other.bins)
-        return self._bounded()
+        """The sum is this object, so that a batch costs no copy of all the earlier ones."""
+        for block in other._blocks(range(self._classes)):
+            self._recent.append(block)
+            self._recent_size += block.size
+            if self._recent_size > SCORES_IN_MEMORY:
+                self._file_recent()
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(self._blocks(range(self._classes)))  # for the other ranks
 
     def curve(self, column: int) -> Curve:
-        if self.bins is None:
-            values, places = self.scores[:, column].unique(return_inverse=True)
-            places += len(values) * self.actual[:, column]
-            counts = places.bincount(minlength=2 * len(values)).view(2, -1)
-        else:
-            counts = self.bins[column][:, self.bins[column].any(0)]
-        negatives, positives = counts.flip(1).cumsum(1).double()
+        entries = np.concatenate(list(self._blocks(range(column, column + 1))), 1)[0]
+        values, places = np.unique(entries["score"], return_inverse=True)
+        counts = np.bincount(places + len(values) * entries["actual"], minlength=2 * len(values))
+        negatives, positives = torch.from_numpy(counts).view(2, -1).flip(1).cumsum(1).double()
         return Curve(positives, negatives)
 
     def areas(self) -> dict[str, Tensor]:
-        curves = map(self.curve, range(self.scores.shape[1]))
+        curves = map(self.curve, range(self._classes))
         both = torch.tensor(
             [(c.auroc(), c.average_precision()) for c in curves], dtype=torch.float64
         )
         return {"auroc": both[:, 0], "map": both[:, 1]}
 
-    def _bounded(self) -> Self:
-        classes = self.scores.shape[1]
-        if self.bins is None and self.scores.numel() > EXACT_SCORES:
-            self.bins = torch.zeros(
-                classes, 2, max(1024, EXACT_SCORES // classes), dtype=torch.int32
-            )
-        if self.bins is not None:
-            # Bins are narrowest near a score of 0, and no score falls outside them.
-            width, scores = self.bins.shape[2], self.scores.double().nan_to_num(0, 1e9, -1e9)
-            places = ((scores / (scores.abs() + 4) + 1) / 2 * width).long().clamp(0, width - 1)
-            places = (places + width * (self.actual + 2 * torch.arange(classes))).flatten()
-            self.bins.view(-1).index_add_(0, places, torch.ones_like(places, dtype=torch.int32))
-            self.scores, self.actual = self.scores[:0].clone(), self.actual[:0].clone()
-        return self
+    def _blocks(self, classes: range) -> Iterator[np.ndarray]:
+        for offset, samples in self._filed:
+            assert self._file
+            row_bytes = samples * _ENTRY.itemsize
+            self._file.seek(offset + classes.start * row_bytes)
+            content = self._file.read(len(classes) * row_bytes)
+            yield np.frombuffer(content, _ENTRY).reshape(len(classes), samples)
+        yield from [block[classes.start : classes.stop] for block in self._recent]
+
+    def _file_recent(self) -> None:
+        if not self._file:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+        block = np.concatenate(self._recent, 1)
+        self._filed.append((self._file.seek(0, os.SEEK_END), block.shape[1]))
+        self._file.write(block.tobytes())
+        self._recent, self._recent_size = [], 0

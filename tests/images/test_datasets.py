@@ -8,7 +8,8 @@ import own
 import pytest
 import torch
 from PIL import Image
-from running import ROOT, command, put_text, settings, train
+from running import ROOT, command, put_text, settings
+from torchvision.datasets import ImageFolder
 
 from leanloop import load_config, open_batches
 from leanloop.config import GIVEN, Origin
@@ -32,10 +33,10 @@ def test_every_form_of_sample_gives_floats_and_class_numbers(form):
 
 
 def test_pil_images_are_prepared_as_a_folders_are(photos):
-    folders = own.datasets("torchvision.datasets.ImageFolder", root=photos / "val")
+    folders = [*own.image_folders(photos), "augment.resize=crop"]
     with (
-        open_batches(load_config(*settings(None, folders)), "val") as theirs,
-        open_batches(load_config(*settings(photos)), "val") as ours,
+        open_batches(load_config(*settings(None, *folders)), "val") as theirs,
+        open_batches(load_config(*settings(photos)), "test") as ours,
     ):
         torch.testing.assert_close(list(next(theirs)), list(next(ours)))
 
@@ -78,7 +79,7 @@ def test_an_unreadable_sample_is_no_class_to_balance():
 )
 def test_a_dataset_that_cannot_be_used_says_why(arguments, said):
     with pytest.raises(ValueError, match=said):
-        first_batch(**arguments)
+        first_batch("data.resize_arrays=false", **arguments)
 
 
 @pytest.mark.slow
@@ -112,11 +113,66 @@ def test_the_classes_mean_what_the_labels_say():
     assert soft.load(1, np.random.default_rng())[1].tolist() == [0, 1, 0]
 
 
-def test_a_transform_is_seen_under_any_name():
-    plain, cropping = own.Colours("pil"), own.Colours("pil")
-    cropping.steps = [own.transforms.CenterCrop(4)]
-    assert built(plain + plain).splits["train"].is_center_cropped
-    assert not built(plain + cropping).splits["train"].is_center_cropped
+def test_only_a_librarys_plain_dataset_is_known_to_leave_its_images_alone(photos):
+    class Mine(ImageFolder):
+        pass
+
+    def is_known(dataset):
+        return built(dataset).splits["train"].is_center_cropped
+
+    root = photos / "val"
+    plain = ImageFolder(root, target_transform=int)
+    assert is_known(plain) and is_known(plain + torch.utils.data.Subset(plain, [0]))
+    assert not is_known(plain + ImageFolder(root, own.transforms.CenterCrop(4)))
+    assert not is_known(ImageFolder(root, loader=lambda path: Image.open(path).rotate(90)))
+    assert not is_known(Mine(root))
+
+
+def loaded(sample, *overrides):
+    source = built([sample] * 2, *overrides).splits["train"]
+    return [source.load(0, np.random.default_rng(seed))[0] for seed in range(8)]
+
+
+def test_a_pil_image_is_flipped_or_cropped_only_if_that_is_set():
+    pixels = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)
+
+    def is_unchanged(*overrides):
+        images = loaded((Image.fromarray(pixels), 1), "data.image_size=8", *overrides)
+        return all(np.array_equal(image, pixels) for image in images)
+
+    assert is_unchanged()
+    assert not is_unchanged("augment.flip=horizontal")
+    assert not is_unchanged("augment.crop_scale=0.5")
+    assert load_config(own.datasets()).task.label_smoothing == 0
+
+
+@pytest.mark.parametrize("layout", ["chw", "hwc", "hw"])
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_arrays_get_the_image_size_only_if_it_is_given(layout, dtype):
+    plane = np.random.default_rng(0).integers(0, 256, (12, 20)).astype(dtype)
+    expected = np.asarray(Image.fromarray(plane).resize((10, 6), Image.Resampling.BILINEAR))
+    arrange = {
+        "chw": lambda a: np.stack([a] * 3),
+        "hwc": lambda a: np.dstack([a] * 3),
+        "hw": np.copy,
+    }
+    array, expected = map(arrange[layout], (plane, expected))
+    assert np.array_equal(loaded((array, 1))[0], array)
+    resized = loaded((array, 1), "data.image_size=[6,10]")[0].numpy()
+    assert resized.dtype == dtype
+    np.testing.assert_allclose(resized.astype(float), expected, atol=1.01)
+
+
+def test_an_array_is_not_resized_without_its_mask():
+    with pytest.raises(ValueError, match="resize_arrays=false"):
+        loaded(
+            (torch.ones(3, 12, 12), torch.ones(12, 12)), "data.image_size=8", "task.name=toy.Plain"
+        )
+
+
+def test_an_unknown_flag_is_not_trained_on():
+    with pytest.raises(ValueError, match="a 0 or a 1"):
+        loaded((torch.ones(4), [1, -1, 0]), "task=multilabel")
 
 
 @pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
@@ -131,8 +187,9 @@ def test_generators_in_classes_and_modules_follow_the_position(method):
         def make():
             return torch.utils.data.Subset(Noisy(), range(16))
     """)  # fmt: skip
-    workers = ["loader.num_workers=1", f"loader.start_method={method}"]
-    assert torch.equal(*(first_batch(*way, target="noisy.make")[0] for way in ([], workers)))
+    ways = [[], ["loader.num_workers=1", f"loader.start_method={method}"]]
+    batches = (first_batch("data.datasets.val=null", *way, target="noisy.make") for way in ways)
+    assert torch.equal(*(images for images, _ in batches))
 
 
 def test_subsets_of_one_random_split_do_not_overlap():
@@ -147,27 +204,25 @@ def test_subsets_of_one_random_split_do_not_overlap():
     assert sorted(n for part in data.splits.values() for n in part.dataset.indices) == [*range(24)]
 
 
-@pytest.mark.slow
-def test_a_broken_image_is_skipped_and_idle_settings_are_named(photos):
-    idle = ["data.cache=ram", "augment.policy=rand", "augment.flip=none"]
-    output = command("train", "tensors", *own.settings(*idle, form="broken")).output
-    assert "Skipping train sample 4" in output
-    assert "data.cache, augment.flip, augment.policy have no effect" in output
-    output = command("train", "images", *own.settings(*idle, form="pil")).output
-    assert "Warning: data.cache has no effect" in output
+def test_a_setting_that_nothing_reads_is_refused_if_it_bears_on_the_result():
+    idle = ["augment.policy=rand", "augment.flip=both"]
+    with pytest.raises(ValueError, match=r"augment\.flip, augment\.policy have no effect"):
+        built(own.Colours(), *idle)
+    assert built(own.Colours(), *idle, "data.as_is=[unread_settings]").classes == own.NAMES
+    assert built(own.Colours("pil"), *idle, "data.cache=ram").classes == own.NAMES
 
-    source = ["data.source=toy.open_points", "model.builder=toy.Net", "task.name=toy.Plain"]
-    output = command("train", "source", *own.QUICK, *source, *idle[:2]).output
-    assert "data.cache, augment.policy have no effect, since data.source=toy" in output
-    assert "no effect" not in train(photos, "folder", *idle).output
+    source = ["data.source=toy.open_points", "augment.flip=none"]
+    assert build_data(load_config(*source)).classes == ["a", "b", "c"]
+    with pytest.raises(ValueError, match=r"policy has no effect, since data\.source=toy"):
+        build_data(load_config(*source, idle[0]))
 
 
 @pytest.mark.slow
 def test_the_torchvision_example():
     (raw := Path("data/FashionMNIST/raw")).mkdir(parents=True)
     labels = np.arange(40, dtype=np.uint8) % 2
-    images = (200 * labels).repeat(28 * 28)
     for part in ("train", "t10k"):
+        images = (200 * labels).repeat(28 * 28) + np.random.randint(0, 9, 40 * 28 * 28, np.uint8)
         header = struct.pack(">4I", 0x803, 40, 28, 28)
         (raw / f"{part}-images-idx3-ubyte").write_bytes(header + images.tobytes())
         header = struct.pack(">2I", 0x801, 40)

@@ -1,14 +1,17 @@
 """The rate of each parameter, and the average of the weights."""
 
+import copy
+
 import own
 import pytest
 import torch
 from running import command
 from torch import nn
 
+import leanloop
 from leanloop import load_config
 from leanloop.auto_rate import PLAIN_RATE, rate_for
-from leanloop.recipe.optimizer import build_optimizer, update_average
+from leanloop.recipe.optimizer import build_optimizer, refuse_unused_settings, update_average
 
 
 def stack(*scales):
@@ -18,6 +21,60 @@ def stack(*scales):
     for layer, scale in zip(model, [*scales, 100.0], strict=True):
         nn.init.constant_(layer.weight, scale)
     return model
+
+
+PLAIN = {
+    "optimizer._target_=torch.optim.SGD optimizer.lr=0.1": lambda p: torch.optim.SGD(p, 0.1),
+    "optimizer._target_=torch.optim.Adadelta": torch.optim.Adadelta,
+    "optimizer._target_=torch.optim.AdamW": torch.optim.AdamW,
+    "optimizer.name=adadelta": torch.optim.Adadelta,
+    "optimizer.name=rmsprop": torch.optim.RMSprop,
+    "optimizer.name=sgd optimizer.weight_decay=0.5": lambda p: torch.optim.SGD(p, weight_decay=0.5),
+    "optimizer=adam optimizer.head_lr_factor=1": lambda p: torch.optim.Adam(p, 4e-4),
+}
+
+
+@pytest.mark.parametrize("overrides", PLAIN)
+def test_an_optimizer_of_ones_own_steps_as_in_plain_torch(overrides):
+    ours = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4))
+    ours.head = nn.Linear(4, 2)
+    theirs, inputs = copy.deepcopy(ours), torch.randn(8, 4)
+    built = build_optimizer(load_config("data.root=.", *overrides.split()).optimizer, ours, None)
+    for model, optimizer in ((ours, built), (theirs, PLAIN[overrides](theirs.parameters()))):
+        for _ in range(5):
+            optimizer.zero_grad()
+            model(inputs).square().mean().backward()
+            optimizer.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-7, rtol=1e-6)
+
+
+def test_given_objects_train_as_in_a_plain_loop():
+    inputs, labels = torch.randn(8, 4), torch.arange(8) % 2
+    ours = nn.Linear(4, 2)
+    theirs = copy.deepcopy(ours)
+    constant = ["schedule=constant", "schedule.warmup=0"]
+    cfg = load_config(*own.QUICK, *constant, "optimizer._target_=torch.optim.Adadelta")
+    leanloop.train(cfg, ours, {"train": torch.utils.data.TensorDataset(inputs, labels)})
+    optimizer = torch.optim.Adadelta(theirs.parameters())
+    for _ in range(2):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(theirs(inputs), labels).backward()
+        optimizer.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("overrides", "said"),
+    [
+        ("optimizer.momentum=0.8", "optimizer.momentum has no effect"),
+        ("optimizer._target_=torch.optim.Rprop optimizer.weight_decay=0.1", "weight_decay has no"),
+        ("optimizer._target_=timm.optim.Adafactor", "Set optimizer.lr"),
+    ],
+)
+def test_an_optimizer_that_cannot_do_as_asked_is_refused(overrides, said):
+    cfg = load_config(*overrides.split())
+    with pytest.raises(ValueError, match=said):
+        refuse_unused_settings(cfg, build_optimizer(cfg.optimizer, stack(1.0), None))
 
 
 def test_each_quarter_of_the_body_trains_slower_than_the_next():

@@ -35,15 +35,17 @@ def test_the_guides_first_example_resumes_on_the_same_bits(tmp_path, monkeypatch
 SCHEDULERS = {
     "schedule=onecycle": lambda o: lr_scheduler.OneCycleLR(o, 0.1, 6),
     "{_target_:%.CosineAnnealingLR}": lambda o: lr_scheduler.CosineAnnealingLR(o, 6),
-    "{_target_:%.MultiStepLR,milestones:[1,4]}": lambda o: lr_scheduler.MultiStepLR(o, [1, 4]),
+    "{_target_:%.MultiStepLR,milestones:[1,4],interval:step}": lambda o: lr_scheduler.MultiStepLR(
+        o, [1, 4]
+    ),
     "{_target_:%.CyclicLR,base_lr:0.01,step_size_up:2}": lambda o: lr_scheduler.CyclicLR(
         o, 0.01, 0.1, 2
     ),
-    "{_target_:%.SequentialLR,milestones:[3],schedulers:[{_target_:%.LinearLR,total_iters:3},"
+    "{_target_:%.SequentialLR,interval:step,milestones:[3],schedulers:[{_target_:%.LinearLR,total_iters:3},"
     "{_target_:%.ExponentialLR,gamma:0.5}]}": lambda o: lr_scheduler.SequentialLR(
         o, [lr_scheduler.LinearLR(o, total_iters=3), lr_scheduler.ExponentialLR(o, 0.5)], [3]
     ),
-    "{_target_:%.SequentialLR,milestones:[2],schedulers:[{_target_:%.LinearLR},"
+    "{_target_:%.SequentialLR,interval:step,milestones:[2],schedulers:[{_target_:%.LinearLR},"
     "{_target_:%.CosineAnnealingLR}]}": lambda o: lr_scheduler.SequentialLR(
         o, [lr_scheduler.LinearLR(o, total_iters=2), lr_scheduler.CosineAnnealingLR(o, 4)], [2]
     ),
@@ -79,12 +81,8 @@ def test_a_scheduler_follows_a_plain_loop_and_resumes(choice):
 
 @pytest.mark.slow
 def test_a_scheduler_by_epoch_and_in_an_extended_run():
-    by_epoch = with_schedule(
-        "{_target_:%.StepLR,step_size:1,interval:epoch}", "schedule.warmup=0.1"
-    )
-    run = command("train", "epochs", *by_epoch)
+    run = command("train", "epochs", *with_schedule("{_target_:%.StepLR,step_size:1}"))
     assert rates(run) == pytest.approx([0.1] * 3 + [0.01] * 3)
-    assert "schedule.warmup has no effect" in run.output
 
     command("train", "run", *with_schedule("schedule=onecycle"))
     longer = rates(command("train", "run", "resume=run", "trainer.epochs=4"))
@@ -205,7 +203,7 @@ def test_torchvision_starts_from_its_own_cache_and_predicts(photos, tmp_path, mo
 def test_an_optimizers_options_reach_its_groups():
     spec = "+optimizer={_target_:torch.optim.SGD,options:{lr:0.3,weight_decay:0.2}}"
     groups = build_optimizer(load_config(spec).optimizer, own.Net(3), None).param_groups
-    assert {(group["lr"], group["weight_decay"]) for group in groups} == {(0.3, 0.2), (0.3, 0)}
+    assert {(group["lr"], group["weight_decay"]) for group in groups} == {(0.3, 0.2)}
 
 
 def hidden_fc(num_classes, name):
@@ -222,8 +220,9 @@ def test_a_hidden_layer_named_fc_is_no_head():
 
 @pytest.mark.slow
 def test_what_a_target_cannot_take_is_said():
-    output = command("train", "run", *own.settings("model.pretrained=true", "data.root=.")).output
-    assert "model.pretrained has no effect" in output and "data.root has no effect" in output
+    for idle in ("model.pretrained=true", "data.root=.", "checkpoint=.", "+schedule.options.a=1"):
+        output = command("train", "run", *own.settings(idle), status=2).output
+        assert "has no effect" in output and idle.strip("+")[:9] in output
     wrong = ["+model.in_features=5", "+model.out_features=3"]
     output = command(
         "train", "linear", *own.settings(*wrong, model="torch.nn.Linear"), status=1

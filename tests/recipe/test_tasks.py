@@ -6,6 +6,9 @@ import torch
 import toy
 from running import command, finish, launch, train
 
+from leanloop import load_config
+from leanloop.recipe.tasks import build_task
+
 TEMPERED = [*toy.SETTINGS, "task.name=toy.Tempered"]
 
 
@@ -27,6 +30,26 @@ def test_mixup_takes_a_model_with_more_outputs_than_classes():
     assert command("train", "run", *words).summary["status"] == "finished"
 
 
+def test_the_lowest_perplexity_is_the_best_for_the_checkpoint_patience_and_a_plateau():
+    words = ["task.name=toy.Perplexed", "task.metric=perplexity", "trainer.patience=1"]
+    run = command("train", "run", *toy.SETTINGS, *words, "schedule=plateau", "optimizer.lr=0.01")
+    seen = [row["perplexity"] for row in run.rows("metrics.jsonl") if row["split"] == "val"]
+    assert len(seen) == 3 and seen == sorted(seen, reverse=True)
+    assert (run.summary["best_metric"], run.summary["higher_is_better"]) == (seen[-1], False)
+    assert torch.load("run/checkpoints/best.pt")["step"] == 9
+
+
+def test_a_task_keeps_its_own_smoothing_and_refuses_what_it_cannot_see():
+    def built(*overrides):
+        cfg = load_config("data.root=.", "task._target_=toy.Smoothed", *overrides)
+        return build_task(cfg, ["a", "b"], None, torch.device("cpu"))
+
+    assert built().smoothing == 0.3
+    assert built("task.label_smoothing=0.2").smoothing == 0.2
+    with pytest.raises(ValueError, match="class_weights has no effect"):
+        built("task.class_weights=balanced")
+
+
 def test_a_tasks_parameters_are_trained_saved_and_resumed():
     whole = command("train", "whole", *TEMPERED)
     command("train", "cut", *TEMPERED, "trainer.stop_after=4", status=75)
@@ -39,17 +62,6 @@ def test_the_test_scores_the_best_weights_with_the_task_as_it_was_then():
     summary = command("train", "run", *TEMPERED, "task.name=toy.BestAtFirst").summary
     assert temperature("run", "best.pt") != temperature("run")
     assert summary["test_loss"] == summary["val_loss"]  # the two splits hold the same points
-
-
-@pytest.mark.slow
-def test_a_checkpoint_without_the_tasks_parameters_resumes():
-    command("train", "run", *toy.SETTINGS, "trainer.stop_after=4", status=75)
-    saved = torch.load("run/checkpoints/last.pt")
-    saved["training"]["settings"]["task.name"] = "toy.Tempered"
-    torch.save(saved, "run/checkpoints/last.pt")
-    run = command("train", "run", *TEMPERED)
-    assert "no state for task" in run.output
-    assert temperature("run") != temperature("run", "previous.pt")
 
 
 @pytest.mark.slow
@@ -96,10 +108,10 @@ def test_a_tasks_statistics_survive_a_nan_and_a_lone_sample(monkeypatch):
     assert command("train", "nan", *centred).summary["skipped_steps"] == 1
 
 
-def test_a_task_that_adds_state_while_it_trains_still_resumes():
+def test_a_tasks_state_must_fit_the_checkpoint():
     late = [*toy.SETTINGS, "task.name=toy.GrowsLate"]
     command("train", "run", *late, "trainer.stop_after=4", status=75)
-    assert "differ in mask" in command("train", "run", *late).output
+    assert "task does not fit" in command("train", "run", *late, status=2).output
 
 
 def test_a_source_may_assign_to_the_settings_and_name_its_classes_with_numpy():

@@ -5,7 +5,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import yaml
 from PIL import Image
 from running import command, put_image, train
 from safetensors.torch import load_file, save_file
@@ -15,7 +14,6 @@ from leanloop import build_model, load_config
 from leanloop.models import zoo
 from leanloop.overrides import in_run_dir
 from leanloop.recipe.optimizer import build_optimizer
-from leanloop.run.states import load_state
 
 timm = pytest.importorskip("timm")
 DISTILLED = ["model=timm", "model.name=deit_tiny_distilled_patch16_224", "model.pretrained=false"]
@@ -33,16 +31,6 @@ def test_the_models_own_input_applies_unless_it_is_set():
     own = ["data.image_size=224", "augment.eval_crop=1", "augment.interpolation=bilinear"]
     assert input_of(*b3, *own) == (224, 1, "bilinear")
     assert input_of() == input_of("model=timm", "model.name=unknown") == (224, 0.875, "bilinear")
-
-
-@pytest.mark.parametrize("again", ["resume=run", "model=timm"])
-def test_a_run_from_before_keeps_its_input(tmp_path, again):
-    values = load_config("data.root=.", "model=timm", "augment.eval_crop=0.875").as_dict()
-    del values["augment"]["interpolation"]
-    (tmp_path / "run/checkpoints").mkdir(parents=True)
-    (tmp_path / "run/checkpoints/last.pt").touch()
-    (tmp_path / "run/config.yaml").write_text(yaml.safe_dump(values))
-    assert input_of(*again.split()) == (224, 0.875, "bilinear")
 
 
 @pytest.mark.slow
@@ -72,22 +60,13 @@ def test_a_distilled_models_embeddings_are_timms_own(photos, tmp_path):
     np.testing.assert_allclose(np.load("out/embeddings.npy"), expected, atol=0.02)
 
 
-def test_both_heads_are_new_and_a_run_without_their_groups_resumes():
+def test_both_heads_are_new():
     torch.save(build_model(load_config(*DISTILLED), 5).state_dict(), "five.pt")
     cfg = load_config(*DISTILLED, "model.weights=five.pt", "optimizer.head_lr_factor=10")
     model = build_model(cfg, 3)
     optimizer = build_optimizer(cfg.optimizer, model, None)
     fast = [p for g in optimizer.param_groups if g["lr"] > cfg.optimizer.lr for p in g["params"]]
     assert set(fast) == {*model.head.parameters(), *model.head_dist.parameters()}
-
-    model.head_name = ""
-    earlier = build_optimizer(cfg.optimizer, model, None)
-    model(torch.randn(2, 3, 32, 32)).sum().backward()
-    earlier.step()
-    load_state("optimizer", optimizer, earlier.state_dict())
-    assert {group["lr"] for group in optimizer.param_groups} == {cfg.optimizer.lr}
-    for parameter in model.parameters():
-        assert optimizer.state[parameter]["exp_avg"].equal(earlier.state[parameter]["exp_avg"])
 
 
 def test_a_pretrained_vit_loads(monkeypatch, tmp_path):

@@ -12,6 +12,7 @@ from running import command, put_text, train
 
 pytestmark = pytest.mark.slow
 MODEL = "model._target_=own.Net"
+AS_THEY_ARE = "predict.transform=center_crop"
 
 
 def labels():
@@ -23,8 +24,8 @@ def labels():
 def inverted(photos):
     """The settings of a finished run whose Dataset has a transform of its own."""
     prepare = "{_target_:hydra.utils.get_object,path:own.PREPARE}"
-    data = {"target": "torchvision.datasets.ImageFolder", "root": photos / "val"}
-    words = own.settings("+model.width=6", "optimizer.lr=0.01", **data, transform=prepare)
+    words = [*own.QUICK, MODEL, "+model.width=6", "optimizer.lr=0.01"]
+    words += own.image_folders(photos, transform=prepare)
     command("train", "run", *words, "trainer.epochs=6")
     return words
 
@@ -53,7 +54,7 @@ def test_evaluate_and_export_state_what_is_true(inverted):
     assert "not trusted" in command("evaluate", "out", "checkpoint=run", MODEL, status=2).output
     for words in (inverted, ["--config-path", "run/.hydra"]):
         scores = command("evaluate", "out", "checkpoint=run", *words).json("evaluation.json")
-        assert (scores["samples"], scores["accuracy"]) == (15, 1)
+        assert (scores["samples"], scores["accuracy"]) == (9, 1)
 
     about = command("export", "exported", "checkpoint=run", MODEL).json("model.json")
     assert about["preprocessing"] == {"shape": [3, 8, 8], "dtype": "float32"}
@@ -67,7 +68,7 @@ def test_evaluate_and_export_state_what_is_true(inverted):
 
 def test_nothing_that_a_checkpoint_names_is_imported(photos):
     command("train", "run", *own.settings("+model.activation=tanh", form="pil"))
-    words = ["checkpoint=run", f"data.root={photos / 'test'}"]
+    words = ["checkpoint=run", f"data.root={photos / 'test'}", AS_THEY_ARE]
     advice = command("predict", "out", *words, status=2).output.split(", or ")[-1]
     assert shlex.split(advice) == [MODEL, "++model.options.activation=tanh"]
     command("predict", "out", *words, *shlex.split(advice))
@@ -97,11 +98,24 @@ def test_other_data_is_scored_as_asked_and_spares_the_runs_report(photos):
     words = own.settings(form="pil")
     command("train", "run", *words)
     words.append("checkpoint=run")
-    folder = command("evaluate", "out", *words, f"data.root={photos / 'test'}")
+    root = f"data.root={photos / 'test'}"
+    assert AS_THEY_ARE in command("evaluate", "out", *words, root, status=2).output
+    folder = command("evaluate", "out", *words, root, AS_THEY_ARE)
     assert folder.json("evaluation.json")["samples"] == 9
     other = command("evaluate", "out", *words, "+data.datasets.val.length=6")
     assert other.json("evaluation.json")["samples"] == 6
     assert not Path("run/evaluation.json").exists()
+
+
+def test_a_transforms_tensor_is_resized_as_the_datasets_was(photos):
+    to_tensor = "{_target_:torchvision.transforms.ToTensor}"
+    words = [*own.QUICK, MODEL, *own.image_folders(photos, transform=to_tensor)]
+    run = command("train", "run", *words, "optimizer.lr=0.01", "trainer.epochs=6")
+    words = ["checkpoint=run", MODEL, f"data.root={photos / 'test'}"]
+    command("predict", "out", *words, f"+predict.transform={to_tensor}")
+    chances = torch.tensor([sure for _, sure in labels()])
+    assert run.summary["val_accuracy"] == 1
+    assert -chances.log().mean() == pytest.approx(run.summary["val_loss"], abs=1e-4)
 
 
 def test_a_model_that_onnx_cannot_hold_is_still_exported():

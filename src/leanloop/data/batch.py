@@ -27,12 +27,20 @@ class Request(NamedTuple):
     positions: range
 
 
+class Warned(NamedTuple):
+    """A warning as text, since its class may not survive the way from a worker."""
+
+    place: str
+    text: str
+
+
 @dataclass
 class Batch:
     data: Any = None  # the collated samples; None if there are none
     indices: list[int] = field(default_factory=list)
     skipped: list[Unreadable] = field(default_factory=list)
     notes: list[DataWarning] = field(default_factory=list)
+    warned: list[Warned] = field(default_factory=list)  # by any other code than the decoder
     error: Failure | None = None  # returned, since torch would wrap a raised error in a traceback
 
     @property
@@ -62,7 +70,12 @@ class BatchMaker(Dataset[Batch]):
             with like_a_worker(), warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", DataWarning)
                 batch = self._load(*request)
-            batch.notes = [w.message for w in caught if isinstance(w.message, DataWarning)]
+            for each in caught:
+                if isinstance(each.message, DataWarning):
+                    batch.notes.append(each.message)
+                else:
+                    place = f"{each.category.__name__} at {each.filename}:{each.lineno}"
+                    batch.warned.append(Warned(place, str(each.message)))
         except Failure as error:
             return Batch(error=error)
         except StopIteration as error:  # the DataLoader would take it for the end of the data
@@ -93,7 +106,7 @@ class BatchMaker(Dataset[Batch]):
                 if "equal size" in str(error) or "not resizable" in str(error):
                     raise UserError(
                         f"The {split} samples differ in shape, so they make no batch. "
-                        "Resize them in your Dataset or source, or return PIL images."
+                        "Resize them in your own code, or set data.image_size for a Dataset."
                     ) from None
                 if not any(sign in str(error) for sign in ("shared memory", "No space left")):
                     raise explain_system_error(error) or error from None

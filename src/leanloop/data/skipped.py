@@ -1,6 +1,7 @@
-"""Counting unreadable samples: each is named once, and too many stop the run."""
+"""What went wrong in loading: each problem is named once, and too many skips stop the run."""
 
 import csv
+import re
 from collections import defaultdict
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from leanloop.files import csv_cell
 
 NAMED_IN_LOG = 50
 ENOUGH_TO_JUDGE = 1000
+WARNINGS_PER_PLACE = 5  # one that names its sample would otherwise fill the log
 
 
 def refuse_many(data: DataConfig, broken: int, of: int, what: str) -> None:
@@ -28,6 +30,7 @@ class SkipLog:
         self._names: dict[str, set[str]] = defaultdict(set)  # by split, spelled as in the file
         self._bytes_read = 0
         self._notes: set[str] = set()
+        self._warned: dict[str, set[str]] = defaultdict(set)  # by place, without their numbers
         self._drawn = self._drawn_broken = 0
 
     def review(self, batch: Batch, split: str, split_size: int) -> None:
@@ -35,6 +38,11 @@ class SkipLog:
             if note.note not in self._notes:
                 self._notes.add(note.note)
                 log.warning(f"{plain(str(note))}. leanloop check lists every such file.")
+        for place, text in batch.warned:
+            shown, wording = self._warned[place], re.sub(r"\d+", "", text)
+            if wording not in shown and len(shown) < WARNINGS_PER_PLACE:
+                shown.add(wording)
+                log.warning(f"{text} ({place})")
         for problem in batch.skipped:
             if self._data.on_error == "fail":
                 fix = "Fix it, or use data.on_error=skip."

@@ -1,11 +1,13 @@
-"""Saying which settings were changed and then never read, since they have no effect."""
+"""Refusing a setting that was changed and that nothing reads, as the run would not be as asked."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from leanloop.composing import as_override_value
 from leanloop.config import Config, Section
-from leanloop.console import log
+from leanloop.console import for_shell, log
+from leanloop.errors import UserError
 from leanloop.overrides import defaults_for
 from leanloop.patching import patched
 
@@ -15,12 +17,21 @@ READ_ELSEWHERE = (
     *("data.cache_dir", "data.datasets", "data.channels", "augment.mixup"),
     *("data.as_is", "data.resize_arrays"),
 )
+_ONLY_SPEED = ("data.cache", "data.storage")
+_INSTEAD = {
+    "checkpoint": "use resume= to continue a run, or model.weights= to start from its weights",
+    "model.pretrained": "give the model its own argument for that, under model.options",
+    "augment.crop_scale": "set augment.resize=crop, which works on image files and PIL images",
+    "augment.eval_crop": "set augment.resize=crop, which works on image files and PIL images",
+}
+_ASKING_FOR_NOTHING = (None, False, "none")  # which is just what an unread setting gives
 
 
 @contextmanager
 def watching(cfg: Config, *sections: str) -> Iterator[Callable[[], list[str]]]:
     """Gives a function that lists the changed settings which nothing has read in this block."""
-    changed = changed_settings(cfg, *sections)
+    keys = [f"{section}.{name}" for section in sections for name, _ in getattr(cfg, section)]
+    changed = _changed(cfg, keys)
     read = {*READ_ELSEWHERE, *cfg.origin.from_model}
     if cfg.task.name == "regression":  # which sets these itself
         read |= {"augment.resize", "augment.flip"}
@@ -39,17 +50,29 @@ def watching(cfg: Config, *sections: str) -> Iterator[Callable[[], list[str]]]:
         yield lambda: [key for key in changed if key not in read]
 
 
-def changed_settings(cfg: Config, *sections: str) -> list[str]:
-    defaults = defaults_for(cfg)
-    return [
-        key
-        for section in sections
-        for name, value in getattr(cfg, section)
-        if value not in (None, defaults.get(key := f"{section}.{name}", value))
-    ]
+def refuse_unread(cfg: Config, keys: Iterable[str], reader: str) -> None:
+    """`keys` are settings that `reader` does not read. Only those that someone changed count."""
+    changed = _changed(cfg, keys)
+    if cfg.checkpoint and "checkpoint" not in changed:
+        return  # the settings are those of a run that has passed this check
+    if idle := [key for key in changed if key in _ONLY_SPEED]:
+        log.warning(_no_effect(idle, reader))
+    changed = [key for key in changed if key not in idle]
+    if changed and "unread_settings" not in cfg.data.as_is:
+        as_is = as_override_value([*cfg.data.as_is, "unread_settings"])
+        instead = f", or {_INSTEAD[changed[0]]}" if changed[0] in _INSTEAD else ""
+        raise UserError(
+            f"{_no_effect(changed, reader)} Leave that out{instead}. To go on all the same, add: "
+            + for_shell(f"data.as_is={as_is}")
+        )
 
 
-def warn_of_no_effect(keys: list[str], reader: str) -> None:
-    if keys:
-        verb, them = ("has", "it") if len(keys) == 1 else ("have", "them")
-        log.warning(f"{', '.join(keys)} {verb} no effect, since {reader} does not read {them}.")
+def _changed(cfg: Config, keys: Iterable[str]) -> list[str]:
+    given = [k for k in keys if cfg.is_set(k) and cfg.value_of(k) not in _ASKING_FOR_NOTHING]
+    defaults = defaults_for(cfg) if given else {}
+    return [key for key in given if cfg.value_of(key) != defaults.get(key)]
+
+
+def _no_effect(keys: list[str], reader: str) -> str:
+    verb, them = ("has", "it") if len(keys) == 1 else ("have", "them")
+    return f"{', '.join(keys)} {verb} no effect, since {reader} does not read {them}."

@@ -1,4 +1,4 @@
-"""Any map-style torch Dataset as a source. A PIL image in a sample gets leanloop's augmentation."""
+"""Any map-style torch Dataset as a source. A PIL image in a sample gets what `augment` asks for."""
 
 import hashlib
 import os
@@ -12,15 +12,18 @@ import numpy as np
 import torch
 from PIL import Image
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import IterableDataset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
+from leanloop.composing import as_override_value
 from leanloop.config import GIVEN, AugmentConfig, Config, DataConfig, Target, TaskKind
-from leanloop.console import log, progress_bar
-from leanloop.data import conventions
-from leanloop.data.seeding import held_by, like_a_worker, reseed, seed_position, stored_generators
+from leanloop.console import for_shell, log, progress_bar
+from leanloop.data import conventions, probes
+from leanloop.data.broken import blaming_sample, stop_if_out_of_reach
+from leanloop.data.seeding import like_a_worker, reseed, seed_position, stored_generators
 from leanloop.data.source import Data, Machine, Unreadable
-from leanloop.data.unread import warn_of_no_effect
-from leanloop.errors import UserError, first_line
+from leanloop.data.unread import refuse_unread
+from leanloop.errors import UserError
+from leanloop.images.arrays import resize_array
 from leanloop.images.colour import PixelRules
 from leanloop.images.decode import Picture
 from leanloop.images.framing import Framing
@@ -28,7 +31,7 @@ from leanloop.images.transforms import TrainTransform
 from leanloop.plugins import build, locate_target
 
 PROBES = 50  # samples to try before giving up on finding a readable one
-TRANSFORMS = ("torchvision.transforms", "albumentations", "kornia", "timm.data.transforms")
+LIBRARY_DATASETS = ("torchvision.datasets.", "datasets.arrow_dataset")  # by their modules
 
 
 @dataclass
@@ -41,6 +44,7 @@ class DatasetSource:
     # Each class's number by its name. It is empty if labels are passed on unchecked.
     numbers: dict[str, int] = field(default_factory=dict)
     first_label: Any = None
+    has_flags: bool = False  # whether to check that a label is from 0 to 1 for each class
     fingerprint: str = ""
     # Whether leanloop's framing is all that happens to an image, so that `predict` can repeat it.
     is_center_cropped: bool = False
@@ -59,6 +63,13 @@ class DatasetSource:
     @property
     def label_key(self) -> object:
         return self.fields[1] if self.fields and len(self.fields) > 1 else None
+
+    def contents(self) -> str:
+        return probes.contents(self.dataset)
+
+    def input_of(self, sample: Any) -> Any:
+        """What the model sees of a raw sample, or all of it if only the task knows."""
+        return sample if self.first_label is None else self._select(sample)[0]
 
     def labels(self) -> Iterable[int]:
         labels = self.raw_labels()
@@ -82,7 +93,7 @@ class DatasetSource:
         if (labels := conventions.listed_labels(self.dataset, self.label_key)) is not None:
             return labels
         log.info("The Dataset has no `targets`, so each sample is loaded once for its label.")
-        with like_a_worker():
+        with probes.probing():
             return np.array([*map(self._label_at, progress_bar("Labels", range(len(self))))])
 
     def load(self, index: int, rng: np.random.Generator) -> Any:
@@ -95,23 +106,49 @@ class DatasetSource:
                 "tensors, or choose one with data.fields."
             )
         for key in pictures:
-            parts[key] = self._crop(
-                Picture.of(parts[key], self._name(index), PixelRules.of(self.data)), rng
-            )
+            parts[key] = self._crop(self._picture(parts[key], index), rng)
         if self.numbers:
             parts[1] = self._class_of(parts[1], index)
         parts = conventions.as_tensors(parts)
+        if self.has_flags:
+            self._check_flags(torch.as_tensor(parts[1]), index)
+        if self.data.resize_arrays and not pictures:
+            parts = self._with_resized_image(parts)
         return parts if isinstance(sample, Mapping) else parts.get(None, tuple(parts.values()))
 
     def raw(self, index: int, rng: np.random.Generator) -> Any:
         reseed(self._generators, rng)
-        try:
+        with blaming_sample(self._name(index)):
             return self.dataset[index]
-        except (OSError, Image.DecompressionBombError) as error:
-            # Pillow's errors have no number. One that has may be a passing fault of the disk.
-            if getattr(error, "errno", None) and not isinstance(error, FileNotFoundError):
-                raise
-            raise Unreadable(self._name(index), first_line(error)) from None
+
+    def _picture(self, image: Image.Image, index: int) -> Picture:
+        try:
+            return Picture.of(image, self._name(index), PixelRules.of(self.data))
+        except Unreadable as problem:  # Pillow reads the pixels only now, perhaps from a socket
+            stop_if_out_of_reach(self._name(index), problem)
+            raise
+
+    def _check_flags(self, flags: torch.Tensor, index: int) -> None:
+        if not ((flags >= 0) & (flags <= 1)).all():
+            raise UserError(
+                f"{self._name(index)} has the label {flags.tolist()!s:.60}. Return a 0 or a 1 for "
+                "each class, or write a task that leaves out the unknown ones."
+            )
+
+    def _with_resized_image(self, parts: dict[Any, Any]) -> dict[Any, Any]:
+        shape, interpolation = self.data.shape, self.augment.interpolation
+        images = {k: v for k, v in parts.items() if isinstance(v, torch.Tensor) and v.dim() > 1}
+        if not images:
+            return parts
+        key = max(images, key=lambda each: images[each].numel())
+        resized = resize_array(images[key], shape, interpolation)
+        if len(images) > 1 and resized.shape != images[key].shape:
+            raise UserError(
+                "A sample holds several arrays, and resizing one to data.image_size would part it "
+                "from its mask or boxes. Resize them in your Dataset, or add "
+                "data.resize_arrays=false."
+            )
+        return parts | {key: resized}
 
     def _select(self, sample: Any) -> Any:
         try:
@@ -163,10 +200,7 @@ def open_datasets(cfg: Config, machine: Machine, kind: TaskKind | None) -> Data:
             if spec.get("_target_") == GIVEN and split in given:
                 datasets[split] = given[split]
             if split not in datasets:
-                locate_target(f"data.datasets.{split}", spec)  # an import may draw random numbers
-                with like_a_worker():  # the same draws for each, so that a random split holds
-                    seed_position(cfg.data.split_seed, 0)
-                    datasets[split] = build(f"data.datasets.{split}", spec)
+                datasets[split] = _build(cfg.data, split, spec)
 
     machine.once(build_all)  # one rank goes first, in case there is something to download
     build_all()
@@ -176,7 +210,10 @@ def open_datasets(cfg: Config, machine: Machine, kind: TaskKind | None) -> Data:
         # A task of one's own may take soft labels or masks.
         if are_classes and (cfg.task.maker == "classification" or _is_one(source.first_label)):
             source.numbers = {name: number for number, name in enumerate(classes)}
-    warn_of_no_effect(["data.root"] * ignores_root(cfg.data), "your Dataset")
+        source.has_flags = cfg.task.maker == "multilabel" and "blank_flags" not in cfg.data.as_is
+    refuse_unread(cfg, ["data.root"] * ignores_root(cfg.data), "your Dataset")
+    if "copies" not in cfg.data.as_is:
+        machine.once(lambda: _check_held_out(cfg.data, specs, splits))
     if "val" not in splits:
         log.warning("data.datasets has no val entry, so nothing is validated.")
     return Data({split: splits[split] for split in ("train", *splits)}, classes)
@@ -187,6 +224,34 @@ def ignores_root(data: DataConfig) -> bool:
     texts = [os.path.expanduser(x) for x in tree_leaves(data.datasets) if isinstance(x, str)]
     paths = [os.path.abspath(text) for text in texts if "/" in text or os.path.exists(text)]
     return data.root is not None and not any(Path(p).is_relative_to(data.root) for p in paths)
+
+
+def _build(data: DataConfig, split: str, spec: Target) -> Any:
+    locate_target(f"data.datasets.{split}", spec)  # an import may draw random numbers
+    with like_a_worker():  # the same draws for each split, so that a random split holds
+        seed_position(data.split_seed, 0)
+        return build(f"data.datasets.{split}", spec)
+
+
+def _check_held_out(
+    data: DataConfig, specs: dict[str, Target], splits: dict[str, DatasetSource]
+) -> None:
+    train, held_out = splits["train"], [name for name in splits if name != "train"]
+    as_is = for_shell(f"data.as_is={as_override_value([*data.as_is, 'copies'])}")
+    for name in held_out:
+        is_built = specs[name]["_target_"] != GIVEN
+        if is_built and splits[name].contents() != probes.contents(_build(data, name, specs[name])):
+            raise UserError(
+                f"data.datasets.{name} holds other samples each time that it is built, so it may "
+                "share some with train, and the run could not resume. Seed whatever splits it, as "
+                f"in default_rng(0). If it shares none, add: {as_is}"
+            )
+        if shared := probes.overlap(train.dataset, splits[name].dataset, train.input_of):
+            raise UserError(
+                f"data.datasets.{name} is not held out: {shared} are in train too. Give the splits "
+                "different parts of one division, or different seeds if they make their samples. "
+                f"To score on training samples, add: {as_is}"
+            )
 
 
 def _open(cfg: Config, split: str, dataset: Any, takes_pairs: bool) -> DatasetSource:
@@ -212,7 +277,7 @@ def _open(cfg: Config, split: str, dataset: Any, takes_pairs: bool) -> DatasetSo
     if cfg.task.maker in get_args(TaskKind) and len(parts) > 2:  # the rest may not even collate
         source.fields = (source.fields or [0, 1])[:2]
     source.first_label = parts[1] if takes_pairs else None
-    source.is_center_cropped = isinstance(parts[0], Image.Image) and not _has_transform(dataset)
+    source.is_center_cropped = isinstance(parts[0], Image.Image) and _leaves_images_alone(dataset)
     if (labels := conventions.listed_labels(dataset, source.label_key)) is not None:
         source.fingerprint = hashlib.sha256(labels.astype(str).tobytes()).hexdigest()[:16]
     return source
@@ -221,7 +286,7 @@ def _open(cfg: Config, split: str, dataset: Any, takes_pairs: bool) -> DatasetSo
 def _first_readable(source: DatasetSource) -> Any:
     for index in range(0, len(source), max(1, len(source) // PROBES)):
         try:
-            with like_a_worker():
+            with probes.probing():
                 return source.raw(index, seed_position(0, index))
         except Unreadable as problem:
             last = problem
@@ -258,15 +323,14 @@ def _items(sample: Any) -> Iterable[tuple[Any, Any]]:
     return enumerate(sample) if isinstance(sample, tuple | list) else [(None, sample)]
 
 
-def _has_transform(dataset: Any) -> bool:
-    def is_or_has_one(part: Any) -> bool:
-        own = getattr(part, "__dict__", {})
-        named = tree_leaves([own.get("transform"), own.get("transforms")])
-        is_custom_table = own.get("_format_type") == "custom"  # Hugging Face's
-        return (
-            is_custom_table
-            or any(map(callable, named))
-            or type(part).__module__.startswith(TRANSFORMS)
-        )
-
-    return any(map(is_or_has_one, held_by(dataset)))
+def _leaves_images_alone(dataset: Any) -> bool:
+    """Only of a library's class is that known. Any other may do anything in `__getitem__`."""
+    if type(dataset) is Subset:
+        return _leaves_images_alone(dataset.dataset)
+    if type(dataset) is ConcatDataset:
+        return all(map(_leaves_images_alone, dataset.datasets))
+    own = getattr(dataset, "__dict__", {})
+    code = [part for name, part in own.items() if callable(part) and name != "target_transform"]
+    modules = (getattr(each, "__module__", None) or "" for each in (type(dataset), *code))
+    is_formatted = own.get("_format_type")  # as Hugging Face's `with_transform` leaves it
+    return not is_formatted and all(module.startswith(LIBRARY_DATASETS) for module in modules)

@@ -12,7 +12,7 @@ from leanloop.data.loader import CPU, Loader, first_sample
 from leanloop.data.renewal import Supervisor
 from leanloop.data.skipped import SkipLog
 from leanloop.data.source import Data, Machine
-from leanloop.data.unread import warn_of_no_effect, watching
+from leanloop.data.unread import refuse_unread, watching
 from leanloop.errors import UserError
 from leanloop.images.datasets import open_datasets
 from leanloop.images.folder import open_folder
@@ -33,7 +33,7 @@ def build_data(cfg: Config, machine: Machine = ALONE) -> Data:
             first_sample(data, cfg.seed)
         keys = machine.once(unread)
     reader = "your Dataset" if cfg.data.datasets else f"data.source={cfg.data.source}"
-    warn_of_no_effect(keys, reader)
+    refuse_unread(cfg, keys, reader)
     return data
 
 

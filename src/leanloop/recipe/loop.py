@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from leanloop.auto_rate import with_auto_rate
+from leanloop.best_metric import choose_metric
 from leanloop.data.batch import Batch
+from leanloop.data.unread import refuse_unread
 from leanloop.metadata import describe_run
 from leanloop.models.batchnorm import BatchNormGuard
 from leanloop.recipe.data import build_data, build_loader, build_normalize
@@ -19,7 +21,7 @@ from leanloop.recipe.model import (
     start_training,
     without_weights,
 )
-from leanloop.recipe.optimizer import build_optimizer, update_average
+from leanloop.recipe.optimizer import build_optimizer, refuse_unused_settings, update_average
 from leanloop.recipe.schedule import build_schedule
 from leanloop.recipe.tasks import Supervised, Task, build_task, split_loss
 from leanloop.run.session import Session
@@ -45,6 +47,7 @@ class Trainer:
     def __init__(self, run: Session) -> None:
         """Each stage ends with a row in the memory log."""
         self.run, cfg = run, run.cfg
+        refuse_unread(cfg, ["checkpoint"], "training")
         with run.stage("index"):
             self.data = build_data(cfg, run.world.machine)
         run.begin(self.data)
@@ -67,11 +70,14 @@ class Trainer:
             self.model.to(run.device)
             self.normalize = build_normalize(cfg, self.model, self.loader.example, run.device)
             self.task = build_task(cfg, classes, self.normalize, run.device)
+            choose_metric(cfg.task, self.task)
             if isinstance(self.task, Supervised):
                 self.task.study_labels(cfg, self.data, run.device)
             cfg = with_auto_rate(cfg, self.model, run)
             self.optimizer = build_optimizer(cfg.optimizer, self.model, self.task)
-            self.schedule = build_schedule(cfg, self.optimizer, run.total_steps, run.epoch_steps)
+            refuse_unused_settings(cfg, self.optimizer)
+            lengths = run.total_steps, run.epoch_steps
+            self.schedule = build_schedule(cfg, self.optimizer, *lengths, run.step)
             self.eval_model = copy.deepcopy(self.model) if cfg.trainer.ema else self.model
 
             # Whatever is restored here is also saved in every checkpoint from now on.

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from leanloop.config import GIVEN, Activations, Config, ModelConfig
+from leanloop.config import GIVEN, Activations, Config
 from leanloop.console import log
 from leanloop.data.loader import first_sample
 from leanloop.data.source import Data
-from leanloop.data.unread import warn_of_no_effect
+from leanloop.data.unread import refuse_unread
 from leanloop.errors import UserError
 from leanloop.images.normalize import Normalize
 from leanloop.models import zoo
@@ -72,28 +72,32 @@ def build_model(
 def _maker(cfg: Config, num_classes: int) -> Callable[[], Any]:
     section, data = cfg.model, cfg.data
     if section.target == GIVEN and (given := cfg.origin.given.get("model")):
+        refuse_unread(cfg, ["model.pretrained", "model.dropout"], "a model that is built already")
         return given  # type: ignore[no-any-return]
     if section.target:
-        return _target_maker(section, num_classes, data.channels)
+        return _target_maker(cfg, num_classes)
     if section.builder == "densenet":
+        refuse_unread(cfg, ["model.options"], "model.builder=densenet")
         return partial(zoo.build_densenet, section, num_classes, data, choose_activations(cfg))
     if section.builder in BUILT_IN:
         return partial(getattr(zoo, f"build_{section.builder}"), section, num_classes, data)
     return partial(locate("model.builder", section.builder, ", ".join(BUILT_IN)), cfg, num_classes)
 
 
-def _target_maker(cfg: ModelConfig, num_classes: int, channels: int) -> Callable[[], Any]:
-    takes = parameters(locate_target("model", cfg.spec))
-    offered = {key: value for key, value in cfg if key in ("pretrained", "dropout")}
+def _target_maker(cfg: Config, num_classes: int) -> Callable[[], Any]:
+    section, channels, spec = cfg.model, cfg.data.channels, cfg.model.spec
+    takes = parameters(locate_target("model", spec))
+    offered = {key: value for key, value in section if key in ("pretrained", "dropout")}
     offered = {key: value for key, value in offered.items() if value is not None}
-    warn_of_no_effect([f"model.{k}" for k in offered if offered[k] and k not in takes], cfg.maker)
-    if "name" in takes and (cfg.name != "densenet121" or takes["name"].default is Parameter.empty):
-        offered["name"] = cfg.name
-    is_counted = any(name in takes or name in cfg.spec for name in CLASS_COUNT)
+    refuse_unread(cfg, [f"model.{key}" for key in offered if key not in takes], section.maker)
+    is_named = section.name != "densenet121"
+    if "name" in takes and (is_named or takes["name"].default is Parameter.empty):
+        offered["name"] = section.name
+    is_counted = any(name in takes or name in spec for name in CLASS_COUNT)
     offered |= dict.fromkeys(CLASS_COUNT, num_classes)
     offered |= {} if channels == 3 else dict.fromkeys(("in_chans", "in_channels"), channels)
     perhaps = {} if is_counted else {"num_classes": num_classes}
-    return partial(build, "model", cfg.spec, offered=offered, perhaps=perhaps)
+    return partial(build, "model", spec, offered=offered, perhaps=perhaps)
 
 
 def is_channels_last(cfg: Config) -> bool:

@@ -7,12 +7,13 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from leanloop.config import OptimizerConfig, as_overrides
+from leanloop.config import Config, OptimizerConfig, as_overrides
 from leanloop.console import log
+from leanloop.data.unread import refuse_unread
 from leanloop.errors import UserError
 from leanloop.memory import gpu
 from leanloop.models.heads import head_prefixes
-from leanloop.plugins import build, locate_target
+from leanloop.plugins import build, locate_target, parameters
 from leanloop.recipe.tasks import Task
 
 Groups = list[dict[str, Any]]
@@ -28,10 +29,22 @@ def build_optimizer(cfg: OptimizerConfig, model: nn.Module, task: Task) -> torch
     given = {key: value for key, value in cfg if key in SHOWN and value is not None}
     optimizer = (_own_optimizer if cfg.target else _named_optimizer)(cfg, groups, given, model)
     for group, factor in zip(optimizer.param_groups, factors, strict=False):
+        if group.get("lr") is None:
+            raise UserError(
+                f"{type(optimizer).__name__} has no rate to schedule. Set optimizer.lr."
+            )
         group["lr"] = group["peak_lr"] = group["lr"] * factor
     values = {key: optimizer.defaults[key] for key in SHOWN if key in optimizer.defaults}
     log.info(f"Optimizer: {type(optimizer).__name__} with {' '.join(as_overrides(values))}")
     return optimizer
+
+
+def refuse_unused_settings(cfg: Config, optimizer: torch.optim.Optimizer) -> None:
+    """Such as a momentum for Adam. A `_target_` may pass one on under another name."""
+    section = cfg.optimizer
+    takes = parameters(locate_target("optimizer", section.spec)) if section.target else {}
+    unused = [key for key in SHOWN if key not in {*optimizer.defaults, *takes}]
+    refuse_unread(cfg, [f"optimizer.{key}" for key in unused], type(optimizer).__name__)
 
 
 def _named_optimizer(
@@ -68,12 +81,12 @@ def _own_optimizer(
 
 def _can_fuse(kind: Any, cfg: OptimizerConfig, groups: Groups, model: nn.Module) -> bool:
     """Whether torch has a kernel that updates all these parameters in one call."""
-    parameters = [p for group in groups for p in group["params"]]
+    weights = [p for group in groups for p in group["params"]]
     kinds = [torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW]
-    kinds += [torch.optim.Adagrad] if all(p.is_cpu for p in parameters) else []
+    kinds += [torch.optim.Adagrad] if all(p.is_cpu for p in weights) else []
     return (
         kind in kinds
-        and all(p.is_floating_point() for p in parameters)
+        and all(p.is_floating_point() for p in weights)
         and not any(getattr(module, "sparse", None) is True for module in model.modules())
         and not any(map(cfg.arguments.get, ("foreach", "differentiable")))
     )
@@ -96,8 +109,8 @@ def _parameter_groups(cfg: OptimizerConfig, module: nn.Module, heads: tuple[str,
             key = (factors.get(name, cfg.head_lr_factor), is_spared)
             groups.setdefault(key, []).append(parameter)
     return [
-        {"params": parameters, "factor": factor} | ({"weight_decay": 0.0} if is_spared else {})
-        for (factor, is_spared), parameters in groups.items()
+        {"params": weights, "factor": factor} | ({"weight_decay": 0.0} if is_spared else {})
+        for (factor, is_spared), weights in groups.items()
     ]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from leanloop.config import Config, ScheduleConfig
-from leanloop.data.unread import changed_settings, warn_of_no_effect
+from leanloop.data.unread import refuse_unread
 from leanloop.run.scheduler import TorchScheduler
 
 
@@ -25,14 +25,13 @@ class WarmupAndDecay:
 
 
 def build_schedule(
-    cfg: Config, optimizer: Optimizer, total_steps: int, steps_per_epoch: int
+    cfg: Config, optimizer: Optimizer, total_steps: int, steps_per_epoch: int, step: int = 0
 ) -> WarmupAndDecay | TorchScheduler:
-    changed, target = changed_settings(cfg, "schedule"), cfg.schedule.target
-    unread = ("name", "warmup", "final_factor") if target else ("interval", "options")
-    keys = [key for key in changed if key.removeprefix("schedule.") in unread]
-    warn_of_no_effect(keys, target or f"schedule.name={cfg.schedule.name}")
-    if target:
-        return TorchScheduler(cfg.schedule, optimizer, total_steps, steps_per_epoch)
+    if target := cfg.schedule.target:
+        refuse_unread(cfg, ["schedule.name", "schedule.warmup", "schedule.final_factor"], target)
+        return TorchScheduler(cfg.schedule, optimizer, total_steps, steps_per_epoch, step > 0)
+    unread = ["schedule.options"] + ["schedule.interval"] * (cfg.schedule.interval == "epoch")
+    refuse_unread(cfg, unread, f"schedule.name={cfg.schedule.name}")
     return WarmupAndDecay(cfg.schedule, optimizer, total_steps)
 
 

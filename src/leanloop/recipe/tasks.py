@@ -11,19 +11,18 @@ from torchvision.transforms.v2 import MixUp
 from leanloop.config import Config, TaskKind
 from leanloop.data.source import Data
 from leanloop.data.targets import class_weights, mean_and_std
-from leanloop.data.unread import warn_of_no_effect
+from leanloop.data.unread import refuse_unread
 from leanloop.errors import UserError
 from leanloop.metrics import (
     Ranking,
     error_sums,
     errors,
     hit_counts,
-    is_higher_better,
     log_odds,
     macro,
     precision_recall_f1,
 )
-from leanloop.plugins import build, locate
+from leanloop.plugins import build, locate, parameters
 
 
 class Task(Protocol):
@@ -34,7 +33,7 @@ class Task(Protocol):
     """
 
     best_metric: str  # which of `metrics` picks best.pt
-    higher_is_better: bool
+    higher_is_better: bool  # may be left out if the metric has a usual name
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor | dict[str, Any]:
         """The mean over the batch, or a dict with that as "loss" and other means to log."""
@@ -111,10 +110,9 @@ class Classification(Supervised):
 
     def totals(self, model: nn.Module, batch: Any) -> dict[str, Any]:
         logits, labels = self.logits(model, batch), batch[1]
-        totals: dict[str, Any] = {
-            "loss": F.cross_entropy(logits, labels, reduction="sum"),
-            "accuracy": (logits.argmax(1) == labels).sum(),
-        }
+        totals: dict[str, Any] = {"loss": F.cross_entropy(logits, labels, reduction="sum")}
+        logits = logits[:, : self._classes]  # as in `predict`, a spare output is never the answer
+        totals["accuracy"] = (logits.argmax(1) == labels).sum()
         if self._metric in Classification.metric_names[2:]:
             hot = [F.one_hot(each, logits.shape[1]).bool() for each in (logits.argmax(1), labels)]
             totals["hits"] = hit_counts(*hot)
@@ -163,8 +161,7 @@ class Regression(Supervised):
     mean, std = torch.tensor(0.0), torch.tensor(1.0)
 
     def study_labels(self, cfg: Config, data: Data, device: torch.device) -> None:
-        unread = [f"task.{k}" for k in ("class_weights", "label_smoothing") if getattr(cfg.task, k)]
-        warn_of_no_effect(unread, "regression")
+        refuse_unread(cfg, ["task.class_weights", "task.label_smoothing"], "regression")
         self.mean, self.std = (each.to(device) for each in mean_and_std(data))
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor | dict[str, Any]:
@@ -194,21 +191,27 @@ def build_task(
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(cfg.seed + 1)  # not the draws that made the model
         if cfg.task.target:
-            offered = {"cfg": cfg, "classes": classes, "normalize": normalize}
-            also = {"num_classes": len(classes), "label_smoothing": cfg.task.label_smoothing}
-            task: Task = build("task", cfg.task.spec, offered=offered | also)
+            task = _target_task(cfg, classes, normalize)
         else:
             task = make(cfg, classes, normalize)
-    if lacking := [n for n in ("loss", "best_metric", "higher_is_better") if not hasattr(task, n)]:
+    if lacking := [name for name in ("loss", "best_metric") if not hasattr(task, name)]:
         raise UserError(f"{cfg.task.maker} has no {lacking[0]}. See Task in recipe/tasks.py.")
-    if cfg.task.metric not in ("auto", task.best_metric):
-        if cfg.task.maker in TASKS and cfg.task.metric not in make.metric_names:
-            raise UserError(
-                f"task.metric={cfg.task.metric}: use auto, {', '.join(make.metric_names)}."
-            )
-        task.best_metric, task.higher_is_better = cfg.task.metric, is_higher_better(cfg.task.metric)
+    if cfg.task.maker in TASKS and cfg.task.metric not in ("auto", *make.metric_names):
+        raise UserError(f"task.metric={cfg.task.metric}: use auto, {', '.join(make.metric_names)}.")
     if isinstance(task, nn.Module):
         task.to(device)
+    return task
+
+
+def _target_task(cfg: Config, classes: list[str], normalize: Callable[[Tensor], Tensor]) -> Task:
+    offered = {"cfg": cfg, "classes": classes, "normalize": normalize, "num_classes": len(classes)}
+    if cfg.task.label_smoothing is not None:
+        offered["label_smoothing"] = cfg.task.label_smoothing
+    task: Task = build("task", cfg.task.spec, offered=offered)
+    if "cfg" not in (takes := parameters(_task_class(cfg))):
+        unread = ["task.class_weights", "augment.mixup"]
+        unread += [] if "label_smoothing" in takes else ["task.label_smoothing"]
+        refuse_unread(cfg, unread, cfg.task.maker)
     return task
 
 

@@ -13,18 +13,25 @@ from leanloop.config import ScheduleConfig, Target
 from leanloop.console import log
 from leanloop.errors import UserError
 from leanloop.plugins import blaming, build, locate_target, parameters
-
-LENGTH = ("total_steps", "T_max", "total_iters", "num_training_steps")  # as constructors name it
+from leanloop.run.interval import choose_interval, length_arguments, question_odd_counts
 
 
 class TorchScheduler:
     """Build it before the optimizer is restored, and restore it after."""
 
     def __init__(
-        self, cfg: ScheduleConfig, optimizer: Optimizer, total_steps: int, steps_per_epoch: int
+        self,
+        cfg: ScheduleConfig,
+        optimizer: Optimizer,
+        total_steps: int,
+        steps_per_epoch: int,
+        is_resumed: bool = False,
     ) -> None:
         self._name, self._optimizer = cfg.target, optimizer
-        self._every = steps_per_epoch if cfg.interval == "epoch" else 1
+        interval = choose_interval(cfg.spec) if cfg.interval == "auto" else cfg.interval
+        if cfg.interval == "auto" and not is_resumed:  # a new length must not reopen the question
+            question_odd_counts(cfg.spec, interval, total_steps, steps_per_epoch)
+        self._every = steps_per_epoch if interval == "epoch" else 1
         self._length, self._advanced = math.ceil(total_steps / self._every), 0
         self._offered = {
             "optimizer": optimizer,
@@ -36,11 +43,8 @@ class TorchScheduler:
             [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
         )
         self._is_by_score = isinstance(self._scheduler, ReduceLROnPlateau)
-        if cfg.interval == "auto" and not self._is_by_score:
-            log.info(
-                f"{type(self._scheduler).__name__} advances at each of the {total_steps:,} steps. "
-                "If its arguments count epochs, use schedule.interval=epoch."
-            )
+        if not self._is_by_score:
+            log.info(f"{type(self._scheduler).__name__} advances at each {interval}.")
 
     def set_rate(self, step: int) -> None:
         """It advances before the next step, not after the last, which OneCycleLR would refuse."""
@@ -78,8 +82,7 @@ class TorchScheduler:
 
     def _build(self, spec: Target, length: int) -> Any:
         takes = parameters(locate_target("schedule", spec))
-        # With `epochs`, OneCycleLR works out the length by itself.
-        lengths = {k: length for k in LENGTH if k in takes and not {k, "epochs"} & spec.keys()}
+        lengths = dict.fromkeys(length_arguments(spec), length)
         for key in lengths:
             log.info(f"{spec['_target_']} gets {key}={length}, from the length of the run.")
         offered = self._offered | lengths

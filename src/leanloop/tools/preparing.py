@@ -10,9 +10,10 @@ from torch import Tensor
 
 from leanloop.composing import as_override_value
 from leanloop.config import Config
-from leanloop.console import for_shell, log
+from leanloop.console import for_shell
 from leanloop.data.conventions import as_tensors
 from leanloop.errors import UserError
+from leanloop.images.arrays import resize_array
 from leanloop.images.decode import Picture
 from leanloop.images.folder import ImageFiles
 from leanloop.images.framing import Framing
@@ -25,6 +26,7 @@ class Preparation:
     framing: Framing
     transform: Callable[[Image.Image], Any] | None = None
     like: dict[str, Any] | None = None  # the `dtype` and `shape` of a training sample
+    resizes_arrays: bool = False
 
     def __call__(self, picture: Picture) -> Tensor:
         if not self.transform:
@@ -33,6 +35,8 @@ class Preparation:
             image = as_tensors(self.transform(Image.fromarray(picture.decode(shrink=1)[0])))
         if isinstance(image, Image.Image):  # as in training
             image = self.framing(Picture.of(image, "the image"))
+        elif self.resizes_arrays and isinstance(image, Tensor) and image.dim() > 1:
+            image = resize_array(image, self.framing.shape, self.framing.interpolation)
         if not isinstance(image, Tensor):
             raise UserError("predict.transform must return a tensor, an array or a PIL image.")
         dtype, shape = str(image.dtype).removeprefix("torch."), list(image.shape)
@@ -68,23 +72,25 @@ def preparation(
     is_demo = (settings["data.source"], settings["data.function"]) == ("stream", "demo")
     is_known = is_center_cropped(saved) or (is_demo and not settings["data.datasets"])
     if not (transform or named or is_known):
-        raise _unknown(settings)
+        raise _unknown(cfg, saved)
     if not transform and isinstance(named, dict):
         transform = build("predict.transform", named)
     elif not transform and isinstance(named, str) and named != "center_crop":
         transform = locate("predict.transform", named, "center_crop")
     like = None if is_known or not saved["input"]["dtype"] else saved["input"]
-    if not transform and like and _channels(like["shape"])[::2] != (3, cfg.data.channels):
+    if not transform and like and not _has_framed_shape(cfg, like):
         raise UserError(
-            f"center_crop gives RGB images, but the run trained on {like['dtype']} "
-            f"{like['shape']}. Name your own function as predict.transform."
+            f"center_crop gives images of data.image_size={cfg.data.image_size}, but the run "
+            f"trained on {like['dtype']} {like['shape']}. Name your own function as "
+            "predict.transform."
         )
-    if not (transform or named) and settings["data.datasets"]:
-        log.info(
-            "Images are taken to be like those that the run's Dataset returned. If it changed "
-            "them, give its steps as predict.transform."
-        )
-    return Preparation(Framing.of(cfg.data, cfg.augment), transform, like)
+    resizes_arrays = cfg.data.resize_arrays and bool(settings["data.datasets"])
+    return Preparation(Framing.of(cfg.data, cfg.augment), transform, like, resizes_arrays)
+
+
+def _has_framed_shape(cfg: Config, like: dict[str, Any]) -> bool:
+    shape, channels = cfg.data.shape, cfg.data.channels
+    return like["shape"] in ([*shape, channels], [channels, *shape])
 
 
 def _channels(shape: list[int]) -> tuple[int, ...]:
@@ -92,14 +98,16 @@ def _channels(shape: list[int]) -> tuple[int, ...]:
     return (len(shape), shape.index(min(shape)), min(shape)) if len(shape) == 3 else (len(shape),)
 
 
-def _unknown(settings: dict[str, Any]) -> UserError:
+def _unknown(cfg: Config, saved: Checkpoint) -> UserError:
     message = (
         "This run's own code prepared its samples, so leanloop does not know how to prepare an "
-        "image for it. Name your function from a PIL image to the model's input with "
-        "predict.transform=package.module.function, or with transform= in load_model. "
-        "predict.transform=center_crop is leanloop's own crop and normalisation."
+        "image for it. Name your function from a PIL image to what that code returns with "
+        "predict.transform=package.module.function, or with transform= in load_model."
     )
-    if spec := (settings["data.datasets"].get("val") or {}).get("transform"):
+    like = saved["input"]
+    if not like["dtype"] or (like["dtype"] == "uint8" and _has_framed_shape(cfg, like)):
+        message += " If it returns each image unchanged, add: predict.transform=center_crop"
+    if spec := (saved["training"]["settings"]["data.datasets"].get("val") or {}).get("transform"):
         override = f"+predict.transform={as_override_value(spec)}"
-        message += f" The run's val Dataset had {for_shell(override)}"
+        message += f"\nThe run's val Dataset had {for_shell(override)}"
     return UserError(message)
