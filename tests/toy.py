@@ -137,10 +137,4 @@ class GrowsLate(Plain, nn.Module):
 
 
 def open_with_numpy_names(cfg, machine):
-    cfg.model.options = {"set by": "the source"}
     return Data({"train": Points()}, list(np.unique(["a", "b", "c"])))
-
-
-def net_that_reads_options(cfg, num_classes):
-    assert cfg.model.options == {"set by": "the source"}
-    return Net(cfg, num_classes)

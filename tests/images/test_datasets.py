@@ -211,6 +211,11 @@ def test_a_setting_that_nothing_reads_is_refused_if_it_bears_on_the_result():
     assert built(own.Colours(), *idle, "data.as_is=[unread_settings]").classes == own.NAMES
     assert built(own.Colours("pil"), *idle, "data.cache=ram").classes == own.NAMES
 
+    with pytest.raises(ValueError, match="crop_scale has no effect"):
+        built(own.Colours(), "augment.crop_scale=0.5")
+    with pytest.raises(ValueError, match="function has no effect"):
+        build_data(load_config("data.function=own.faulty"))
+
     source = ["data.source=toy.open_points", "augment.flip=none"]
     assert build_data(load_config(*source)).classes == ["a", "b", "c"]
     with pytest.raises(ValueError, match=r"policy has no effect, since data\.source=toy"):

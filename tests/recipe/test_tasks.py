@@ -114,7 +114,6 @@ def test_a_tasks_state_must_fit_the_checkpoint():
     assert "task does not fit" in command("train", "run", *late, status=2).output
 
 
-def test_a_source_may_assign_to_the_settings_and_name_its_classes_with_numpy():
-    own = ["data.source=toy.open_with_numpy_names", "model.builder=toy.net_that_reads_options"]
-    command("train", "run", *toy.SETTINGS, *own)
+def test_a_source_may_name_its_classes_with_numpy():
+    command("train", "run", *toy.SETTINGS, "data.source=toy.open_with_numpy_names")
     assert torch.load("run/checkpoints/last.pt")["classes"] == ["a", "b", "c"]

@@ -110,12 +110,15 @@ def test_other_data_is_scored_as_asked_and_spares_the_runs_report(photos):
 def test_a_transforms_tensor_is_resized_as_the_datasets_was(photos):
     to_tensor = "{_target_:torchvision.transforms.ToTensor}"
     words = [*own.QUICK, MODEL, *own.image_folders(photos, transform=to_tensor)]
-    run = command("train", "run", *words, "optimizer.lr=0.01", "trainer.epochs=6")
+    command("train", "run", *words, "optimizer.lr=0.01")
     words = ["checkpoint=run", MODEL, f"data.root={photos / 'test'}"]
     command("predict", "out", *words, f"+predict.transform={to_tensor}")
-    chances = torch.tensor([sure for _, sure in labels()])
-    assert run.summary["val_accuracy"] == 1
-    assert -chances.log().mean() == pytest.approx(run.summary["val_loss"], abs=1e-4)
+    model = own.Net(3).eval()
+    model.load_state_dict(torch.load("run/checkpoints/best.pt")["model"])
+    files = sorted(photos.glob("test/*/*"))
+    images = torch.stack([own.transforms.ToTensor()(Image.open(file)) for file in files])
+    best = model(own.transforms.Resize((8, 8))(images)).softmax(1).amax(1)
+    assert [sure for _, sure in labels()] == pytest.approx(best.tolist(), abs=1e-4)
 
 
 def test_a_model_that_onnx_cannot_hold_is_still_exported():

@@ -5,10 +5,11 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from leanloop.composing import as_override_value
-from leanloop.config import Config, Section
+from leanloop.config import Config, Section, leaves
 from leanloop.console import for_shell, log
+from leanloop.defaults import DECIDING
 from leanloop.errors import UserError
-from leanloop.overrides import defaults_for
+from leanloop.overrides import default_settings, defaults_for
 from leanloop.patching import patched
 
 # These are read outside the source, or only together with another setting.
@@ -69,7 +70,11 @@ def refuse_unread(cfg: Config, keys: Iterable[str], reader: str) -> None:
 
 def _changed(cfg: Config, keys: Iterable[str]) -> list[str]:
     given = [k for k in keys if cfg.is_set(k) and cfg.value_of(k) not in _ASKING_FOR_NOTHING]
-    defaults = defaults_for(cfg) if given else {}
+    if not given:
+        return []
+    # `defaults_for` takes the settings that decide other defaults from `cfg` itself.
+    shipped = {key: value for key, value in leaves(default_settings()) if key in DECIDING}
+    defaults = defaults_for(cfg) | shipped
     return [key for key in given if cfg.value_of(key) != defaults.get(key)]
 
 
