@@ -18,7 +18,8 @@ READ_ELSEWHERE = (
     *("data.cache_dir", "data.datasets", "data.channels", "augment.mixup"),
     *("data.as_is", "data.resize_arrays"),
 )
-_ONLY_SPEED = ("data.cache", "data.storage")
+# Without these the result is the same: they tune speed, or say how to read a table that is absent.
+_HARMLESS = ("data.cache", "data.storage", "data.encoding", "data.exact_names")
 _INSTEAD = {
     "checkpoint": "use resume= to continue a run, or model.weights= to start from its weights",
     "model.pretrained": "give the model its own argument for that, under model.options",
@@ -56,7 +57,7 @@ def refuse_unread(cfg: Config, keys: Iterable[str], reader: str) -> None:
     changed = _changed(cfg, keys)
     if cfg.checkpoint and "checkpoint" not in changed:
         return  # the settings are those of a run that has passed this check
-    if idle := [key for key in changed if key in _ONLY_SPEED]:
+    if idle := [key for key in changed if key in _HARMLESS]:
         log.warning(_no_effect(idle, reader))
     changed = [key for key in changed if key not in idle]
     if changed and "unread_settings" not in cfg.data.as_is:
