@@ -13,6 +13,7 @@ from torch.optim.swa_utils import AveragedModel
 from leanloop import InfiniteSampler
 
 EPOCHS, STEPS, WARM_UP = 3, 9, 2
+SETTINGS = [*toy.SETTINGS, "optimizer.weight_decay=0.05"]
 
 
 def rate(step):
@@ -61,19 +62,19 @@ def trained_weights():
     ("overrides", "options"),
     [
         ("", {}),
-        ("optimizer.name=sgd", {"sgd": True}),
+        ("optimizer=sgd", {"sgd": True}),
         (
-            "optimizer.name=sgd loader.batch_size=4 trainer.accumulate_steps=2",
+            "optimizer=sgd loader.batch_size=4 trainer.accumulate_steps=2",
             {"sgd": True, "micro_batch": 4},
         ),
         ("loader.batch_size=2 trainer.accumulate_steps=4", {"micro_batch": 2}),
-        ("optimizer.name=sgd optimizer.clip_norm=0.3", {"sgd": True, "clip": 0.3}),
+        ("optimizer=sgd optimizer.clip_norm=0.3", {"sgd": True, "clip": 0.3}),
         ("trainer.ema=0.3", {"ema": 0.3}),
     ],
     ids=["plain", "sgd", "a short micro-batch", "an empty micro-batch", "clipping", "ema"],
 )
 def test_the_weights_equal_a_textbook_loops(overrides, options):
-    command("train", "run", *toy.SETTINGS, *overrides.split())
+    command("train", "run", *SETTINGS, *overrides.split())
     expected = textbook(**options).state_dict()
     torch.testing.assert_close(trained_weights(), dict(expected), atol=1e-10, rtol=0)
 
@@ -82,8 +83,8 @@ def test_the_weights_equal_a_textbook_loops(overrides, options):
 @pytest.mark.parametrize(("batch_size", "accumulate_steps"), [(4, 1), (2, 2)])
 def test_two_ranks_equal_a_textbook_loop(batch_size, accumulate_steps):
     split = [f"loader.batch_size={batch_size}", f"trainer.accumulate_steps={accumulate_steps}"]
-    clipped = ["optimizer.name=sgd", "optimizer.clip_norm=0.3"]
-    finish(launch([*toy.SETTINGS, *split, *clipped, "run_dir=run"]))
+    clipped = ["optimizer=sgd", "optimizer.clip_norm=0.3"]
+    finish(launch([*SETTINGS, *split, *clipped, "run_dir=run"]))
     # Each rank keeps BatchNorm statistics of its own, so only the parameters can be compared.
     expected = dict(textbook(batch_size, clip=0.3, sgd=True).named_parameters())
     weights = {name: trained_weights()[name] for name in expected}

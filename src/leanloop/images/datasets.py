@@ -210,7 +210,7 @@ def open_datasets(cfg: Config, machine: Machine, kind: TaskKind | None) -> Data:
         # A task of one's own may take soft labels or masks.
         if are_classes and (cfg.task.maker == "classification" or _is_one(source.first_label)):
             source.numbers = {name: number for number, name in enumerate(classes)}
-        source.has_flags = cfg.task.maker == "multilabel" and "blank_flags" not in cfg.data.as_is
+        source.has_flags = cfg.task.maker == "multilabel" and "unknown_labels" not in cfg.data.as_is
     refuse_unread(cfg, ["data.root"] * ignores_root(cfg.data), "your Dataset")
     if "copies" not in cfg.data.as_is:
         machine.once(lambda: _check_held_out(cfg.data, specs, splits))
