@@ -397,8 +397,8 @@ class Config(Section):
         copy = self.model_copy(deep=True)
         for key, value in changes.items():
             BaseModel.__setattr__(*copy._find(key), value)
-        sections: list[Section] = [value for _, value in copy if isinstance(value, Section)]
-        for part in [*sections, copy]:
+        parts: list[Section] = [copy, *(value for _, value in copy if isinstance(value, Section))]
+        for part in parts:
             part._frozen = True
         return copy
 
