@@ -82,6 +82,19 @@ class BestAtFirst(Tempered):
     higher_is_better = True
 
 
+class Perplexed(Plain):
+    best_metric, higher_is_better = "certainty", True
+
+    def metrics(self, totals, samples):
+        perplexity = (totals["loss"] / samples).exp().item()
+        return {"certainty": 1 / perplexity, "perplexity": perplexity}
+
+
+class Smoothed(Plain):
+    def __init__(self, label_smoothing=0.3):
+        self.smoothing = label_smoothing
+
+
 class Penalised(Plain):
     """A loss of two terms, with a value that can be checked by hand."""
 
@@ -124,10 +137,4 @@ class GrowsLate(Plain, nn.Module):
 
 
 def open_with_numpy_names(cfg, machine):
-    cfg.model.options = {"set by": "the source"}
     return Data({"train": Points()}, list(np.unique(["a", "b", "c"])))
-
-
-def net_that_reads_options(cfg, num_classes):
-    assert cfg.model.options == {"set by": "the source"}
-    return Net(cfg, num_classes)
