@@ -112,7 +112,7 @@ task:
   _target_: null
   name: classification # multilabel, regression, or your own package.module.Class
   # The share of each target spread over all classes. null leaves it to a _target_.
-  label_smoothing: ${if_own:task,null,${if_own:data,0.0,0.1}}
+  label_smoothing: ${if_own:task,null,${if_task:multilabel,regression,0.0,${if_own:data,0.0,0.1}}}
   metric: auto # which of the task's metrics picks best.pt
   higher_is_better: auto # of that metric; auto knows the usual names, and otherwise asks
   class_weights: null # in the loss: balanced, or a list with a weight for each class
@@ -121,10 +121,11 @@ task:
 augment:
   # crop takes a part of the picture, and so does squash, which first makes it square to evaluate.
   # The others keep all of it: pad adds black borders, and stretch distorts it.
-  # A Dataset is stretched, unless you change crop_scale.
-  resize: ${if_set:${data.datasets},${if_set:${differs:${augment.crop_scale},0.35},crop,stretch},${model_input:resize,crop}}
+  # A Dataset is stretched, unless you change crop_scale. A regression is padded and not flipped,
+  # since a crop or a flip would change a size, a count or a position.
+  resize: ${if_task:regression,pad,${if_set:${data.datasets},${if_set:${differs:${augment.crop_scale},0.35},crop,stretch},${model_input:resize,crop}}}
   crop_scale: 0.35 # a random crop covers at least this share of the picture
-  flip: ${if_set:${data.datasets},none,horizontal} # none, horizontal or both
+  flip: ${if_task:regression,none,${if_set:${data.datasets},none,horizontal}} # none, horizontal or both
   color_jitter: 0.0 # how far brightness, contrast and saturation vary
   policy: none # trivial for TrivialAugment, rand for RandAugment
   mixup: 0.0 # mixup's alpha, such as 0.2; 0 is off

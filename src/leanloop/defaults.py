@@ -27,6 +27,11 @@ def if_own(*arguments: Any, _root_: DictConfig) -> Any:
     return yes if any(_is_own(part, _root_.get(part) or {}) for part in parts) else no
 
 
+def if_task(*arguments: Any, _root_: DictConfig) -> Any:
+    *names, yes, no = arguments
+    return yes if _root_.task.name in names else no
+
+
 def differs(value: Any, other: Any) -> bool:
     return bool(value != other)
 
@@ -55,7 +60,7 @@ def model_input(name: str, default: Any, *, _root_: DictConfig) -> Any:
 
 
 def register_resolvers() -> None:
-    for resolver in (if_set, if_own, differs, is_given, model_input):
+    for resolver in (if_set, if_own, if_task, differs, is_given, model_input):
         OmegaConf.register_new_resolver(resolver.__name__, resolver, replace=True)
 
 

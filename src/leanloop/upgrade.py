@@ -157,8 +157,8 @@ def _former_defaults(settings: Stored, new: Stored, training: Stored) -> Stored:
         keys += ["model.dropout"]
     if settings["model.builder"] == "timm":
         keys += ["data.image_size", "augment.resize", "augment.eval_crop", "augment.interpolation"]
-    if settings["task._target_"]:
-        keys += ["task.label_smoothing"]
+    if settings["task._target_"] or settings["task.name"] != "classification":
+        keys += ["task.label_smoothing", "augment.resize", "augment.flip"]
     if settings["optimizer._target_"] or settings["optimizer.name"].lower() != "adamw":
         keys += ["optimizer.weight_decay", "optimizer.momentum", *rates]
     if "data.folds" in new and settings["augment.policy"] == "trivial":  # experiment=scratch had it

@@ -15,6 +15,7 @@ from torchvision.datasets import ImageFolder
 import leanloop
 from leanloop.data.probes import contents, overlap
 from leanloop.recipe.data import build_data
+from leanloop.tools import evaluate
 
 ORDERS = {
     "torch": lambda: torch.randperm(60).tolist(),
@@ -124,3 +125,13 @@ def test_a_script_that_splits_in_another_way_cannot_resume():
     with pytest.raises(ValueError, match="other samples than before"):
         train(1)
     assert train(0).summary["status"] == "finished"
+
+
+def test_evaluate_refuses_a_dataset_that_has_divided_itself_anew(monkeypatch):
+    both = own.datasets(f"{__name__}.SplitsItself", part="train", way="python")
+    settings = [*own.QUICK, both, "data.datasets.val.part=val", "loader.num_workers=0"]
+    leanloop.train(leanloop.load_config(*settings, "run_dir=run"))
+    evaluate.main([*settings, "checkpoint=run", "run_dir=same"])
+    monkeypatch.setitem(ORDERS, "python", lambda: list(range(60)))
+    with pytest.raises(ValueError, match="other samples than in the run"):
+        evaluate.main([*settings, "checkpoint=run", "run_dir=other"])

@@ -11,7 +11,7 @@ from PIL import Image
 from running import ROOT, command, put_text, settings
 from torchvision.datasets import ImageFolder
 
-from leanloop import load_config, open_batches
+from leanloop import load_config, open_batches, train
 from leanloop.config import GIVEN, Origin
 from leanloop.recipe.data import build_data
 
@@ -263,3 +263,9 @@ def test_the_parquet_example(photos, tmp_path, monkeypatch):
     scores = command("evaluate", "out", *words, "checkpoint=whole").json("evaluation.json")
     assert [row["class"] for row in scores["classes"]] == own.NAMES
     assert scores["accuracy"] == whole.summary["val_accuracy"]
+
+
+def test_12_bit_pil_images_are_asked_about():
+    scans = [(Image.fromarray(np.full((8, 8), 400 * n, np.uint16)), n % 2) for n in range(10)]
+    with pytest.raises(ValueError, match=r"data.value_range=\[0,4095\]"):
+        train(load_config(*own.QUICK), own.Net(2), {"train": scans})

@@ -21,7 +21,7 @@ def asked(ask, *arguments):
     try:
         ask(*arguments)
     except Unclear as question:
-        return [question.question]
+        return [question]
     return []
 
 

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import Dataset, get_worker_info
 
 from leanloop.data.seeding import like_a_worker, seed_position
-from leanloop.data.source import Data, DataWarning, SupportsIsRandom, Unreadable
+from leanloop.data.source import Data, SupportsIsRandom, Unreadable
 from leanloop.errors import Failure, OutOfMemory, TooManyFiles, UserError, explain_system_error
 from leanloop.memory import gpu
 from leanloop.memory.measure import open_file_limit, open_files
@@ -39,8 +39,7 @@ class Batch:
     data: Any = None  # the collated samples; None if there are none
     indices: list[int] = field(default_factory=list)
     skipped: list[Unreadable] = field(default_factory=list)
-    notes: list[DataWarning] = field(default_factory=list)
-    warned: list[Warned] = field(default_factory=list)  # by any other code than the decoder
+    warned: list[Warned] = field(default_factory=list)
     error: Failure | None = None  # returned, since torch would wrap a raised error in a traceback
 
     @property
@@ -68,14 +67,10 @@ class BatchMaker(Dataset[Batch]):
     def __getitem__(self, request: Request) -> Batch:
         try:
             with like_a_worker(), warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always", DataWarning)
                 batch = self._load(*request)
             for each in caught:
-                if isinstance(each.message, DataWarning):
-                    batch.notes.append(each.message)
-                else:
-                    place = f"{each.category.__name__} at {each.filename}:{each.lineno}"
-                    batch.warned.append(Warned(place, str(each.message)))
+                place = f"{each.category.__name__} at {each.filename}:{each.lineno}"
+                batch.warned.append(Warned(place, str(each.message)))
         except Failure as error:
             return Batch(error=error)
         except StopIteration as error:  # the DataLoader would take it for the end of the data

@@ -29,15 +29,10 @@ class SkipLog:
         self._data, self._path = data, path
         self._names: dict[str, set[str]] = defaultdict(set)  # by split, spelled as in the file
         self._bytes_read = 0
-        self._notes: set[str] = set()
         self._warned: dict[str, set[str]] = defaultdict(set)  # by place, without their numbers
         self._drawn = self._drawn_broken = 0
 
     def review(self, batch: Batch, split: str, split_size: int) -> None:
-        for note in batch.notes:
-            if note.note not in self._notes:
-                self._notes.add(note.note)
-                log.warning(f"{plain(str(note))}. leanloop check lists every such file.")
         for place, text in batch.warned:
             shown, wording = self._warned[place], re.sub(r"\d+", "", text)
             if wording not in shown and len(shown) < WARNINGS_PER_PLACE:

@@ -93,14 +93,3 @@ class Unreadable(ValueError):
 
     def __str__(self) -> str:
         return f"{self.name}: {self.reason}"
-
-
-class DataWarning(UserWarning):
-    """A sample was loaded, but perhaps not as intended. Training logs each `note` once."""
-
-    def __init__(self, name: str, note: str) -> None:
-        super().__init__(name, note)
-        self.name, self.note = name, note
-
-    def __str__(self) -> str:
-        return f"{self.name}: {self.note}"

@@ -35,8 +35,6 @@ def watching(cfg: Config, *sections: str) -> Iterator[Callable[[], list[str]]]:
     keys = [f"{section}.{name}" for section in sections for name, _ in getattr(cfg, section)]
     changed = _changed(cfg, keys)
     read = {*READ_ELSEWHERE, *cfg.origin.from_model}
-    if cfg.task.name == "regression":  # which sets these itself
-        read |= {"augment.resize", "augment.flip"}
 
     def reader(section: str) -> Callable[[Section, str], Any]:
         def note(self: Section, name: str) -> Any:

@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -24,9 +25,10 @@ from leanloop.data.source import Data, Machine, Unreadable
 from leanloop.data.unread import refuse_unread
 from leanloop.errors import UserError
 from leanloop.images.arrays import resize_array
-from leanloop.images.colour import PixelRules
+from leanloop.images.colour import PixelRules, is_deep_grey
 from leanloop.images.decode import Picture
 from leanloop.images.framing import Framing
+from leanloop.images.questions.pixels import ask_about_images
 from leanloop.images.transforms import TrainTransform
 from leanloop.plugins import build, locate_target
 
@@ -276,11 +278,21 @@ def _open(cfg: Config, split: str, dataset: Any, takes_pairs: bool) -> DatasetSo
         )
     if cfg.task.maker in get_args(TaskKind) and len(parts) > 2:  # the rest may not even collate
         source.fields = (source.fields or [0, 1])[:2]
+    if split == "train" and isinstance(parts[0], Image.Image) and is_deep_grey(parts[0]):
+        ask_about_images(_some_images(source), cfg.data)
     source.first_label = parts[1] if takes_pairs else None
     source.is_center_cropped = isinstance(parts[0], Image.Image) and _leaves_images_alone(dataset)
     if (labels := conventions.listed_labels(dataset, source.label_key)) is not None:
         source.fingerprint = hashlib.sha256(labels.astype(str).tobytes()).hexdigest()[:16]
     return source
+
+
+def _some_images(source: DatasetSource) -> Iterator[tuple[str, Image.Image]]:
+    for index in probes.spread(len(source), PROBES):
+        with suppress(Unreadable):
+            with probes.probing():
+                sample = source._select(source.raw(index, seed_position(0, index)))
+            yield source._name(index), next(iter(_items(sample)))[1]
 
 
 def _first_readable(source: DatasetSource) -> Any:

@@ -201,13 +201,9 @@ def _refuse_untrainable(listing: Listing, counted: FileCounts) -> None:
     root = listing.root.path
     if listing.data.label_pattern and not counted.sizes:
         raise UserError(f"data.label_pattern matches no path below {root}. Change it.")
-    if (
-        "train" not in counted.sizes
-        and listing.given_splits
-        and "train" not in listing.given_splits
-    ):
-        given = " or ".join(sorted(listing.given_splits))
-        if all(split for _, _, split, *_ in listing.files):
+    if "train" not in counted.sizes and listing.given_splits:
+        given = " or ".join(sorted(listing.given_splits - {"train"}))
+        if all(split not in ("", "train") for _, _, split, *_ in listing.files):
             raise UserError(f"Every labelled image in {root} is in {given}. Add training images.")
     if "train" not in counted.sizes:
         raise UserError(f"{root} leaves no training images. Add some, or lower data.val_fraction.")

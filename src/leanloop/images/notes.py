@@ -21,27 +21,20 @@ class Reading(NamedTuple):
         return f"{self.condition}, add: {for_shell(*as_typed(self.settings))}"
 
 
-class Question(NamedTuple):
-    """Readings that are all plausible and give different models. The present one comes last."""
+class Unclear(Failure, ValueError):
+    """Readings that are all plausible and give different models. The present one comes last.
 
-    text: str
-    readings: list[Reading]
-
-    def __str__(self) -> str:
-        return with_readings(self.text, self.readings)
-
-
-class Unclear(Failure):
-    """Raised with a question. It is no `UserError`, after which the reader may try another way."""
+    It is no `UserError`, after which the reader may try another way by itself.
+    """
 
     exit_code = UserError.exit_code
 
     def __init__(self, text: str, *readings: Reading) -> None:
         super().__init__(text, *readings)
-        self.question = Question(text, [*readings])
+        self.text, self.readings = text, [*readings]
 
     def __str__(self) -> str:
-        return str(self.question)
+        return with_readings(self.text, self.readings)
 
 
 @dataclass

@@ -37,7 +37,7 @@ class Reader(Generic[T]):
         try:
             return self.read(self.data, self.kind, notes)
         except Unclear as unclear:
-            notes.suggestions, lines = unclear.question.readings, [unclear.question.text]
+            notes.suggestions, lines = unclear.readings, [unclear.text]
         except UserError as refusal:
             lines = [str(refusal), *notes.warnings]
         notes.suggestions = self.tried(notes.suggestions)
@@ -55,7 +55,7 @@ class Reader(Generic[T]):
         try:
             other.read(other.data, other.kind, Notes())
         except Unclear as unclear:
-            answers = reversed(unclear.question.readings) if questions else ()
+            answers = reversed(unclear.readings) if questions else ()
             return any(other._works(answer, questions - 1) for answer in answers)
         except UserError:
             return False

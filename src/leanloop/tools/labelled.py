@@ -14,12 +14,13 @@ from leanloop.errors import UserError
 from leanloop.images.datasets import ignores_root
 from leanloop.images.index import Listing, check_known, count_files, list_files
 from leanloop.images.labels import Labelled, classes_in, target_of
-from leanloop.images.notes import Notes, Reading, Unclear, as_typed, with_readings
+from leanloop.images.notes import Notes, Reading, Unclear, as_is, as_typed, with_readings
 from leanloop.images.reading import Reader
 from leanloop.images.twins import marks
 from leanloop.metadata import HOW_TO_READ
 from leanloop.overrides import default_settings
 from leanloop.recipe.data import build_data
+from leanloop.run.resume import contents
 from leanloop.tools.trained import Trained
 
 
@@ -171,6 +172,16 @@ def _choose_split(trained: Trained, data: Data) -> tuple[str, Source]:
     split = unseen if cfg.evaluate.split == "auto" else cfg.evaluate.split
     if split not in splits:
         raise UserError(f"There is no {split} split. Set evaluate.split to {' or '.join(splits)}.")
+    before, now = trained.saved["training"]["contents"], contents(data)
+    is_same_recipe = cfg.data.datasets == trained.settings["data.datasets"]
+    has_moved = all(before.get(name, now.get(name)) != now.get(name) for name in ("train", split))
+    if is_same_recipe and has_moved and "changed_files" not in cfg.data.as_is:
+        text = (
+            f"Both train and {split} hold other samples than in the run, so {split} may hold some "
+            "that the run trained on."
+        )
+        reading = Reading("If it holds none", as_is(cfg.data, "changed_files"))
+        raise UserError(with_readings(text, [reading]))
     return split, splits[split]
 
 

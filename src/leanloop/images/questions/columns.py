@@ -26,8 +26,9 @@ def ask_about_label_columns(table: Table, data: DataConfig, kind: TaskKind) -> N
     if data.label_columns or "labels" in data.as_is:
         return
     if table.are_flags:
-        return _ask_about_spoilt_flags(table)
-    (chosen,) = table.labels
+        _ask_about_spoilt_flags(table)
+        return
+    chosen = table.labels[0]
     named = [n for n in table.others if is_label_heading(cell(table.headings, n))]
     usable = [n for n in named if kind != "regression" or are_numbers(table.cells(n))]
     if rivals := [n for n in usable if _divides_otherwise(table, n, chosen)]:
