@@ -18,14 +18,13 @@ from omegaconf import DictConfig
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from leanloop.composing import as_dict
-from leanloop.config import GIVEN, Config, Origin, settings
+from leanloop.config import GIVEN, Config, settings
 from leanloop.console import log, showing_log
 from leanloop.data.seeding import keeping_threads_and_generators
 from leanloop.errors import Interrupted, UserError
 from leanloop.files import read_json
 from leanloop.job import claiming, train_in
-from leanloop.overrides import defaults_for, from_values, load_config
+from leanloop.overrides import defaults_for, from_hydra, from_values, load_config
 from leanloop.run.checkpoints import read_checkpoint
 from leanloop.run.progress import Phase
 from leanloop.run.states import load_state
@@ -72,7 +71,7 @@ def train(
                 log.info(pause)
     folder = claim.folder.resolve()
     _settings_used[folder] = cfg.replace({})
-    _settings_used[folder]._origin = Origin()  # or the given objects would never be freed
+    _settings_used[folder]._origin = replace(cfg.origin, given={})  # so that they can be freed
     _models_given.pop(folder, None)  # an earlier call's, in the same folder
     if model is not None:
         _models_given[folder] = model
@@ -101,7 +100,7 @@ def load_model(
     cfg = cfg.replace({"checkpoint": str(path)})
     if model is not None:
         cfg = cfg.replace({"model.target": GIVEN})
-        cfg._origin = Origin(given={"model": lambda: model})
+        cfg._origin = replace(cfg.origin, given={"model": lambda: model})
     # Imported here, since a fork may delete tools/.
     loaded = import_module("leanloop.tools.trained").load_trained(cfg, any_task=True)
     return import_module("leanloop.tools.loaded").LoadedModel(loaded, transform)  # type: ignore[no-any-return]
@@ -125,7 +124,7 @@ def _checked(cfg: Settings | None) -> Config:
     if cfg is None:
         return load_config()
     if not isinstance(cfg, Config):
-        return from_values(as_dict(cfg) if isinstance(cfg, DictConfig) else cfg)
+        return from_hydra(cfg) if isinstance(cfg, DictConfig) else from_values(cfg)
     checked = from_values(cfg.as_dict())
     checked._origin = cfg.origin
     checked.mark_as_unset(key for key, _, _ in settings(cfg) if not cfg.is_set(key))

@@ -10,6 +10,7 @@ from leanloop.data.loader import first_sample
 from leanloop.data.source import Data
 from leanloop.recipe.model import input_statistics, is_channels_last
 from leanloop.recipe.tasks import Regression, Supervised, Task
+from leanloop.references import concealed
 
 # The settings that say how a folder's labels are read, in any folder and in the run's own.
 HOW_TO_READ = (
@@ -19,9 +20,15 @@ HOW_TO_READ = (
 
 
 def describe_run(cfg: Config, model: nn.Module, task: Task, data: Data) -> dict[str, Any]:
-    architecture = {k: getattr(cfg.model, k) for k in ("builder", "name", "dropout", "options")}
-    if cfg.model.target:
-        architecture |= {"builder": cfg.model.target, "options": cfg.model.arguments}
+    options = concealed(cfg, "model", cfg.model.model_extra or {})
+    options |= concealed(cfg, "model.options", cfg.model.options)
+    architecture = {
+        "builder": cfg.model.maker,
+        "name": cfg.model.name,
+        "dropout": cfg.model.dropout,
+        "options": options,
+    }
+    reading = {key: getattr(cfg.data, key) for key in ("root", "labels", *HOW_TO_READ)}
     scored = data.splits.get("val") or data.splits["train"]
     sample = tree_leaves(first_sample(data, cfg.seed).data)[0]
     is_tensor = isinstance(sample, Tensor)
@@ -44,7 +51,7 @@ def describe_run(cfg: Config, model: nn.Module, task: Task, data: Data) -> dict[
             "shape": list(sample.shape[1:]) if is_tensor else None,
             "dtype": str(sample.dtype).removeprefix("torch.") if is_tensor else None,
         },
-        "data": {key: getattr(cfg.data, key) for key in ("root", "labels", *HOW_TO_READ)},
+        "data": concealed(cfg, "data", reading),
         "task": _describe_task(task),
     }
 

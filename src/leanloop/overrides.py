@@ -21,12 +21,13 @@ from leanloop.composing import (
     quote_path,
     resolving,
 )
-from leanloop.config import PATH_KEYS, Config, Origin, as_overrides, leaves, settings, with_texts
+from leanloop.config import PATH_KEYS, Config, as_overrides, leaves, settings, with_texts
 from leanloop.console import log
 from leanloop.defaults import DECIDING, left_to_model
 from leanloop.errors import UserError
 from leanloop.explaining import explaining_settings
-from leanloop.upgrade import upgrade
+from leanloop.references import TracedOrigin, as_stored, find_references, refuse_masked
+from leanloop.upgrade import upgrade, upgrade_config_file
 
 # Where nobody has changed Hydra's own default, leanloop chooses a new folder.
 _HYDRAS_RUN_DIR = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"
@@ -47,12 +48,14 @@ def load_config(*overrides: str) -> Config:
             is_resumed = OmegaConf.select(composed, "resume")
             job = _on_top_of_run(str(run_dir), composed, arguments) if is_resumed else composed
             values = as_dict(job) | {"run_dir": run_dir}
+            cfg, shipped = from_values(values), dict(leaves(_shipped_config()))
+            references = find_references(job, cfg, shipped)
     raw = as_dict(composed, resolve=False)
-    cfg = from_values(values)
     uses_demo = OmegaConf.select(composed, "demo.enabled") and not cfg.resume
     from_demo = tuple(key for key, value in leaves(raw) if uses_demo and "${demo." in str(value))
-    cfg._origin = Origin(composed, from_demo, left_to_model(raw, values))
-    written, shipped = dict(leaves(raw)), dict(leaves(_shipped_config()))
+    from_model = left_to_model(raw, values)
+    cfg._origin = TracedOrigin(composed, from_demo, from_model, references=references)
+    written = dict(leaves(raw))
     cfg.mark_as_unset(
         key
         for key, _, _ in settings(cfg)
@@ -84,11 +87,20 @@ def default_settings() -> dict[str, Any]:
         return dict(as_dict(composed))
 
 
+def from_hydra(job: DictConfig) -> Config:
+    """From a config that the caller's own application has composed."""
+    cfg = from_values(as_dict(job))
+    references = find_references(job, cfg, dict(leaves(_shipped_config())))
+    cfg._origin = TracedOrigin(references=references)
+    return cfg
+
+
 def from_values(values: Mapping[str, Any]) -> Config:
     # By now the demo's values are in the settings that refer to them.
     own = {k: _without_paths(v) for k, v in values.items() if k not in ("demo", "hydra")}
     with explaining_settings():
         cfg = Config.model_validate(upgrade(own))
+    refuse_masked(cfg)
     for key in PATH_KEYS:
         *section, name = key.split(".")
         owner = getattr(cfg, section[0]) if section else cfg
@@ -139,8 +151,10 @@ def sweep_choices(overrides: Sequence[str]) -> list[list[str]]:
     return choices
 
 
-def to_yaml(cfg: Config) -> str:
-    return yaml.safe_dump(cfg.as_dict(), sort_keys=False, allow_unicode=True)
+def to_yaml(cfg: Config, resolve: bool = False) -> str:
+    """It holds secrets only with `resolve`."""
+    values = cfg.as_dict() if resolve else as_stored(cfg)
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 
 
 def _settle_run_dir(composed: DictConfig, typed: list[str]) -> str | None:
@@ -169,7 +183,7 @@ def _on_top_of_run(folder: str, composed: DictConfig, arguments: Arguments) -> D
     """The run's own settings, except those that the overrides name or change."""
     run = Path(folder).expanduser()
     try:
-        saved = upgrade(dict(yaml.safe_load((run / "config.yaml").read_text("utf-8"))))
+        saved = upgrade_config_file(dict(yaml.safe_load((run / "config.yaml").read_text("utf-8"))))
     except (OSError, TypeError, ValueError):
         raise UserError(f"resume={run} has no config.yaml. Name a run's directory.") from None
     # Choosing from one of leanloop's groups names the key that tells its choices apart.
@@ -195,7 +209,7 @@ def _on_top_of_run(folder: str, composed: DictConfig, arguments: Arguments) -> D
         )
 
     defaults = as_dict(replace(arguments, overrides=[]).compose(), resolve=False)
-    values = merged(with_texts(saved, literal), raw, defaults, "")
+    values = merged(saved, raw, defaults, "")
     return DictConfig(values | dict.fromkeys(("run_dir", "resume"), literal(str(run))))
 
 

@@ -37,7 +37,7 @@ def show(
         elif options.info:
             hydra.show_info(options.info, name, arguments.quoted())
         elif options.cfg == "job":
-            _show_settings(arguments, options.package)
+            _show_settings(arguments, options.package, options.resolve)
         else:
             folder = load_config(*arguments.words).origin.composed.hydra.run.dir
             overrides = [*arguments.quoted(), f"hydra.run.dir={quoted(folder)}"]
@@ -46,9 +46,9 @@ def show(
             hydra.show_cfg(name, overrides, options.cfg, options.package, options.resolve)
 
 
-def _show_settings(arguments: Arguments, package: str | None) -> None:
-    """As a run would get them: resolved, checked, and on top of the run that it resumes."""
-    text = to_yaml(load_config(*arguments.words))
+def _show_settings(arguments: Arguments, package: str | None, resolve: bool) -> None:
+    """As a run would store them: checked, and on top of the run that it resumes."""
+    text = to_yaml(load_config(*arguments.words), resolve)
     if package not in (None, "_global_"):
         value = yaml.safe_load(text)
         for key in package.split("."):

@@ -1,8 +1,10 @@
-"""train.log: what the terminal showed, without progress bars."""
+"""train.log: what the terminal showed, without progress bars and secrets."""
 
 import os
 from contextlib import suppress
 from pathlib import Path
+
+from leanloop.masking import scrubbed
 
 
 class Transcript:
@@ -36,7 +38,7 @@ class Transcript:
             return
         # Opened each time, since ranks and forked workers all append to it.
         with suppress(OSError), self._path.open("ab", buffering=0) as file:
-            file.write(text.encode(errors="backslashreplace"))
+            file.write(scrubbed(text).encode(errors="backslashreplace"))
 
 
 transcript = Transcript()

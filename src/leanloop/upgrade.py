@@ -7,7 +7,8 @@ predicts as it did.
 import math
 from typing import Any
 
-from leanloop.config import FORMAT_VERSION
+from leanloop.composing import literal
+from leanloop.config import FORMAT_VERSION, with_texts
 
 Stored = dict[str, Any]
 
@@ -47,11 +48,16 @@ _RULES_NEW_IN_FORMAT_1 = ["other_tables", "split_flags"]
 
 
 def upgrade(stored: Stored) -> Stored:
-    """A checkpoint, or the content of a run's config.yaml, in the current format."""
+    """A checkpoint, or a run's settings, in the current format."""
     if stored.get("format_version", 1) != 1:
         return stored
     upgraded = _checkpoint(stored) if "format_version" in stored else _config(stored)
     return upgraded | {"format_version": FORMAT_VERSION}
+
+
+def upgrade_config_file(stored: Stored) -> Stored:
+    """A run's config.yaml, for OmegaConf. In format 1, a `${` in it was plain text."""
+    return upgrade(stored if "format_version" in stored else with_texts(stored, literal))
 
 
 def _written_out(old: Stored) -> Stored:

@@ -19,6 +19,7 @@ from leanloop.errors import (
     explain_system_error,
     first_line,
 )
+from leanloop.masking import scrubbed
 from leanloop.memory import gpu
 from leanloop.memory.allocator import release_freed_memory
 from leanloop.overrides import in_run_dir
@@ -139,7 +140,7 @@ def _stop_early(run: Session, reason: BaseException) -> None:
     with suppress(OSError):  # a full disk must not hide the reason
         run.monitor.mark("end", may_estimate=True)
         status = reason.status if isinstance(reason, Stop) else "failed"
-        _write_summary(run, status, message=str(reason))
+        _write_summary(run, status, message=scrubbed(str(reason)))
     if not run.folder.exists():
         return
     if isinstance(reason, Interrupted) or (run.saved_step and not (diverged or refused)):

@@ -1,6 +1,5 @@
 """Handing a run's numbers to its trackers, in a way that none of them can stop or slow it."""
 
-import re
 import threading
 import time
 from contextlib import suppress
@@ -8,14 +7,14 @@ from pathlib import Path
 from queue import Full, Queue
 from typing import Any, Protocol
 
-from leanloop.config import Config, Target, leaves, with_texts
+from leanloop.config import Config, Target, leaves
 from leanloop.console import log
 from leanloop.errors import UserError, first_line
 from leanloop.plugins import build, locate_target
+from leanloop.references import concealed
 
 PATIENCE_SECONDS = 20  # for the trackers to start, and again to send what is left at the end
 LONGEST_QUEUE = 10_000
-_SECRET = re.compile(r"(token|secret|password|(api|access|secret)_?key)$", re.IGNORECASE)
 
 
 class Logger(Protocol):
@@ -27,7 +26,7 @@ class Logger(Protocol):
         """Names are such as train/loss, val/accuracy and memory/workers_bytes."""
 
     def log_hyperparams(self, params: dict[str, Any]) -> None:
-        """Every setting by its dotted key, at each start."""
+        """Every setting by its dotted key and without secrets, at each start."""
 
     def log_image(self, name: str, image: Any, step: int) -> None:
         """A float tensor from 0 to 1, channels first."""
@@ -52,7 +51,7 @@ class Loggers:
     def __init__(self, specs: dict[str, Target], cfg: Config, run_dir: Path, step: int) -> None:
         offered = {"run_dir": run_dir, "step": step}
         self._lines = [_Line(name, spec, offered) for name, spec in specs.items()]
-        self.send("log_hyperparams", {k: _masked(k, v) for k, v in leaves(cfg.as_dict())})
+        self.send("log_hyperparams", dict(leaves(concealed(cfg, "", cfg.as_dict()))))
         self._wait("is slow to start")
 
     def send(self, method: str, *arguments: Any) -> None:
@@ -72,13 +71,6 @@ class Loggers:
                 time.sleep(0.01)
             if line.calls.unfinished_tasks:
                 log.warning(f"logger.{line.name} {complaint}. The run directory has every number.")
-
-
-def _masked(key: str, value: Any) -> Any:
-    """More people can read a tracker than the run directory."""
-    if isinstance(value, str) and _SECRET.search(key):
-        return "***"
-    return with_texts(value, lambda text: re.sub(r"://[^/\s]*@", "://***@", text))
 
 
 class _Line:

@@ -14,12 +14,14 @@ from leanloop.composing import literal
 from leanloop.config import Config, with_texts
 from leanloop.console import for_shell
 from leanloop.files import write_text
+from leanloop.masking import masked_command, masked_hydra_node
+from leanloop.references import as_stored
 
 OUR_SETTINGS = r"data:.*\nresume: null"  # how a config.yaml from leanloop begins and ends
 
 
 def command_line() -> str:
-    return for_shell(*sys.orig_argv)
+    return for_shell(*masked_command(sys.orig_argv))
 
 
 def git_state() -> dict[str, Any] | None:
@@ -50,17 +52,16 @@ def write_hydra_record(cfg: Config, run_dir: Path, is_first_start: bool) -> None
     folder.mkdir(parents=True, exist_ok=True)
     hydra: Any = OmegaConf.to_container(composed.hydra, enum_to_str=True)
     hydra["run"]["dir"] = hydra["runtime"]["output_dir"] = literal(str(run_dir))
+    hydra = masked_hydra_node(hydra)
     here = literal(str(run_dir))  # a repeat of the run must not write into this one
 
     def portable(text: str) -> str:
-        return re.sub(
-            rf"{re.escape(here)}(?=$|[/\\])", "${hydra:runtime.output_dir}", literal(text)
-        )
+        return re.sub(rf"{re.escape(here)}(?=$|[/\\])", "${hydra:runtime.output_dir}", text)
 
     files = {
         "hydra.yaml": {"hydra": hydra},
         "overrides.yaml": hydra["overrides"]["task"],
-        "config.yaml": with_texts(cfg.replace({"run_dir": None}).as_dict(), portable),
+        "config.yaml": with_texts(as_stored(cfg) | {"run_dir": None}, portable),
     }
     for name, content in files.items():
         write_text(folder / name, yaml.safe_dump(content, sort_keys=False, allow_unicode=True))

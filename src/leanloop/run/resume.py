@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,22 @@ from leanloop.config import Config, Pluggable, settings
 from leanloop.console import first_few, for_shell, log
 from leanloop.data.source import Data, SupportsContents
 from leanloop.errors import UserError
+from leanloop.masking import comparable, masked, masked_command
+from leanloop.references import concealed
 from leanloop.run.checkpoints import Checkpoint
 
 
 def fixed_settings(cfg: Config) -> dict[str, Any]:
-    fixed = {key: value for key, value, is_fixed in settings(cfg) if is_fixed}
-    parts = ((name, part) for name, part in cfg if isinstance(part, Pluggable))
-    return fixed | {f"{name} arguments": part.model_extra or {} for name, part in parts}
+    """As a checkpoint stores them, without secrets."""
+    return {name: concealed(cfg, key, value) for name, key, value in _fixed(cfg)}
+
+
+def _fixed(cfg: Config) -> Iterator[tuple[str, str, Any]]:
+    """Each one's name in a checkpoint, its key in the config, and its value."""
+    yield from ((key, key, value) for key, value, is_fixed in settings(cfg) if is_fixed)
+    for name, part in cfg:
+        if isinstance(part, Pluggable):
+            yield f"{name} arguments", name, part.model_extra or {}
 
 
 def with_former_defaults(cfg: Config, former: dict[str, Any]) -> Config:
@@ -47,11 +57,12 @@ def contents(data: Data) -> dict[str, str]:
 
 
 def check_settings(saved: Checkpoint, cfg: Config, ranks: int) -> None:
-    before = saved["training"]["settings"]
+    """A secret may change, and may move into the environment."""
+    before, stored = saved["training"]["settings"], fixed_settings(cfg)
     changed = [
-        f"{key} was {before[key]} and is now {value}"
-        for key, value in fixed_settings(cfg).items()
-        if before.get(key, value) != value
+        f"{name} was {masked(before[name])} and is now {stored[name]}"
+        for name, _, value in _fixed(cfg)
+        if name in before and comparable(before[name]) not in map(comparable, (value, stored[name]))
     ]
     was = saved["training"]["global_batch"]
     now = cfg.loader.batch_size * cfg.trainer.accumulate_steps * ranks
@@ -117,4 +128,4 @@ def resume_command(run_dir: Path) -> str:
     if start + arguments != words:  # called from someone's own program
         start, arguments = ["leanloop"], ["train"]
     verb = ["train"] if "train" in arguments else []
-    return for_shell(*start, *verb, f"resume={run_dir}")
+    return for_shell(*masked_command(start), *verb, f"resume={run_dir}")

@@ -12,8 +12,10 @@ from leanloop.data.source import Source
 from leanloop.errors import UserError
 from leanloop.files import write_json
 from leanloop.images.folder import ImageFiles
+from leanloop.masking import comparable, scrubbed
 from leanloop.outputs import refuse_foreign
 from leanloop.overrides import load_config
+from leanloop.references import concealed
 from leanloop.run.run_dir import choose_run_dir
 from leanloop.tools.labelled import labelled_samples
 from leanloop.tools.report import PLOTS, REPORT_SIGNATURE, write_report
@@ -28,9 +30,9 @@ def main(overrides: list[str]) -> None:
     _refuse_foreign_files(out, trained.kind)
     scores, pictures, verdict = _score(trained, split, source, out / "evaluate_skipped.csv")
     result = {
-        "checkpoint": str(trained.path),
+        "checkpoint": scrubbed(str(trained.path)),
         "step": trained.saved["step"],
-        "data": trained.cfg.data.root,
+        "data": trained.cfg.data.root and scrubbed(trained.cfg.data.root),
         "split": split,
         "skipped": len(source) - scores["samples"],
         "task": trained.kind,
@@ -39,7 +41,8 @@ def main(overrides: list[str]) -> None:
     _write(out, result, pictures)
     run = trained.path.parent.parent
     is_own_data = trained.cfg.data.root == trained.saved["data"]["root"]
-    if trained.cfg.data.datasets not in ({}, trained.settings["data.datasets"]):
+    datasets = comparable(concealed(trained.cfg, "data.datasets", trained.cfg.data.datasets))
+    if datasets not in ({}, comparable(trained.settings["data.datasets"])):
         log.warning("data.datasets is not what the run had, so the run's own report is left alone.")
         is_own_data = False
     if is_own_data and run != out and (run / "memory.jsonl").exists():

@@ -15,6 +15,7 @@ from leanloop.errors import UserError, first_line
 from leanloop.files import read_json, replacing, write_json
 from leanloop.images.framing import Framing
 from leanloop.images.normalize import is_images
+from leanloop.masking import masked
 from leanloop.models.densenet import ARCHITECTURES
 from leanloop.outputs import not_ours, refuse_foreign
 from leanloop.overrides import load_config
@@ -73,7 +74,10 @@ def _digest(content: bytes) -> str:
 
 
 def _description(trained: Trained) -> dict[str, Any]:
-    architecture, steps = dict(trained.saved["architecture"]), dict(trained.saved["preprocessing"])
+    architecture, steps = (
+        masked(trained.saved["architecture"]),
+        dict(trained.saved["preprocessing"]),
+    )
     if architecture["builder"] == "densenet":
         keys = ("growth_rate", "block_config", "num_init_features")  # as torchvision names them
         values = ARCHITECTURES[architecture["name"]]

@@ -15,6 +15,7 @@ from leanloop.images.notes import Notes, as_typed
 from leanloop.metadata import HOW_TO_READ
 from leanloop.overrides import default_settings
 from leanloop.recipe.data import build_data
+from leanloop.references import given_again
 from leanloop.tools.trained import Trained
 
 
@@ -116,8 +117,9 @@ def _own(trained: Trained) -> Data:
         if value != settings[key]:
             raise UserError(f"This run's samples come from your code. Add {key}={settings[key]}.")
     sizes = (f"data.{key}" for key in ("num_classes", "train_samples", "val_samples"))
-    trained.cfg = _as_in_the_run(trained, "seed", "data.source", "data.options", *sizes).replace(
-        _task_of(trained)
+    options = given_again(cfg, "data.options", settings["data.options"])
+    trained.cfg = _as_in_the_run(trained, "seed", "data.source", *sizes).replace(
+        {"data.options": options} | _task_of(trained)
     )
     return build_data(trained.cfg)
 

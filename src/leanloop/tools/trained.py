@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from leanloop.composing import as_override_value
 from leanloop.config import GIVEN, Config, Pluggable, TaskKind
 from leanloop.console import for_shell, progress_bar
 from leanloop.data.batch import Batch
@@ -38,6 +37,7 @@ from leanloop.recipe.model import (
     without_weights,
 )
 from leanloop.recipe.tasks import build_task
+from leanloop.references import concealed, given_again, overrides_for, with_paths_from_environment
 from leanloop.run.checkpoints import Checkpoint, read_checkpoint, state_in
 from leanloop.run.devices import on_mps
 from leanloop.run.hardware import DTYPES, Hardware, set_up_hardware
@@ -141,6 +141,7 @@ def load_trained(cfg: Config, any_task: bool = False) -> Trained:
         raise UserError("Name the weights with checkpoint=RUN or checkpoint=FILE.")
     path = checkpoint_in(cfg.checkpoint)
     saved = read_checkpoint(path)
+    saved["data"] = with_paths_from_environment(saved["data"])
     if not any_task:
         _with_task(cfg, saved, path)
     preprocessing, layout = saved["preprocessing"], cfg.model.channels_last
@@ -174,9 +175,7 @@ def _architecture(cfg: Config, saved: Checkpoint, path: Path) -> dict[str, Any]:
         return changes
     if target:
         if target != GIVEN:
-            return {
-                "model": _as_saved("model", cfg.model, target, about["options"], path)
-            } | changes
+            return {"model": _as_saved("model", cfg, target, about["options"], path)} | changes
         if not cfg.model.target:
             raise UserError(
                 f"{path} is of a model that was given in Python. Name its class with "
@@ -188,6 +187,7 @@ def _architecture(cfg: Config, saved: Checkpoint, path: Path) -> dict[str, Any]:
             f"{path} was built by your own code. To run it, add model.builder={builder}."
         )
     options = {k: v for k, v in about["options"].items() if not k.startswith(_LOADING_OPTIONS)}
+    options = given_again(cfg, "model.options", options)
     return changes | {"model.target": None, "model.builder": builder, "model.options": options}
 
 
@@ -204,26 +204,28 @@ def _with_task(cfg: Config, saved: Checkpoint, path: Path) -> Config:
     options = settings["task.options"]
     if target:
         arguments = settings["task arguments"] | options
-        return cfg.replace({"task": _as_saved("task", cfg.task, target, arguments, path)})
+        return cfg.replace({"task": _as_saved("task", cfg, target, arguments, path)})
     if cfg.task.name != name:
         raise UserError(f"{path} was trained with your own task. To run it, add task.name={name}.")
-    return cfg.replace({"task.options": options})
+    return cfg.replace({"task.options": given_again(cfg, "task.options", options)})
 
 
 def _as_saved(
-    section: str, named: Pluggable, target: str, saved: dict[str, Any], path: Path
+    section: str, cfg: Config, target: str, saved: dict[str, Any], path: Path
 ) -> Pluggable:
     """With the checkpoint's arguments. Text might name code, so it must have been given again."""
     texts = [k for k, v in saved.items() if any(isinstance(x, str) for x in tree_leaves(v))]
-    missing = [key for key in texts if named.arguments.get(key) != saved[key]]
+    named: Pluggable = getattr(cfg, section)
+    given = concealed(cfg, section, named.model_extra or {})
+    given |= concealed(cfg, f"{section}.options", named.options)
     wanted = [] if named.target else [f"{section}._target_={target}"]
-    wanted += [f"++{section}.options.{key}={as_override_value(saved[key])}" for key in missing]
+    wanted += overrides_for(f"{section}.options", {key: saved[key] for key in texts}, given)
     if wanted:
         raise UserError(
             f"{path} was made by your own code, which a checkpoint is not trusted to name. To run "
             f"it, add the run's experiment, or {for_shell(*wanted)}"
         )
-    return named.with_arguments(saved)
+    return named.with_arguments(saved | {key: named.arguments[key] for key in texts})
 
 
 def _no_classifier(path: Path) -> UserError:

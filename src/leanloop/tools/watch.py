@@ -28,6 +28,7 @@ from leanloop import __version__, has_part
 from leanloop.console import for_shell, log
 from leanloop.errors import Failure, UserError
 from leanloop.files import write_json
+from leanloop.masking import masked_command
 from leanloop.memory.sizes import checked_limit, format_size
 from leanloop.outputs import refuse_foreign
 from leanloop.run.run_dir import choose_run_dir
@@ -94,7 +95,7 @@ def _watch(command: list[str], settings: dict[str, str], folder: Path, reports: 
         "exit_status": status,
         **measured,
         "seconds": time.monotonic() - began,
-        "command": for_shell(*command),
+        "command": for_shell(*masked_command(command)),
         "versions": {"leanloop": __version__},
     }
     if code < 0:

@@ -11,6 +11,7 @@ from filelock import FileLock
 
 from leanloop.errors import needing_extra
 from leanloop.files import read_json, write_json
+from leanloop.masking import scrubbed
 
 with needing_extra("mlflow"):
     from mlflow import MlflowClient, MlflowException, get_tracking_uri
@@ -33,7 +34,7 @@ class MLflow:
     ) -> None:
         uri, record = tracking_uri or get_tracking_uri(), run_dir / "mlflow_run.json"
         runs = read_json(record)  # by server, since the run may move to another
-        server = re.sub(r"//[^/]*@", "//", uri)  # without a password
+        server = scrubbed(re.sub(r"//[^/]*@", "//", uri))  # without a password
         # A relative path must lead to the same file when the run resumes from another folder.
         known = runs.get(server, {})
         file = known.get("file") or (uri.startswith(SQLITE) and abspath(uri.removeprefix(SQLITE)))
@@ -48,7 +49,7 @@ class MLflow:
         else:
             experiment: Any = client.get_experiment_by_name(experiment_name)
             run = client.create_run(experiment.experiment_id, None, tags, run_name or run_dir.name)
-            known = {"id": run.info.run_id, "file": file}
+            known = {"id": run.info.run_id, "file": None if uri == f"{SQLITE}{file}" else file}
             write_json(record, runs | {server: known})
         self._id: str = known["id"]
 

@@ -20,7 +20,10 @@ class WandB:
         write_json(record, {"id": run_id})
         defaults: dict[str, Any] = {"dir": run_dir, "name": run_dir.name, "resume": "allow"}
         # A run of its own, beside any that the calling program has. The terminal stays ours.
-        defaults |= {"reinit": "create_new", "settings": {"console": "off", "quiet": True}}
+        defaults["reinit"] = "create_new"
+        # wandb's metadata has the command line as it was typed, with any secret in it.
+        settings = {"console": "off", "quiet": True, "x_disable_meta": True}
+        options["settings"] = settings | (options.get("settings") or {})
         self._run = wandb.init(id=run_id, **defaults | options)
         # wandb's own step cannot go back, but ours does when a run resumes.
         self._run.define_metric("*", step_metric="global_step")
