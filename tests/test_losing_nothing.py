@@ -10,7 +10,22 @@ from pathlib import Path
 
 import pytest
 from jobs import Job
-from running import STEPS, Result, command, on_small_disk, python, settings, snapshot, train
+from running import (
+    STEPS,
+    Result,
+    command,
+    on_small_disk,
+    put_image,
+    put_text,
+    python,
+    settings,
+    snapshot,
+    train,
+)
+
+from leanloop.files import write_bytes, write_text
+from leanloop.images.walk import images_under
+from leanloop.outputs import RECORD, is_foreign, record
 
 OUTPUTS = {
     "train": "config.yaml summary.json metrics.jsonl memory.jsonl skipped.csv",
@@ -53,13 +68,84 @@ def test_every_verb_replaces_its_own_files(verb, photos, reference):
 
 
 @pytest.mark.slow
-def test_a_config_that_looks_like_a_runs_is_kept_but_a_stopped_start_is_not(photos, reference):
+@pytest.mark.parametrize("name", OUTPUTS["predict"].split())
+def test_a_corrected_output_is_kept(name, photos, reference):
+    words = arguments("predict", photos, reference)
+    out = command("predict", "out", *words).folder
+    with (out / name).open("ab") as file:
+        file.write(b"mine.jpg,red,1\n")
+    before = snapshot(out)
+    assert f"holds {name}," in command("predict", out, *words, status=2).output
+    assert snapshot(out) == before
+
+
+def test_a_file_is_ours_on_either_side_of_its_rename_and_after_a_torn_record(tmp_path):
+    write_text(path := tmp_path / "a b.csv", "old")
+    with (tmp_path / RECORD).open("a") as file:
+        file.write("\n12ab")
+    (draft := tmp_path / "draft").write_text("new")
+    record(path, draft)
+    assert not is_foreign(path)
+    draft.replace(path)
+    assert not is_foreign(path)
+    path.write_text("mine")
+    with pytest.raises(ValueError, match="did not write"):
+        write_text(path, "newer")
+    assert path.read_text() == "mine"
+
+
+@pytest.mark.slow
+def test_a_copy_of_a_runs_config_is_kept_and_so_is_someone_elses_hydra_folder(photos, reference):
     shutil.copy(reference.folder / "config.yaml", ".")
     assert "holds config.yaml," in train(photos, ".", status=2).output
     os.remove("config.yaml")
-    shutil.copy(reference.folder / "summary.json", ".")
-    Path("memory.jsonl").touch()
+    put_text(".hydra/overrides.yaml", "- mine")
+    put_text("train.log", "$ mine")
     assert train(photos, ".", "trainer.max_steps=1").summary["steps"] == 1
+    assert snapshot(Path(".hydra")) == {Path(".hydra/overrides.yaml"): b"- mine"}
+    assert Path("train.log").read_text() == "$ mine"
+
+
+@pytest.mark.slow
+def test_a_run_resumes_with_an_edited_config_and_keeps_a_copy(reference):
+    run = shutil.copytree(reference.folder, Path("run"))
+    edited = (run / "config.yaml").read_text().replace("max_steps: null", "max_steps: 13 # mine")
+    (run / "config.yaml").write_text(edited)
+    assert command("train", run, "resume=run").summary["steps"] == 13
+    assert {path.name: path.read_text() for path in run.glob("*.bak")} == {
+        "config.yaml.1.bak": edited
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("moment", [RECORD, "metrics.jsonl", "skipped.csv", "checkpoints/last.pt"])
+def test_a_killed_run_still_knows_its_files(photos, reference, moment):
+    job = Job("train", *settings(photos, "run_dir=run"))
+    assert job.wait_for(Path("run", moment).exists)
+    job.signal(signal.SIGKILL, group=True)
+    job.wait()
+    run = train(photos, "run")
+    assert run.weights == reference.weights
+    assert not list(run.folder.glob("*.bak")) and "alone" not in run.output
+
+
+@pytest.mark.slow
+def test_watch_and_train_keep_each_others_logs(photos, reference):
+    watch = ["-m", "leanloop", "watch", "trainer.report=false"]
+    run = shutil.copytree(reference.folder, Path("run"))
+    assert "a training run" in python(*watch, f"run_dir={run}", "--", "true", status=2)
+    for _ in range(2):
+        python(*watch, "run_dir=watched", "--", "true")
+    assert "leanloop watch" in train(photos, "watched", status=2).output
+
+
+def test_only_recorded_pictures_are_left_out_of_the_data(tmp_path):
+    for folder in ("ours", "theirs"):
+        put_image(tmp_path / folder / "a.png")
+        put_text(tmp_path / folder / "evaluation.json", "{}")
+    write_bytes(tmp_path / "ours/confusion.png", (tmp_path / "ours/a.png").read_bytes())
+    put_image(tmp_path / "theirs/confusion.png")
+    assert list(images_under(tmp_path)) == ["ours/a.png", "theirs/a.png", "theirs/confusion.png"]
 
 
 def test_someone_elses_report_is_kept_and_the_run_still_finishes(photos, tmp_path):

@@ -2,7 +2,6 @@
 
 import codecs
 import csv
-import io
 import json
 import os
 import re
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from leanloop.errors import UserError
+from leanloop.outputs import record, refuse_foreign
 
 
 @contextmanager
@@ -37,9 +37,23 @@ def replacing(path: Path, keep_old_as: Path | None = None) -> Iterator[IO[bytes]
             os.close(folder)
 
 
-def write_text(path: Path, text: str) -> None:
+@contextmanager
+def writing(path: Path) -> Iterator[IO[bytes]]:
+    """`replacing` that never replaces someone else's file, and adds to the folder's record."""
     with replacing(path) as file:
-        file.write(text.encode(errors="backslashreplace"))
+        yield file
+        file.flush()
+        refuse_foreign(path.parent, path.name)
+        record(path, Path(file.name))
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with writing(path) as file:
+        file.write(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode(errors="backslashreplace"))
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -61,16 +75,10 @@ def read_rows(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    with replacing(path) as file:
+    with writing(path) as file:
         writer = csv.writer(codecs.getwriter("utf-8")(file, "surrogateescape"))
         writer.writerow(map(csv_cell, header))
         writer.writerows(map(csv_cell, row) for row in rows)
-
-
-def csv_header(header: Sequence[str]) -> str:
-    """How a file from `write_csv` begins."""
-    csv.writer(line := io.StringIO()).writerow(map(csv_cell, header))
-    return line.getvalue()[:200]
 
 
 def csv_cell(value: Any) -> Any:

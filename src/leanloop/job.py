@@ -20,6 +20,7 @@ from leanloop.explaining import explaining_settings, warn_of_lookalikes
 from leanloop.memory.budget import Room
 from leanloop.memory.sizes import MIB
 from leanloop.memory.tree import read_tree
+from leanloop.outputs import own_names
 from leanloop.overrides import announce_demo_settings
 from leanloop.plugins import search_working_folder
 from leanloop.recipe import loop
@@ -39,7 +40,9 @@ def claiming(cfg: Config) -> Iterator[Claim]:
         git = git_state()
         about = f"# git {git['commit']}{', with changes' if git['dirty'] else ''}\n" if git else ""
         header = f"$ {command_line()}\n{about}" if claim.world.is_main else ""
-        if not transcript.keep_for(claim.folder / "train.log", header) and claim.world.is_main:
+        path = claim.folder / "train.log"
+        is_foreign = path.exists() and path.name not in own_names(claim.folder)
+        if (is_foreign or not transcript.keep_for(path, header)) and claim.world.is_main:
             log.warning("Something else writes the run's train.log, so leanloop leaves it alone.")
         announce_demo_settings(cfg)
         warn_of_lookalikes(cfg)

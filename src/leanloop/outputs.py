@@ -1,30 +1,111 @@
-"""Keeping a verb from replacing a file that someone else wrote."""
+"""The record of what leanloop wrote in a folder, which keeps it from replacing anything else.
 
-import re
-from contextlib import suppress
+Each line has a digest and a name. Lines are only ever appended, and before the file that they
+describe gets its name, so neither a kill nor a second process can make the record wrong.
+"""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
-from leanloop.console import first_few
+from leanloop.console import first_few, log
 from leanloop.errors import UserError
 
+RECORD = ".written"
+_GROWING = "growing"  # in place of a digest, for a log that is still being appended to
 
-def refuse_foreign(path: Path, signature: str, *companions: str) -> None:
-    """Call this before writing `path` and the `companions` beside it.
 
-    If `path` exists, it must start as the pattern `signature` says that ours do. The companions,
-    which have no such mark, may exist only then.
+def refuse_foreign(folder: Path, *names: str) -> None:
+    """Call this before the work begins, with the names of the files that it will write."""
+    if foreign := [name for name in names if is_foreign(folder / name)]:
+        raise UserError(
+            f"{folder} holds {first_few(foreign)}, which leanloop would replace but did not write "
+            "as it is now. Move that away, or choose another run_dir."
+        )
+
+
+def copy_foreign_aside(folder: Path, *names: str) -> None:
+    """For a run that is under way, which an edited file must not stop."""
+    for path in filter(is_foreign, (folder / name for name in names)):
+        copies = (path.with_name(f"{path.name}.{number}.bak") for number in count(1))
+        copy = shutil.copy2(path, next(each for each in copies if not each.exists()))
+        log.info(f"{path.name} is not as leanloop wrote it, so it is kept as {copy}")
+        record(path)
+
+
+def is_foreign(path: Path) -> bool:
+    """Whether replacing it would lose something that leanloop did not write."""
+    if not path.exists() or not path.stat().st_size:
+        return False
+    marks = [mark for mark, name in _lines(path.parent) if name == path.name]
+    return not marks or (marks[-1] != _GROWING and _digest(path) not in marks)
+
+
+def own_names(folder: Path, present: Collection[str] | None = None) -> set[str]:
+    """Of the files that leanloop has written there, even if they have changed since.
+
+    A caller who has listed the folder saves a look at it by passing the names in it.
     """
-    with suppress(OSError), path.open("rb") as file:
-        if re.match(signature.encode(errors="surrogateescape"), file.read(2**16), re.DOTALL):
-            return
-    files = (path.parent / name for name in (path.name, *companions))
-    # A killed run can leave an empty file, and replacing one loses nothing.
-    if names := [file.name for file in files if file.exists() and file.stat().st_size]:
-        raise not_ours(path.parent, names)
+    if present is None or RECORD in present:
+        return {name for _, name in _lines(folder)}
+    return set(_from_before_records(folder, present))
 
 
-def not_ours(folder: Path, names: list[str]) -> UserError:
-    return UserError(
-        f"{folder} holds {first_few(names)}, which leanloop would replace but did not write. Move "
-        "that away, or choose another run_dir."
-    )
+def record(path: Path, content: Path | None = None) -> None:
+    """`content` is the finished file that is about to be renamed to `path`."""
+    _append(path, _digest(content or path))
+
+
+def start_log(path: Path) -> None:
+    """Whatever it comes to hold counts as leanloop's, until it is recorded again."""
+    _append(path, _GROWING)
+
+
+@contextmanager
+def new_log(path: Path) -> Iterator[None]:
+    refuse_foreign(path.parent, path.name)
+    path.unlink(missing_ok=True)
+    start_log(path)
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # a full disk must not hide another error
+            record(path)
+
+
+def _digest(path: Path) -> str:
+    if not path.is_file():
+        return "absent"
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _lines(folder: Path) -> list[tuple[str, str]]:
+    with suppress(FileNotFoundError):
+        if text := (folder / RECORD).read_text("utf-8", "replace"):
+            return [line.partition(" ")[::2] for line in text.splitlines()]
+    names = _from_before_records(folder, os.listdir(folder))
+    return [(_digest(folder / name), name) for name in names]
+
+
+def _from_before_records(folder: Path, present: Collection[str]) -> list[str]:
+    if not present:
+        return []
+    from leanloop.upgrade import unrecorded_files  # late, since `watch` should not wait for Hydra
+
+    return unrecorded_files(folder, present)
+
+
+def _append(path: Path, mark: str) -> None:
+    record_file = path.parent / RECORD
+    earlier = [] if record_file.exists() and record_file.stat().st_size else _lines(path.parent)
+    # The newline comes first, so that a line which a full disk cut short spoils no other.
+    text = "".join(f"\n{mark} {name}" for mark, name in (*earlier, (mark, path.name)))
+    with record_file.open("ab") as file:
+        file.write(text.encode())
+        file.flush()
+        os.fsync(file.fileno())

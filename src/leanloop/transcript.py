@@ -14,11 +14,14 @@ class Transcript:
         self._path: Path | None = None
         self._waiting: list[str] | None = None
 
+    @property
+    def path(self) -> Path | None:
+        return self._path
+
     def keep_for(self, path: Path, header: str) -> bool:
-        """False if the file is someone else's, such as the shell's after `> train.log`."""
+        """False if the shell writes the file already, as after `>> train.log`."""
         with suppress(OSError), path.open("rb") as file:
-            is_terminal = any(os.path.sameopenfile(file.fileno(), out) for out in (1, 2))
-            if is_terminal or file.read(2) != b"$ ":
+            if any(os.path.sameopenfile(file.fileno(), out) for out in (1, 2)):
                 return False
         self._path, self._waiting = path, [header]
         return True

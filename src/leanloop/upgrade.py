@@ -5,6 +5,10 @@ predicts as it did.
 """
 
 import math
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from leanloop.composing import literal
@@ -45,6 +49,30 @@ _NEW_IN_FORMAT_1: Stored = {
     "trainer.deterministic": False,
 }
 _RULES_NEW_IN_FORMAT_1 = ["other_tables", "split_flags"]
+# Format 1 kept no record of its files. Each of these tells by how it starts that leanloop wrote
+# it, and the files that are listed with it too. Those that people edit, such as predictions.csv,
+# are left out, since nothing shows whether they did.
+_SIGNATURES_IN_FORMAT_1 = {
+    "config.yaml": (
+        r"data:.*\n  tensorboard: .*\nresume: null",
+        *("memory.jsonl", "metrics.jsonl", "skipped.csv", "mlflow_run.json", "wandb_run.json"),
+        *("hydra.yaml", "overrides.yaml"),
+    ),
+    "train.log": (r"\$ .*\nRun directory: ",),
+    "summary.json": (r'{\s*"format_version": 1,',),
+    "memory.jsonl": (r'{"stage": "watch"',),
+    "report.html": (r"<!doctype html>.* · \w+</title>.*\.finding {",),
+    "evaluation.json": (
+        r'{\s*"checkpoint".*"step".*"split".*"skipped"',
+        *("confusion.png", "mistakes.png", "curves.png", "scatter.png", "evaluate_skipped.csv"),
+    ),
+    "check.json": (r'{\s*"trainable"', "contact_sheet.png"),
+    "compare.csv": ("overrides,peak_bytes,steady_bytes,", "compare.png"),
+    "multirun.yaml": (
+        r"hydra:.*\n  tensorboard: ",
+        *("sweep.csv", "folds.csv", "optimization_results.yaml"),
+    ),
+}
 
 
 def upgrade(stored: Stored) -> Stored:
@@ -58,6 +86,19 @@ def upgrade(stored: Stored) -> Stored:
 def upgrade_config_file(stored: Stored) -> Stored:
     """A run's config.yaml, for OmegaConf. In format 1, a `${` in it was plain text."""
     return upgrade(stored if "format_version" in stored else with_texts(stored, literal))
+
+
+def unrecorded_files(folder: Path, present: Collection[str]) -> list[str]:
+    """Which of the files in a folder that has no record an earlier release wrote."""
+    names: list[str] = []
+    for name in _SIGNATURES_IN_FORMAT_1.keys() & present:
+        if name == "config.yaml" and not {"memory.jsonl", "hydra.yaml"} & {*present}:
+            continue  # someone's copy of a run's settings
+        signature, *companions = _SIGNATURES_IN_FORMAT_1[name]
+        with suppress(OSError), (folder / name).open("rb") as file:
+            if re.match(signature.encode(), file.read(2**16), re.DOTALL):
+                names += [name, *companions]
+    return [name for name in names if (folder / name).exists()]
 
 
 def _written_out(old: Stored) -> Stored:

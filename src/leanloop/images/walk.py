@@ -15,6 +15,7 @@ from leanloop.data.source import Unreadable
 from leanloop.errors import UserError
 from leanloop.images.decode import SIGNATURE, read_file
 from leanloop.images.overlap import overlapped
+from leanloop.outputs import RECORD, own_names
 
 MAX_DEPTH = 64
 NETPBM_SUFFIXES = (".ppm", ".pgm", ".pbm", ".pnm")
@@ -31,12 +32,6 @@ _CLUTTER = {
     *("$recycle.bin", "system volume information", "@eadir", "#recycle", "#snapshot"),
     *("@recycle", "@recently-snapshot", "@__thumb", "paxheader", "paxheaders"),
     "logged_images",  # a run's own, which lie inside the data with data.root=.
-}
-# With data.root=. the outputs land inside the data, and must not come back as a class.
-_OWN_PICTURES = {
-    "check.json": ("contact_sheet.png",),
-    "compare.csv": ("compare.png",),
-    "evaluation.json": ("confusion.png", "mistakes.png", "curves.png", "scatter.png"),
 }
 # macOS spells accented names with combining marks; everyone else does not.
 nfc = partial(unicodedata.normalize, "NFC")
@@ -67,11 +62,12 @@ class Exclusions:
 
 
 def contents(folder: str | Path, excluded: Exclusions | None = None) -> Contents:
-    found = Contents([], [], [])
+    found, has_record = Contents([], [], []), False
     try:
         with os.scandir(folder) as entries:
             for entry in entries:
                 name = entry.name.lower()
+                has_record |= name == RECORD
                 if name[0] == "." or name in _CLUTTER or (excluded and excluded.match(entry.path)):
                     continue
                 try:
@@ -88,7 +84,8 @@ def contents(folder: str | Path, excluded: Exclusions | None = None) -> Contents
         raise UserError(
             f"Cannot list {folder} ({error.strerror}). Make it readable, or move it away."
         ) from None
-    if own := {picture for name in found.others for picture in _OWN_PICTURES.get(name, ())}:
+    # With data.root=. the outputs land inside the data, and must not come back as a class.
+    if found.images and (own := own_names(Path(folder), [RECORD] if has_record else found.others)):
         found.images = [name for name in found.images if name not in own]
     for names in (found.folders, found.images, found.others):
         names.sort(key=None if all(map(str.isascii, names)) else nfc)

@@ -8,6 +8,8 @@ import torch
 from torchvision.utils import make_grid, save_image
 
 from leanloop.errors import UserError
+from leanloop.files import writing
+from leanloop.outputs import copy_foreign_aside
 
 
 def save_picture(images: Any, folder: Path, name: str) -> torch.Tensor:
@@ -24,5 +26,8 @@ def save_picture(images: Any, folder: Path, name: str) -> torch.Tensor:
         batch / 255 if is_bytes else batch.float(), normalize=not is_bytes
     )
     folder.mkdir(exist_ok=True)
-    save_image(grid, folder / (re.sub(r"[^\w-]", "_", name) + ".png"))
+    file_name = re.sub(r"[^\w-]", "_", name) + ".png"
+    copy_foreign_aside(folder, file_name)
+    with writing(folder / file_name) as file:
+        save_image(grid, file, format="png")
     return grid

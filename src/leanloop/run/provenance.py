@@ -12,12 +12,13 @@ from omegaconf import OmegaConf
 
 from leanloop.composing import literal
 from leanloop.config import Config, with_texts
-from leanloop.console import for_shell
+from leanloop.console import for_shell, log
 from leanloop.files import write_text
 from leanloop.masking import masked_command, masked_hydra_node
+from leanloop.outputs import is_foreign
 from leanloop.references import as_stored
 
-OUR_SETTINGS = r"data:.*\nresume: null"  # how a config.yaml from leanloop begins and ends
+_HYDRA_FILES = ("config.yaml", "hydra.yaml", "overrides.yaml")
 
 
 def command_line() -> str:
@@ -42,12 +43,13 @@ def write_hydra_record(cfg: Config, run_dir: Path, is_first_start: bool) -> None
     if not (composed and composed.hydra.output_subdir):
         return
     folder = run_dir / composed.hydra.output_subdir
-    with suppress(FileNotFoundError):
-        # A leanloop.train() inside another Hydra application may share its folder.
-        is_ours = re.match(OUR_SETTINGS.encode(), (folder / "config.yaml").read_bytes(), re.S)
-        if not (is_first_start and is_ours):
-            return
     if folder.resolve() == run_dir.resolve():
+        return
+    if not is_first_start and (folder / "config.yaml").exists():
+        return
+    # A leanloop.train() inside another Hydra application may share its folder.
+    if any(is_foreign(folder / name) for name in _HYDRA_FILES):
+        log.info(f"{folder} is not as leanloop wrote it, so it is left alone.")
         return
     folder.mkdir(parents=True, exist_ok=True)
     hydra: Any = OmegaConf.to_container(composed.hydra, enum_to_str=True)

@@ -4,6 +4,7 @@ import json
 import platform
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -11,20 +12,24 @@ from typing import Any
 from leanloop import __version__
 from leanloop.config import FORMAT_VERSION, Config, as_overrides
 from leanloop.console import log
-from leanloop.files import read_json, read_rows, replacing, to_json, write_json, write_text
+from leanloop.errors import UserError
+from leanloop.files import read_json, read_rows, to_json, write_json, write_text, writing
 from leanloop.memory import gpu
 from leanloop.memory.monitor import MemoryMonitor
 from leanloop.memory.rows import Row, added_parts, append_row, breakdown, device_peak
-from leanloop.outputs import not_ours, refuse_foreign
+from leanloop.outputs import copy_foreign_aside, own_names, record, refuse_foreign, start_log
 from leanloop.overrides import to_yaml
 from leanloop.run.checkpoints import Checkpoints
 from leanloop.run.hardware import Hardware
 from leanloop.run.loggers import Loggers, chosen_loggers
 from leanloop.run.pictures import save_picture
 from leanloop.run.progress import Progress
-from leanloop.run.provenance import OUR_SETTINGS, command_line, git_state, write_hydra_record
+from leanloop.run.provenance import command_line, git_state, write_hydra_record
 from leanloop.run.world import World
 from leanloop.transcript import transcript
+
+_LOGS = ("memory.jsonl", "metrics.jsonl", "skipped.csv")
+_FILES = ("config.yaml", "summary.json", *_LOGS)
 
 
 class Records:
@@ -34,6 +39,7 @@ class Records:
         self.folder, self.monitor, self._world = folder, monitor, world
         self.facts: dict[str, Any] = {}  # for the summary
         self._loggers: Loggers | None = None
+        self._has_started = False
         self._git = git_state() if world.is_main else None
         self._started = time.monotonic()
 
@@ -43,6 +49,7 @@ class Records:
 
     def start(self, cfg: Config, progress: Progress) -> None:
         self._world.from_main(lambda: self._reset_files(cfg, progress))
+        self._has_started = True
         transcript.start()
         self.monitor.step = progress.step
         self.monitor.write_to(self.folder / "memory.jsonl")
@@ -110,10 +117,15 @@ class Records:
             "versions": {"leanloop": __version__, "python": platform.python_version()}
             | {name: version(name) for name in ("torch", "torchvision", "numpy", "pillow")},
         }
+        copy_foreign_aside(self.folder, "summary.json")
         write_json(self.folder / "summary.json", summary)
 
     def close(self) -> None:
-        """Tell the trackers how the run ended."""
+        """Record the finished logs, and tell the trackers how the run ended."""
+        if self._has_started and self._world.size == 1:  # another rank may still append to them
+            with suppress(OSError):
+                for name in _LOGS:
+                    record(self.folder / name)
         if self._loggers:
             self._loggers.close(self.status() or "failed")
 
@@ -133,12 +145,15 @@ class Records:
             return progress.step > 0 and row.get("split") != "test" and row["step"] <= last
 
         trackers = chosen_loggers(cfg)
+        copy_foreign_aside(self.folder, *_FILES)
+        write_text(self.folder / "config.yaml", to_yaml(cfg))
         (self.folder / "summary.json").unlink(missing_ok=True)  # it describes an ended run
         if not progress.step:  # starting over, perhaps on repaired data
             (self.folder / "skipped.csv").unlink(missing_ok=True)
         for name in ("memory.jsonl", "metrics.jsonl"):
             _keep_rows(self.folder / name, is_kept)
-        write_text(self.folder / "config.yaml", to_yaml(cfg))
+        for path in filter(None, (transcript.path, *(self.folder / name for name in _LOGS))):
+            start_log(path)
         write_hydra_record(cfg, self.folder, is_first_start=not progress.step)
         if trackers and not self._loggers:  # a run that starts over keeps its trackers
             self._loggers = Loggers(trackers, cfg, self.folder, progress.step)
@@ -147,13 +162,11 @@ class Records:
 def refuse_foreign_files(folder: Path) -> None:
     if Checkpoints(folder).existing():  # reading them shows whose they are
         return
-    settings = folder / "config.yaml"
-    if settings.exists() and not (folder / "memory.jsonl").exists():
-        raise not_ours(folder, [settings.name])
-    refuse_foreign(settings, OUR_SETTINGS, "memory.jsonl", "metrics.jsonl", "skipped.csv")
-    refuse_foreign(folder / "summary.json", r'{\s*"format_version"')
+    refuse_foreign(folder, *_FILES)
+    if own_names(folder) & {"memory.jsonl", "config.yaml"} == {"memory.jsonl"}:
+        raise UserError(f"{folder} holds the log of leanloop watch. Choose another run_dir.")
 
 
 def _keep_rows(path: Path, keep: Callable[[Row], bool]) -> None:
-    with replacing(path) as file:
+    with writing(path) as file:
         file.writelines(json.dumps(row).encode() + b"\n" for row in read_rows(path) if keep(row))

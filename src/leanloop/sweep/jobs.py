@@ -12,6 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from leanloop.composing import Arguments, as_dict, literal, quoted
 from leanloop.config import leaves
+from leanloop.masking import is_secret_name, masked, masked_command
 from leanloop.processes import run_module
 from leanloop.sweep.ledger import Entry, Ledger
 
@@ -30,7 +31,10 @@ class JobRunner:
         overrides, offered = list(hydra.overrides.task), Path(hydra.runtime.output_dir)
         keyed = zip(Arguments(overrides).keys, overrides, strict=True)
         swept = {key: override for key, override in keyed if key not in self.common_keys}
-        own, run_dir = " ".join(swept.values()), os.path.relpath(offered, ledger.folder)
+        own, run_dir = (
+            " ".join(masked_command([*swept.values()])),
+            os.path.relpath(offered, ledger.folder),
+        )
         entry = Entry(ledger.start, hydra.job.num, own, [*swept], _digests(cfg), run_dir)
         is_done = ledger.place(entry)
         _remove_if_empty(offered)
@@ -52,10 +56,15 @@ class JobRunner:
 
 
 def _digests(cfg: DictConfig) -> dict[str, str]:
-    """Unresolved, since `${now:...}` differs at each start, but with the variables it reads."""
+    """Unresolved, since `${now:...}` differs at each start, but with the variables it reads.
+
+    What is plainly a secret is left out, so that a new token does not make a new job.
+    """
     digests = {}
-    for key, value in leaves(as_dict(cfg, resolve=False)):
-        variables = [os.environ.get(name) for name in re.findall(r"oc\.env:\s*(\w+)", str(value))]
+    for key, value in leaves(masked(as_dict(cfg, resolve=False))):
+        names = re.findall(r"oc\.env:\s*(\w+)", str(value))
+        read = [name for name in names if not (is_secret_name(name) or is_secret_name(key))]
+        variables = masked([os.environ.get(name) for name in read])
         digests[key] = hashlib.sha256(ascii([value, variables]).encode()).hexdigest()[:12]
     return digests
 

@@ -3,10 +3,12 @@
 import logging
 import os
 import signal
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import psutil
 from omegaconf import OmegaConf
@@ -15,23 +17,27 @@ from leanloop.composing import Arguments, absolute, as_dict, literal, quoted, re
 from leanloop.console import for_shell, log
 from leanloop.errors import Failure, Interrupted, UserError, first_line, wants_traceback
 from leanloop.explaining import explaining_settings
-from leanloop.files import make_folder
+from leanloop.files import make_folder, write_text
+from leanloop.masking import masked, masked_hydra_node
 from leanloop.outputs import refuse_foreign
 from leanloop.overrides import load_config, sweep_choices
+from leanloop.patching import patched
 from leanloop.plugins import search_working_folder
 from leanloop.processes import ask_to_stop, python_path
 from leanloop.signals import handle_stop_signals
 from leanloop.sweep.jobs import JobRunner
-from leanloop.sweep.ledger import COLUMNS, FOLD_COLUMNS, Ledger
+from leanloop.sweep.ledger import Ledger
+
+_SWEEPERS_FILES = ("multirun.yaml", "optimization_results.yaml")
 
 
 def sweep(arguments: Arguments) -> int:
     """Returns the highest exit status of any job. One that fails does not stop the rest."""
     choices = sweep_choices(arguments.overrides)
     folder = _folder(arguments, [values[0] for values in choices])
-    refuse_foreign(folder / "sweep.csv", ",".join(COLUMNS))
+    refuse_foreign(folder, "sweep.csv", *_SWEEPERS_FILES)
     if "data.fold" in arguments.keys:
-        refuse_foreign(folder / "folds.csv", ",".join(FOLD_COLUMNS))
+        refuse_foreign(folder, "folds.csv")
     ledger = Ledger(folder, f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}")
 
     keyed = zip(arguments.keys, arguments.quoted(sweeping=True), strict=True)
@@ -50,7 +56,11 @@ def sweep(arguments: Arguments) -> int:
     logging.getLogger("hydra_plugins.hydra_optuna_sweeper").setLevel(logging.CRITICAL)
     statuses = [0]
     try:
-        with handle_stop_signals(partial(_stop, ledger)), explaining_settings():
+        with (
+            handle_stop_signals(partial(_stop, ledger)),
+            explaining_settings(),
+            patched(OmegaConf, "save", partial(_save, OmegaConf.save)),
+        ):
             overrides = [override for _, override in typed] + ours
             arguments.hydra().multirun(arguments.name, runner, overrides)
     except Exception as error:
@@ -82,6 +92,16 @@ def _folder(arguments: Arguments, first_job: list[str]) -> Path:
     if "hydra.sweep.dir" in job.keys and others not in ([], [folder]):
         raise UserError("run_dir and hydra.sweep.dir name different folders. Leave one out.")
     return make_folder(Path(folder), "run_dir")
+
+
+def _save(save: Callable[..., None], config: Any, f: Any, resolve: bool = False) -> None:
+    """Takes the place of `OmegaConf.save`, so that the sweeper's files are written as ours are."""
+    if os.path.basename(str(f)) not in _SWEEPERS_FILES:
+        return save(config, f, resolve)
+    values: Any = OmegaConf.to_container(config, enum_to_str=True)
+    if "hydra" in values:
+        values["hydra"] = masked_hydra_node(values["hydra"])
+    return write_text(Path(f), OmegaConf.to_yaml(masked(values)))
 
 
 def _stop(ledger: Ledger, number: int, frame: object) -> None:

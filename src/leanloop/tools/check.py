@@ -24,7 +24,7 @@ from leanloop.data.skipped import refuse_many
 from leanloop.data.source import DataWarning, Unreadable
 from leanloop.data.workers import wanted_workers
 from leanloop.errors import Failure, UserError
-from leanloop.files import write_csv, write_json
+from leanloop.files import write_bytes, write_csv, write_json
 from leanloop.fit.decoding import sample_decoding
 from leanloop.fit.footprint import Footprint
 from leanloop.fit.passes import fitted_pass
@@ -64,8 +64,7 @@ def main(overrides: list[str]) -> None:
             "Name one with data=folder data.root=DIR."
         )
     out = choose_run_dir(cfg.run_dir, "check")
-    refuse_foreign(out / "check.json", r'{\s*"trainable"', "contact_sheet.png")
-    refuse_foreign(out / "samples.csv", "path,label,split,status,note")
+    refuse_foreign(out, "check.json", "samples.csv", "contact_sheet.png")
     notes = Notes()
     report: dict[str, Any] = {"trainable": False, "error": None, "warnings": notes.warnings}
     try:
@@ -116,7 +115,7 @@ def _check(cfg: Config, out: Path, report: dict[str, Any], notes: Notes) -> None
     report["sizes"] = _sizes(verdicts)
     for side, sizes in report["sizes"].items():
         log.info("Image {}: {min} to {max}, median {median}".format(side, **sizes))
-    (out / "contact_sheet.png").write_bytes(_contact_sheet(cfg, listing.root.path, files, verdicts))
+    write_bytes(out / "contact_sheet.png", _contact_sheet(cfg, listing.root.path, files, verdicts))
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """leanloop compare: a short run of each combination of settings, side by side."""
 
+import tempfile
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,8 @@ from tabulate import tabulate
 
 from leanloop.console import log, plain
 from leanloop.errors import Failure, UserError
-from leanloop.files import read_json, write_csv, write_json
+from leanloop.files import read_json, write_bytes, write_csv, write_json, write_text
+from leanloop.masking import masked_command, scrubbed
 from leanloop.memory.sizes import MIB
 from leanloop.outputs import refuse_foreign
 from leanloop.overrides import load_config, sweep_choices
@@ -42,13 +44,14 @@ def main(overrides: list[str]) -> None:
     cfg = load_config(*common)
     out = choose_run_dir(cfg.run_dir, "compare")
     combinations = list(product(*varied))
-    # A file from the first release lacks the last column, and is ours all the same.
-    refuse_foreign(out / "compare.csv", ",".join(COLUMNS[:-1]), "compare.png")
+    names = [f"trial_{number}" for number in range(1, len(combinations) + 1)]
+    of_trials = (name + suffix for name in names for suffix in (".json", ".log"))
+    refuse_foreign(out, "compare.csv", "compare.png", *of_trials)
     trials = []
-    for number, combination in enumerate(combinations, 1):
-        log.info(f"{number} of {len(combinations)}: {' '.join(combination)}")
-        figures = _run([*common, *combination], out / f"trial_{number}")
-        trials.append({"overrides": " ".join(combination), **figures})
+    for number, (name, combination) in enumerate(zip(names, combinations, strict=True), 1):
+        shown = " ".join(masked_command(combination))
+        log.info(f"{number} of {len(combinations)}: {shown}")
+        trials.append({"overrides": shown, **_run([*common, *combination], out / name)})
 
     done = [trial for trial in trials if "error" not in trial]
     for trial in done:
@@ -62,7 +65,7 @@ def main(overrides: list[str]) -> None:
             log.warning(f"{trial['overrides']} failed: {trial['error']}")
     if not done:
         raise Failure("Every combination failed.")
-    (out / "compare.png").write_bytes(_plot(done))
+    write_bytes(out / "compare.png", _plot(done))
     best = recommended(done)["overrides"]
     log.info(f"\nRecommended, the leanest of the fastest: {best}\nThe figures are in {out}")
 
@@ -80,13 +83,19 @@ def _run(overrides: list[str], name: Path) -> Trial:
     try:
         load_config(*overrides)
     except UserError as error:
-        return {"error": str(error)}
-    figures, output = name.with_suffix(".json"), name.with_suffix(".log")
-    refuse_foreign(figures, r'{\s*"(steady_bytes|error)"', output.name)
-    write_json(figures, {"error": None})  # marks the log as ours, even if the trial is killed
-    with output.open("w") as file:
-        status = run_module("leanloop.tools.trial", [str(figures), *overrides], file)
-    return read_json(figures) if status == 0 else {"error": f"exit status {status}; see {output}"}
+        return {"error": scrubbed(str(error))}
+    output = name.with_suffix(".log")
+    # The trial writes elsewhere, because what it prints may hold a secret.
+    with tempfile.TemporaryDirectory() as scratch:
+        figures, printed = Path(scratch, "figures"), Path(scratch, "printed")
+        try:
+            with printed.open("w") as file:
+                status = run_module("leanloop.tools.trial", [str(figures), *overrides], file)
+        finally:
+            write_text(output, scrubbed(printed.read_text(errors="replace")))
+        trial = {"error": f"exit status {status}; see {output}"} if status else read_json(figures)
+    write_json(name.with_suffix(".json"), trial)
+    return trial
 
 
 def _sizes(trials: list[Trial]) -> dict[str, str]:

@@ -10,7 +10,7 @@ from tabulate import tabulate
 from leanloop.console import log, plain
 from leanloop.data.source import Source
 from leanloop.errors import UserError
-from leanloop.files import write_json
+from leanloop.files import write_bytes, write_json
 from leanloop.images.folder import ImageFiles
 from leanloop.masking import comparable, scrubbed
 from leanloop.outputs import refuse_foreign
@@ -18,7 +18,7 @@ from leanloop.overrides import load_config
 from leanloop.references import concealed
 from leanloop.run.run_dir import choose_run_dir
 from leanloop.tools.labelled import labelled_samples
-from leanloop.tools.report import PLOTS, REPORT_SIGNATURE, write_report
+from leanloop.tools.report import PLOTS, write_report
 from leanloop.tools.scoring import Outcome, Scored, Worst, classification, multilabel, regression
 from leanloop.tools.trained import Trained, load_trained
 
@@ -74,15 +74,13 @@ def _score(trained: Trained, split: str, source: Source, skipped_list: Path) -> 
 
 
 def _refuse_foreign_files(folder: Path, kind: str) -> None:
-    signature = r'{\s*"checkpoint".*"step".*"split".*"skipped"'
-    refuse_foreign(folder / "evaluation.json", signature, f"{PLOTS[kind]}.png", "mistakes.png")
-    refuse_foreign(folder / "report.html", REPORT_SIGNATURE)
+    refuse_foreign(folder, "evaluation.json", f"{PLOTS[kind]}.png", "mistakes.png", "report.html")
 
 
 def _write(folder: Path, result: dict[str, Any], pictures: dict[str, bytes]) -> None:
     write_json(folder / "evaluation.json", result)
     for name, content in pictures.items():
-        (folder / name).write_bytes(content)
+        write_bytes(folder / name, content)
     write_report(folder)
 
 

@@ -1,7 +1,6 @@
 """leanloop export: weights that load without leanloop, and how to prepare their input."""
 
 import contextlib
-import hashlib
 import io
 from importlib.util import find_spec
 from typing import Any
@@ -12,12 +11,12 @@ from torch import Tensor
 
 from leanloop.console import log
 from leanloop.errors import UserError, first_line
-from leanloop.files import read_json, replacing, write_json
+from leanloop.files import write_bytes, write_json
 from leanloop.images.framing import Framing
 from leanloop.images.normalize import is_images
 from leanloop.masking import masked
 from leanloop.models.densenet import ARCHITECTURES
-from leanloop.outputs import not_ours, refuse_foreign
+from leanloop.outputs import is_foreign, refuse_foreign
 from leanloop.overrides import load_config
 from leanloop.recipe.model import BUILT_IN, normalizer
 from leanloop.run.run_dir import choose_run_dir
@@ -39,38 +38,29 @@ def main(overrides: list[str]) -> None:
     if wanted is True and not can:
         raise UserError("ONNX needs the onnx extra: pip install onnx onnxscript")
     out = choose_run_dir(trained.cfg.run_dir, "export")
-    about, onnx_file = out / "model.json", out / "model.onnx"
-    refuse_foreign(about, r'{\s*"architecture": {\s*"builder"', "model.safetensors")
-    earlier, description = read_json(about), _description(trained)
-    is_kept = onnx_file.exists() and _digest(onnx_file.read_bytes()) != earlier.get("onnx_sha256")
-    # An earlier export that recorded no digest may have its file replaced, but never deleted.
-    may_be_ours = is_kept and earlier and "onnx_sha256" not in earlier
-    if is_kept and wanted and can and not may_be_ours:
-        raise not_ours(out, [onnx_file.name])
+    onnx_file = out / "model.onnx"
+    refuse_foreign(out, "model.json", "model.safetensors")
+    if wanted and can:
+        refuse_foreign(out, onnx_file.name)
+    description, is_kept = _description(trained), is_foreign(onnx_file)
 
     # A copy of each, since safetensors refuses weights that share their memory.
     state, layout = trained.model.state_dict(), torch.contiguous_format
     weights = {name: tensor.clone(memory_format=layout) for name, tensor in state.items()}
-    with replacing(out / "model.safetensors") as file:  # save_file() would make it private
-        file.write(save(weights, metadata={"format": "pt"}))
+    # save_file() would make it private.
+    write_bytes(out / "model.safetensors", save(weights, metadata={"format": "pt"}))
     if not is_kept:
         onnx_file.unlink(missing_ok=True)  # an earlier export's file would not match
-    write_json(about, description if may_be_ours else description | {"onnx_sha256": None})
+    write_json(out / "model.json", description)
     log.info(f"Wrote model.safetensors and model.json in {out}")
     if wanted and can and (onnx := _onnx_or_warning(trained)):
-        with replacing(onnx_file) as file:
-            file.write(onnx)
-        write_json(about, description | {"onnx_sha256": _digest(onnx)})
+        write_bytes(onnx_file, onnx)
         log.info("Wrote model.onnx")
         return
     if wanted and not can:
         log.info("ONNX is left out. It needs the onnx extra: pip install onnx onnxscript")
     if is_kept:
         log.warning(f"{onnx_file} is not part of this export, and is left as it was.")
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
 
 
 def _description(trained: Trained) -> dict[str, Any]:

@@ -20,7 +20,6 @@ from leanloop.memory.budget import Room
 from leanloop.memory.machine import free_shared_memory
 from leanloop.memory.sizes import MIB, format_size, parse_size
 from leanloop.memory.tree import read_tree
-from leanloop.outputs import refuse_foreign
 from leanloop.overrides import announce_demo_settings, load_config
 from leanloop.recipe.data import build_data
 from leanloop.recipe.model import build_model, choose_activations, without_weights
@@ -37,7 +36,6 @@ def main(overrides: list[str]) -> None:
     announce_demo_settings(cfg)
     plan = make_plan(cfg)
     path = choose_run_dir(cfg.run_dir, "plan") / "plan.json"
-    refuse_foreign(path, r'{\s*"peak_bytes".*"largest_batch"')
     write_json(path, plan)
     log.info("\n".join([*_sentences(cfg, plan), f"The figures are in {path}"]))
 

@@ -1,6 +1,5 @@
 """leanloop predict: label a file, or every image under a folder."""
 
-import re
 from collections.abc import Callable, Iterator
 from itertools import compress
 from pathlib import Path
@@ -13,14 +12,14 @@ from leanloop.config import Config, TaskKind
 from leanloop.console import log, progress_bar
 from leanloop.data.packed import PackedList
 from leanloop.errors import UserError
-from leanloop.files import csv_header, replacing, write_csv
+from leanloop.files import write_csv, writing
 from leanloop.images.folder import Index
 from leanloop.images.labels import LabelReader
 from leanloop.images.walk import Exclusions, images_under
 from leanloop.memory.budget import START
 from leanloop.memory.buffers import OverBudget, allocate, require_room
 from leanloop.models.heads import head_names, last_layer
-from leanloop.outputs import refuse_foreign
+from leanloop.outputs import record, refuse_foreign
 from leanloop.overrides import load_config
 from leanloop.run.run_dir import choose_run_dir
 from leanloop.tools.trained import load_trained
@@ -39,8 +38,7 @@ def main(overrides: list[str]) -> None:
     header = ["path", *_COLUMNS[trained.kind]]
     if trained.kind != "classification":
         header += [f"{name} (predicted)" if name in header else name for name in classes]
-    signature = re.escape(csv_header(header))
-    refuse_foreign(out / "predictions.csv", signature, f"{cfg.predict.save}.npy")
+    refuse_foreign(out, "predictions.csv", f"{cfg.predict.save}.npy")
     vectors = _Vectors(cfg, len(index), out / f"{cfg.predict.save}.npy")
     embeddings = _watch_head(trained.model) if cfg.predict.save == "embeddings" else None
     labelled = 0
@@ -130,10 +128,12 @@ class _Vectors:
             return
         is_complete_file = self._mapped.exists() and self._rows == self._most
         if not is_complete_file:
-            with replacing(self._path) as file:
+            with writing(self._path) as file:
                 np.save(file, self._buffer[: self._rows].numpy())
         self._buffer = None
         if is_complete_file:
+            refuse_foreign(self._path.parent, self._path.name)
+            record(self._path, self._mapped)
             self._mapped.replace(self._path)
         self._mapped.unlink(missing_ok=True)
         log.info(f"A row for each of them: {self._path}")

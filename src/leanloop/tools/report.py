@@ -11,19 +11,19 @@ from typing import Any
 
 import jinja2
 import matplotlib
+import yaml
 
 from leanloop.console import log, plain
 from leanloop.errors import UserError
 from leanloop.files import read_json, read_rows, write_text
+from leanloop.masking import masked
 from leanloop.memory.findings import PARTS, Finding, Sample, growth, parts_of, starvation
 from leanloop.memory.rows import Row, added_parts, device_peak, stage_table, with_peaks_of
 from leanloop.memory.sizes import MIB, format_size
-from leanloop.outputs import refuse_foreign
+from leanloop.outputs import own_names, refuse_foreign
 from leanloop.overrides import load_config
 from leanloop.tools.pictures import COLOURS, figure, png, styled
 
-# Without the project's name, which a fork may have changed since it wrote the page.
-REPORT_SIGNATURE = r"<!doctype html>.* · \w+</title>.*\.finding {"
 PLOTS = {"classification": "confusion", "multilabel": "curves", "regression": "scatter"}
 MOST_ROWS = 2000  # a plot cannot show more, and a long run's log would not fit in memory
 _SETUP = ("start", "index", "model", "workers", "buffers", "first_batch", "forward", "backward")
@@ -44,7 +44,7 @@ def main(overrides: list[str]) -> None:
 
 @matplotlib.rc_context()  # leanloop.train() must not restyle its caller's plots
 def write_report(folder: Path) -> None:
-    refuse_foreign(folder / "report.html", REPORT_SIGNATURE)
+    refuse_foreign(folder, "report.html")
     memory = list(_thinned(folder / "memory.jsonl", "stage"))
     metrics = list(_thinned(folder / "metrics.jsonl", "split"))
     summary = _read_summary(folder / "summary.json")
@@ -56,9 +56,6 @@ def write_report(folder: Path) -> None:
         scores = sorted({key for row in metrics for key in row} - _NOT_SCORES)
         pictures["learning"] = _metrics_plot(metrics, ["loss", *scores, "lr"])
         pictures["throughput"] = _metrics_plot(metrics, list(_SPEEDS))
-    settings = ""
-    with suppress(OSError):
-        settings = (folder / "config.yaml").read_text("utf-8")
     evaluation = read_json(folder / "evaluation.json")
     plot = PLOTS.get(evaluation.get("task", ""), "confusion")
     for key, name in (("evaluation", plot), ("mistakes", "mistakes")):
@@ -80,11 +77,20 @@ def write_report(folder: Path) -> None:
         resumed_at=latest[0]["step"] if len(latest) < len(memory) else None,
         evaluation=evaluation,
         is_outdated=_is_of_older_weights(evaluation, summary, memory),
-        settings=settings,
+        settings=_settings(folder),
         pictures={name: base64.b64encode(content).decode() for name, content in pictures.items()},
     )
     write_text(folder / "report.html", page)
     log.info(f"Report: {folder / 'report.html'}")
+
+
+def _settings(folder: Path) -> str:
+    """The page gets published, so it shows no config of anyone else's, and no added secret."""
+    with suppress(OSError, ValueError, yaml.YAMLError):
+        if "config.yaml" in own_names(folder):
+            values = yaml.safe_load((folder / "config.yaml").read_text("utf-8"))
+            return yaml.safe_dump(masked(values), sort_keys=False, allow_unicode=True)
+    return ""
 
 
 def _thinned(path: Path, kind: str) -> Iterator[Row]:

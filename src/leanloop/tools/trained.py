@@ -28,7 +28,7 @@ from leanloop.images.normalize import Normalize
 from leanloop.memory.allocator import reuse_freed_memory
 from leanloop.memory.budget import Room
 from leanloop.memory.tree import read_tree
-from leanloop.outputs import refuse_foreign
+from leanloop.outputs import new_log
 from leanloop.recipe.model import (
     BUILT_IN,
     build_model,
@@ -106,11 +106,10 @@ class Trained:
         """Each batch with its logits, on the CPU."""
         hardware = set_up_hardware(self.cfg)
         classify = self.classifier(hardware.device)
-        refuse_foreign(skipped_list, "path,split,reason")
-        skipped_list.unlink(missing_ok=True)
         data, skips = Data({split: source}, self.classes), SkipLog(self.cfg.data, skipped_list)
         device = hardware.device
         with (
+            new_log(skipped_list),
             fitted_pass(self.cfg, self._footprint(data, hardware), split) as (cfg, guard),
             closing(Loader(cfg.loader, data, cfg.seed, skips, device, 1, guard.workers)) as loader,
             progress_bar("Reading", total=len(source), unit=" images") as bar,

@@ -21,6 +21,7 @@ from leanloop.data.source import Data, Machine
 from leanloop.errors import Stop
 from leanloop.files import read_rows, write_json
 from leanloop.images.folder import ImageFiles, Index, open_folder
+from leanloop.masking import scrubbed
 from leanloop.memory.monitor import MemoryMonitor
 from leanloop.memory.rows import device_peak
 from leanloop.overrides import load_config
@@ -122,5 +123,5 @@ if __name__ == "__main__":
     try:
         figures = run_trial(load_config(*sys.argv[2:]))
     except (Stop, MemoryError) as error:
-        figures = {"error": str(error)}
+        figures = {"error": scrubbed(str(error))}
     write_json(Path(sys.argv[1]), figures)

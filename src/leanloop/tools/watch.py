@@ -30,7 +30,7 @@ from leanloop.errors import Failure, UserError
 from leanloop.files import write_json
 from leanloop.masking import masked_command
 from leanloop.memory.sizes import checked_limit, format_size
-from leanloop.outputs import refuse_foreign
+from leanloop.outputs import new_log, own_names, refuse_foreign
 from leanloop.run.run_dir import choose_run_dir
 from leanloop.signals import STOP_SIGNALS
 
@@ -50,8 +50,9 @@ def main(words: Sequence[str]) -> int:
     try:
         settings, command = _parse(list(words))
         folder = choose_run_dir(os.path.expanduser(settings["run_dir"]), "watch").absolute()
-        refuse_foreign(folder / "memory.jsonl", '{"stage": "watch"')
-        refuse_foreign(folder / "summary.json", '.*"exit_status"')
+        refuse_foreign(folder, "memory.jsonl", "summary.json")
+        if "config.yaml" in own_names(folder):
+            raise UserError(f"{folder} holds a training run. Choose another run_dir.")
         with tempfile.TemporaryDirectory(prefix="leanloop-", ignore_cleanup_errors=True) as reports:
             return _watch(command, settings, folder, reports)
     except Failure as error:
@@ -79,14 +80,14 @@ def _watch(command: list[str], settings: dict[str, str], folder: Path, reports: 
     began, wants_report = time.monotonic(), settings["trainer.report"].lower() == "true"
     job = _start(command, reports)
     _pass_on_signals(job)
-    for name in ("memory.jsonl", "summary.json"):
-        (folder / name).unlink(missing_ok=True)
-    (folder / "memory.jsonl").touch()
+    (folder / "summary.json").unlink(missing_ok=True)
     if wants_report:  # while the command imports on one core, so that its end need not wait
         preload = threading.Timer(0.5, import_module, ["leanloop.tools.report"])
         preload.daemon = True
         preload.start()
-    measured = _follow(job, settings["memory.limit"], folder, reports)
+    with new_log(folder / "memory.jsonl"):
+        (folder / "memory.jsonl").touch()
+        measured = _follow(job, settings["memory.limit"], folder, reports)
     code = job.wait()
     status = 128 - code if code < 0 else code  # as a shell reports a signal
     summary = {
