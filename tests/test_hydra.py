@@ -11,6 +11,7 @@ import yaml
 from running import ROOT, Result, command, finish, launch, leanloop, put_text, python, snapshot
 
 from leanloop import load_config
+from leanloop.overrides import in_run_dir
 
 pytestmark = pytest.mark.slow
 
@@ -41,6 +42,11 @@ def test_run_dir_own_keys_and_interpolations(tmp_path):
     output = leanloop("train", *words)  # whose folder is known only once it is claimed
     (new,) = (tmp_path / "outputs").iterdir()
     assert f"{new}/train {tmp_path} None" in output
+
+
+def test_an_own_group_follows_a_run_into_the_folder_that_it_claims(tmp_path):
+    cfg = load_config("+paths.out=${hydra:runtime.output_dir}/x")
+    assert in_run_dir(cfg, tmp_path).paths.out == f"{tmp_path}/x"
 
 
 def test_a_run_records_where_it_came_from(tmp_path):
@@ -75,12 +81,11 @@ def test_a_run_records_where_it_came_from(tmp_path):
     assert again.weights == run.weights
 
 
-def test_what_would_go_unnoticed_is_said():
-    words = own.settings(
-        "schedule=onecycle", "+trianer.epochs=3", "+lr=1", "+tags=[a]", "logger=null"
-    )
-    output = command("train", "run", *words, "trainer.stop_after=1", status=75).output
-    assert "mean trainer?" in output and "mean optimizer.lr?" in output and "tags" not in output
+def test_what_would_go_unnoticed_is_refused():
+    words = own.settings("schedule=onecycle", "+tags=[a]", "logger=null", "trainer.stop_after=1")
+    for typo, meant in (("+trianer.epochs=3", "trainer"), ("+lr=1", "optimizer.lr")):
+        assert f"mean {meant}?" in command("train", "run", *words, typo, status=2).output
+    command("train", "run", *words, "+lr=1", "data.as_is=[unread_settings]", status=75)
     assert "cannot resume" in leanloop("train", "resume=run", "schedule=cosine", status=2)
 
 

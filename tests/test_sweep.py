@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import own
 import pytest
 import yaml
 from jobs import Job
-from running import ROOT, exhaustive, leanloop, put_text, python, settings
+from running import ROOT, exhaustive, leanloop, put_image, put_text, python, settings, snapshot
 
 pytestmark = pytest.mark.slow
 LAUNCHERS = {
@@ -85,6 +86,23 @@ def test_a_job_is_known_by_what_it_learns(monkeypatch):
     assert folders("trainer.epochs=3") == ["0_3"]
 
 
+def test_a_repeat_on_changed_data_trains_afresh_and_keeps_the_old_runs(photos):
+    root = shutil.copytree(photos, Path("photos"))
+
+    def folders():
+        leanloop("train", "-m", *settings(root, "trainer.max_steps=1"), "run_dir=sweep")
+        return [(Path(row["run_dir"]).name, row["status"]) for row in table()]
+
+    assert folders() == [("0", "finished")]
+    before = snapshot(Path("sweep/0"))
+    put_image(root / "val/red/new.jpg")
+    assert folders() == folders() == [("0_2", "finished")]
+    assert json.loads(Path("sweep/0_2/summary.json").read_text())["val_samples"] == 16
+    assert snapshot(Path("sweep/0")) == before
+    shutil.rmtree("sweep/0_2/checkpoints")
+    assert folders() == [("0_3", "finished")]
+
+
 def test_optuna_goes_on_after_a_failed_trial():
     search = ["hydra.sweeper.n_trials=4", "+model.activation=choice(relu,nothing)"]
     sweep("hparams_search=optuna", *search, status=2)
@@ -94,13 +112,14 @@ def test_optuna_goes_on_after_a_failed_trial():
     best = yaml.safe_load(Path("sweep/optimization_results.yaml").read_text())
     assert best["best_value"] == max(float(row["metric"] or 0) for row in rows)
     finished = sum(row["status"] == "finished" for row in rows)
-    assert sweep("hparams_search=optuna", *search, status=2).count("finished already") == finished
+    assert sweep("hparams_search=optuna", *search, status=2).count("has finished.") == finished
 
 
 def test_optuna_without_the_preset():
     words = ["-m", "hydra/sweeper=optuna", "hydra.sweeper.n_trials=1", "hydra.sweeper.n_jobs=1"]
     words.append("optimizer.lr=interval(0.01,0.1)")
-    assert "hydra.sweeper.direction=maximize" in sweep(*words)
+    assert "hydra.sweeper.direction=maximize" in sweep(*words, "hydra.sweeper.n_trials=3", status=2)
+    assert len(table()) == 1
     assert "Traceback" not in sweep(*words, "+model.activation=nothing", status=2)
 
 

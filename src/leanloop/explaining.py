@@ -14,7 +14,6 @@ from pydantic import ValidationError
 
 from leanloop.composing import Arguments, as_dict
 from leanloop.config import PATH_KEYS, Config, leaves, settings
-from leanloop.console import log
 from leanloop.errors import UserError, wants_traceback
 
 _OPEN_ENDED = re.compile(r"\.options\.|^logger\.|^data\.datasets\.|^predict\.transform\.")
@@ -41,14 +40,20 @@ def explaining_settings() -> Iterator[None]:
         ) from None
 
 
-def warn_of_lookalikes(cfg: Config) -> None:
-    """A key of one's own is never refused, but `+trianer.epochs=3` is not meant as one."""
+def refuse_lookalikes(cfg: Config) -> None:
+    """Anyone may add a key, but `+trianer.epochs=3` is hardly meant as one of their own."""
+    if "unread_settings" in cfg.data.as_is:
+        return
     raw = as_dict(cfg.origin.composed, resolve=False) if cfg.origin.composed else {}
     for own in raw.keys() & (cfg.model_extra or {}).keys() - {"name"}:
         close = difflib.get_close_matches(own, Config.model_fields, 1, 0.85)
         close += [key for key, _, _ in settings(cfg) if key.endswith(f".{own}")]
         if close and f"${{{own}" not in str(raw):  # unless a setting refers to it
-            log.warning(f"leanloop does not read your key {own}. Did you mean {close[0]}?")
+            raise UserError(
+                f"leanloop does not read your key {own}. Did you mean {close[0]}? If the key is "
+                "for your own code, add unread_settings to data.as_is, as in "
+                "'data.as_is=[unread_settings]'."
+            )
 
 
 def _unknown(key: str, how_to_add: str = "") -> str:

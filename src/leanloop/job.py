@@ -16,7 +16,7 @@ from leanloop.composing import Arguments, literal
 from leanloop.config import Config
 from leanloop.console import log
 from leanloop.errors import UserError
-from leanloop.explaining import explaining_settings, warn_of_lookalikes
+from leanloop.explaining import explaining_settings, refuse_lookalikes
 from leanloop.memory.budget import Room
 from leanloop.memory.sizes import MIB
 from leanloop.memory.tree import read_tree
@@ -27,7 +27,9 @@ from leanloop.recipe import loop
 from leanloop.recipe.model import is_channels_last
 from leanloop.run.lifetime import Claim, claim_run, session_in
 from leanloop.run.provenance import command_line, git_state
+from leanloop.run.resume import CannotResume
 from leanloop.run.session import Session
+from leanloop.sweep.jobs import Outdated
 from leanloop.transcript import transcript
 
 REPORT_BYTES = 64 * MIB  # matplotlib and its pictures
@@ -45,12 +47,12 @@ def claiming(cfg: Config) -> Iterator[Claim]:
         if (is_foreign or not transcript.keep_for(path, header)) and claim.world.is_main:
             log.warning("Something else writes the run's train.log, so leanloop leaves it alone.")
         announce_demo_settings(cfg)
-        warn_of_lookalikes(cfg)
         yield claim
 
 
 def train_in(claim: Claim, cfg: Config) -> Session:
     with session_in(claim, cfg, afterwards=partial(_write_report, cfg)) as run:
+        refuse_lookalikes(run.cfg)
         if not _train_unless_view_fails(run):
             log.warning("The model calls view(), so it starts over with model.channels_last=false.")
             run.start_over({"model.channels_last": False})
@@ -106,6 +108,8 @@ def train_as_hydra_job(cfg: Config, arguments: Arguments) -> None:
         context = HydraContext(arguments.hydra().config_loader, callbacks)
         result = run_job(task, composed, "hydra.run.dir", None, context)
         callbacks.on_run_end(composed, config_name=arguments.name, job_return=result)
+        if failures and isinstance(failures[0], CannotResume) and arguments.is_job_of_sweep:
+            raise Outdated(f"The job starts anew, since {failures[0].args[0]}.")
         if failures:
             raise failures[0]
 

@@ -21,7 +21,7 @@ from leanloop.composing import (
     quote_path,
     resolving,
 )
-from leanloop.config import PATH_KEYS, Config, as_overrides, leaves, settings, with_texts
+from leanloop.config import PATH_KEYS, Config, Section, as_overrides, leaves, settings, with_texts
 from leanloop.console import log
 from leanloop.defaults import DECIDING, left_to_model
 from leanloop.errors import UserError
@@ -114,11 +114,10 @@ def in_run_dir(cfg: Config, folder: Path) -> Config:
     changes = {}
     told = cfg.origin.composed.hydra.runtime.output_dir if cfg.origin.composed else str(folder)
     if told != str(folder):
-        for name, value in cfg.as_dict().items():
-            is_section = (
-                name in Config.model_fields and name != "logger" and isinstance(value, dict)
-            )
-            items = {f"{name}.{k}": v for k, v in value.items()} if is_section else {name: value}
+        for name, value in cfg:
+            items = {name: value}
+            if isinstance(value, Section):
+                items = {f"{name}.{key}": item for key, item in value}
             for key, old in items.items():
                 if (new := with_texts(old, lambda text: text.replace(told, str(folder)))) != old:
                     changes[key] = new

@@ -12,6 +12,7 @@ from running import (
     command,
     on_small_disk,
     put_image,
+    put_text,
     python,
     settings,
     snapshot,
@@ -118,6 +119,35 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(photos, reference, tm
     run = train(photos, "run")
     assert "Falling back to previous.pt, step 2" in run.output
     assert run.weights == reference.weights
+
+
+@pytest.mark.slow
+def test_the_test_scores_the_best_weights_or_none(photos, finished):
+    (finished / "summary.json").unlink()  # as if it was killed before its test
+    flip_a_bit(finished / "checkpoints/best.pt")
+    saved = torch.load(last := finished / "checkpoints/last.pt")
+    saved["training"]["progress"]["best_step"] = STEPS
+    torch.save(saved, last)
+    assert train(photos, finished).summary["test_samples"] == 9
+
+    (finished / "summary.json").unlink()
+    saved["training"]["progress"]["best_step"] = 1
+    torch.save(saved, last)
+    refused = train(photos, finished, status=2)
+    assert "best weights" in refused.output and "test_samples" not in refused.summary
+
+
+@pytest.mark.slow
+def test_a_metric_that_is_never_defined_is_refused(photos):
+    put_text("undefined.py", """
+        from leanloop.recipe.tasks import Classification
+        class Task(Classification):
+            def metrics(self, totals, samples):
+                return super().metrics(totals, samples) | {"accuracy": float("nan")}
+    """)  # fmt: skip
+    for _ in range(2):
+        run = train(photos, "run", "task._target_=undefined.Task", "trainer.max_steps=1", status=2)
+        assert "task.metric=loss" in run.output
 
 
 def test_with_no_whole_checkpoint_nothing_is_overwritten(photos, finished):

@@ -1,5 +1,6 @@
 """A run's checkpoints: written completely or not at all, and checked when read."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +68,17 @@ class Checkpoints:
         if problems:
             raise UserError(f"{problems[0]} No earlier one is usable. Start a new run_dir.")
         return None
+
+    def of_step(self, step: int | None) -> Checkpoint:
+        """The best weights, from whichever checkpoint has them undamaged."""
+        for path in reversed(self.existing()):
+            with suppress(Damaged):
+                if (checkpoint := read_checkpoint(path))["step"] == step:
+                    return checkpoint
+        raise UserError(
+            f"The test needs the best weights, of step {step}, but {self.best} is missing, damaged "
+            f"or replaced. Put it back and resume, or run leanloop evaluate checkpoint={self.last}"
+        )
 
     def save(self, checkpoint: Checkpoint, is_best: bool) -> None:
         # Best first: if last.pt never follows, the resumed run arrives at the same best again.

@@ -1,5 +1,6 @@
 """Opening a session, and recording how it ends."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -94,12 +95,18 @@ def session_in(
 def _finish(run: Session) -> None:
     run.guard.stop_watching()
     run.phase, progress = Phase.ENDING, run.progress
+    best = (progress.best or {}).get(run.best_metric)
+    # An early score may be undefined by chance, but if all of them are, nothing chose best.pt.
+    if best is not None and math.isnan(best):
+        raise UserError(
+            f"{run.best_metric} was not defined at any validation, so best.pt only has the last "
+            "weights. Start a new run with task.metric=loss."
+        )
     if progress.step < run.total_steps:
         log.info(f"Stopped early: no better in {progress.stale} validations (trainer.patience).")
     run.scaler.announce_skips(run.step)
     run.monitor.mark("end", may_estimate=True)
     findings = [found for each in run.world.gather(run.monitor.findings) for found in each]
-    best = (progress.best or {}).get(run.best_metric)
     metric = {"metric": run.best_metric, "higher_is_better": run.higher_is_better}
     _write_summary(run, "finished", best_metric=best, **metric, findings=findings)
 

@@ -20,6 +20,16 @@ from leanloop.references import concealed
 from leanloop.run.checkpoints import Checkpoint
 
 
+class CannotResume(UserError):
+    """Its argument says what has changed."""
+
+    def __str__(self) -> str:
+        return (
+            f"This run cannot resume: {self.args[0]}. Undo that, or start a new run_dir "
+            "(model.weights=RUN starts from these weights)."
+        )
+
+
 def fixed_settings(cfg: Config) -> dict[str, Any]:
     """As a checkpoint stores them, without secrets."""
     return {name: concealed(cfg, key, value) for name, key, value in _fixed(cfg)}
@@ -70,7 +80,7 @@ def check_settings(saved: Checkpoint, cfg: Config, ranks: int) -> None:
         product = "loader.batch_size x trainer.accumulate_steps x ranks"
         changed.append(f"the global batch ({product}) was {was} and is now {now}")
     if changed:
-        raise _refusal("; ".join(changed))
+        raise CannotResume("; ".join(changed))
 
 
 def check_data(saved: Checkpoint, data: Data, digests: dict[str, str]) -> None:
@@ -79,15 +89,15 @@ def check_data(saved: Checkpoint, data: Data, digests: dict[str, str]) -> None:
     changed = [name for name in before | now if before.get(name) != now.get(name)]
     if saved["classes"] != data.classes:
         differing = sorted(set(saved["classes"]) ^ set(data.classes)) or ["their order"]
-        raise _refusal(f"the classes changed ({first_few(differing)})")
+        raise CannotResume(f"the classes changed ({first_few(differing)})")
     if changed:
-        raise _refusal(
+        raise CannotResume(
             f"the {first_few(changed)} data changed. Files or samples were added, removed, "
             "renamed, relabelled or rewritten"
         )
     before = saved["training"]["contents"]
     if changed := [name for name, digest in digests.items() if before.get(name, digest) != digest]:
-        raise _refusal(
+        raise CannotResume(
             f"the {first_few(changed)} data holds other samples than before. Files were replaced, "
             "or a Dataset has split itself in another way"
         )
@@ -100,13 +110,6 @@ def check_ranks(digests: list[dict[str, str]]) -> None:
             f"The ranks have different {first_few(differing)} samples. Give each machine the same "
             "files, and seed whatever splits or orders a Dataset."
         )
-
-
-def _refusal(reason: str) -> UserError:
-    return UserError(
-        f"This run cannot resume: {reason}. Undo that, or start a new run_dir (model.weights=RUN "
-        "starts from these weights)."
-    )
 
 
 def announce(saved: Checkpoint, total_steps: int) -> None:

@@ -25,7 +25,7 @@ from leanloop.memory import gpu
 from leanloop.memory.allocator import release_freed_memory, reuse_freed_memory
 from leanloop.memory.monitor import MemoryMonitor
 from leanloop.run import resume
-from leanloop.run.checkpoints import Checkpoints, read_checkpoint, state_in
+from leanloop.run.checkpoints import Checkpoints, state_in
 from leanloop.run.guard import Guard
 from leanloop.run.hardware import set_up_hardware
 from leanloop.run.meter import Meter, as_scalars
@@ -238,8 +238,6 @@ class Session:
             raise UserError(
                 f"The task gives no {self.best_metric}. Set task.metric to one of {names}."
             )
-        if math.isnan(scores.get(self.best_metric, 0)):
-            log.warning(f"{self.best_metric} is not defined on val's labels. Set task.metric=loss.")
         self.save(self.progress.add_validation(scores, self.best_metric, self.higher_is_better))
         if self.finished:
             self.monitor.diagnose()  # now, since whatever has leaked is freed when the recipe ends
@@ -251,12 +249,8 @@ class Session:
         names.remove("scaler")
 
         def best_states() -> dict[str, Any]:
-            try:
-                best = read_checkpoint(self._checkpoints.best)
-                return {name: state_in(best, name) for name in names}
-            except UserError as problem:
-                log.warning(f"{problem} The test scores the last weights instead.")
-                return {}
+            best = self._checkpoints.of_step(self.progress.best_step)
+            return {name: state_in(best, name) for name in names}
 
         for name, state in self.world.from_main(best_states).items():
             load_state(name, self._kept[name], state)
@@ -371,7 +365,7 @@ class Session:
         if "train" not in self.monitor.stages:
             self.monitor.forget_warm_up(self.step + _SETTLING_STEPS)
             if any(optimizer not in self._kept.values() for optimizer in self.scaler.stepped):
-                log.warning("An optimizer is not being saved. Hand it to run.restore().")
+                raise UserError("An optimizer is not being saved. Hand it to run.restore().")
         release_freed_memory()  # the heap's holes would add up, and look just like a leak
         held = self.monitor.mark("train", may_estimate=True)["held_bytes"]
         self.scaler.review(streak, self.step)

@@ -12,9 +12,16 @@ from omegaconf import DictConfig, OmegaConf
 
 from leanloop.composing import Arguments, as_dict, literal, quoted
 from leanloop.config import leaves
+from leanloop.errors import Failure
 from leanloop.masking import is_secret_name, masked, masked_command
 from leanloop.processes import run_module
 from leanloop.sweep.ledger import Entry, Ledger
+
+
+class Outdated(Failure):
+    """How a job's process tells the sweep that its folder holds a run on other data."""
+
+    exit_code = 4
 
 
 @dataclass
@@ -36,23 +43,38 @@ class JobRunner:
             os.path.relpath(offered, ledger.folder),
         )
         entry = Entry(ledger.start, hydra.job.num, own, [*swept], _digests(cfg), run_dir)
-        is_done = ledger.place(entry)
         _remove_if_empty(offered)
-        print(f"\nJob {entry.job}: {own}{' has finished already.' * is_done}", flush=True)
-        ledger.write(entry)
-        job = [
-            f"++hydra.job.num={entry.job}",
-            f"++hydra.job.id={quoted(str(hydra.job.id))}",
-            f"run_dir={quoted(literal(str(ledger.folder / entry.run_dir)))}",
-        ]
-        command = ["train", *self.words, *overrides, *job]
-        entry.exit_status = 0 if is_done else run_module("leanloop", command)
-        ledger.write(entry)
+        print(f"\nJob {entry.job}: {own}", flush=True)
+        command = ["train", *self.words, *overrides, f"++hydra.job.num={entry.job}"]
+        command.append(f"++hydra.job.id={quoted(str(hydra.job.id))}")
+        self._run(entry, command)
         if entry.exit_status:
             return None
         summary = ledger.summary(entry)
-        _check_direction(OmegaConf.select(hydra, "sweeper.direction"), summary)  # type: ignore[arg-type]
+        right = "maximize" if summary.get("higher_is_better") else "minimize"
+        direction = OmegaConf.select(hydra, "sweeper.direction")  # type: ignore[arg-type]
+        if "metric" in summary and getattr(direction, "name", direction or right) != right:
+            ledger.stop_marker.write_text(
+                f"The search is for the worst {summary['metric']}. Set "
+                f"hydra.sweeper.direction={right}."
+            )
         return summary.get("best_metric")
+
+    def _run(self, entry: Entry, command: list[str]) -> None:
+        """Even a finished job is started, since only it can see whether its data has changed."""
+        ledger, offered, outdated = self.ledger, entry.run_dir, set[str]()
+        while True:
+            entry.run_dir = offered
+            is_repeat = ledger.place(entry, outdated)
+            ledger.write(entry)
+            folder = ledger.folder / entry.run_dir
+            run_dir, is_new = f"run_dir={quoted(literal(str(folder)))}", not folder.exists()
+            status = 0 if is_repeat else run_module("leanloop", [*command, run_dir])
+            if is_new or status != Outdated.exit_code:
+                break
+            outdated.add(entry.run_dir)
+        entry.exit_status = status
+        ledger.write(entry)
 
 
 def _digests(cfg: DictConfig) -> dict[str, str]:
@@ -76,12 +98,3 @@ def _remove_if_empty(folder: Path) -> None:
             (folder / "train.log").unlink()
     with suppress(OSError):
         folder.rmdir()
-
-
-def _check_direction(direction: object, summary: dict[str, object]) -> None:
-    right = "maximize" if summary.get("higher_is_better") else "minimize"
-    if "metric" in summary and getattr(direction, "name", right) != right:
-        print(
-            f"Warning: the search is for the worst {summary['metric']}. Set "
-            f"hydra.sweeper.direction={right}."
-        )

@@ -74,6 +74,8 @@ def sweep(arguments: Arguments) -> int:
         if any(entry.exit_status != 0 for entry in ledger.current()):
             again = for_shell(f"run_dir={folder}")
             log.info(f"To go on with the jobs that did not finish, repeat the command with {again}")
+    if ledger.stop_marker.exists() and (refusal := ledger.stop_marker.read_text()):
+        raise UserError(f"{refusal} With {for_shell(f'run_dir={folder}')}, finished jobs are kept.")
     statuses += [entry.exit_status or int(entry.exit_status is None) for entry in ledger.current()]
     return max(status if status >= 0 else 1 for status in statuses)
 

@@ -51,7 +51,7 @@ class Ledger:
 
     @property
     def stop_marker(self) -> Path:
-        """While this file exists, no further job starts."""
+        """While this file exists, no further job starts. Any text in it is a refusal."""
         return self.folder / ".jobs" / f"{self.start}.stop"
 
     def write(self, entry: Entry) -> None:
@@ -67,25 +67,34 @@ class Ledger:
     def current(self) -> list[Entry]:
         return sorted((e for e in self.entries() if e.start == self.start), key=lambda e: e.job)
 
-    def place(self, entry: Entry) -> bool:
-        """Give a job the folder that it had before, or else a free one. True if it has finished."""
+    def place(self, entry: Entry, outdated: set[str]) -> bool:
+        """Give a job the folder that it had before, unless that is `outdated`, or else a free one.
+
+        True if the same job has just finished there, in this start of the sweep.
+        """
         latest: dict[str, Entry] = {}
         for each in self.entries():
             latest.setdefault(each.run_dir, each)
+        usable = [e for e in latest.values() if e.run_dir not in outdated and self._can_check(e)]
         # Another job of this start may still be using its folder.
-        earlier = [e for e in latest.values() if e.start != self.start or e.job == entry.job]
-        done = [e for e in latest.values() if e.exit_status == 0]
+        earlier = [e for e in usable if e.start != self.start or e.job == entry.job]
+        done = [e for e in usable if e.exit_status == 0]
         same = [e for e in done + earlier if e.digests == entry.digests]
         if known := same or [e for e in earlier if entry.may_continue(e)]:
             entry.run_dir = known[0].run_dir
         else:
-            if namesake := next((e for e in earlier if e.overrides == entry.overrides), None):
+            namesake = next((e for e in earlier if e.overrides == entry.overrides), None)
+            if namesake and not outdated:
                 changed = first_few(entry.differences(namesake))
                 print(f"Job {entry.job} starts anew, since {changed} changed.")
             names = (entry.run_dir + (f"_{n}" if n > 1 else "") for n in count(1))
-            entry.run_dir = next(name for name in names if name not in latest)
-        is_done = bool(same) and same[0].exit_status == 0
-        return is_done and self.summary(entry).get("status") == "finished"
+            entry.run_dir = next(name for name in names if name not in {*latest, *outdated})
+        return bool(same) and same[0].exit_status == 0 and same[0].start == self.start
+
+    def _can_check(self, entry: Entry) -> bool:
+        """Without its checkpoints, nothing tells which data a finished run had."""
+        has_checkpoint = any((self.folder / entry.run_dir).glob("checkpoints/*.pt"))
+        return has_checkpoint or self.summary(entry).get("status") != "finished"
 
     def summary(self, entry: Entry) -> dict[str, Any]:
         return read_json(self.folder / entry.run_dir / "summary.json")
@@ -103,7 +112,9 @@ class Ledger:
         ]
         header = ("job", "overrides", "status", summary.get("metric", "metric"), "peak MiB")
         log.info("\n" + tabulate(lines, header, floatfmt=".4f", intfmt=",", missingval="-"))
-        if scored and any(_FOLD in row["swept"] for row in rows):
+        if len({row["summary"].get("metric") for row in scored}) > 1:
+            log.info("\nThe jobs have different metrics, so none is named the best.")
+        elif scored and any(_FOLD in row["swept"] for row in rows):
             self._report_folds(rows, summary.get("metric", "metric"))
         elif scored and "higher_is_better" in summary:
             best = (max if summary["higher_is_better"] else min)(scored, key=lambda r: r["metric"])
