@@ -16,6 +16,7 @@ from leanloop.console import first_few, log
 from leanloop.errors import UserError
 
 RECORD = ".written"
+PICTURES = "logged_images"  # the folder of those that a recipe logs
 _GROWING = "growing"  # in place of a digest, for a log that is still being appended to
 
 
@@ -41,7 +42,8 @@ def is_foreign(path: Path) -> bool:
     """Whether replacing it would lose something that leanloop did not write."""
     if not path.exists() or not path.stat().st_size:
         return False
-    marks = [mark for mark, name in _lines(path.parent) if name == path.name]
+    folder, wanted = _place(path)
+    marks = [mark for mark, name in _lines(folder) if name == wanted]
     return not marks or (marks[-1] != _GROWING and _digest(path) not in marks)
 
 
@@ -77,6 +79,13 @@ def new_log(path: Path) -> Iterator[None]:
             record(path)
 
 
+def _place(path: Path) -> tuple[Path, str]:
+    """The folder whose record has the file, and its name there."""
+    if path.parent.name == PICTURES:  # so that a program which lists them finds only pictures
+        return path.parent.parent, f"{PICTURES}/{path.name}"
+    return path.parent, path.name
+
+
 def _digest(path: Path) -> str:
     if not path.is_file():
         return "absent"
@@ -101,10 +110,11 @@ def _from_before_records(folder: Path, present: Collection[str]) -> list[str]:
 
 
 def _append(path: Path, mark: str) -> None:
-    record_file = path.parent / RECORD
-    earlier = [] if record_file.exists() and record_file.stat().st_size else _lines(path.parent)
+    folder, new = _place(path)
+    record_file = folder / RECORD
+    earlier = [] if record_file.exists() and record_file.stat().st_size else _lines(folder)
     # The newline comes first, so that a line which a full disk cut short spoils no other.
-    text = "".join(f"\n{mark} {name}" for mark, name in (*earlier, (mark, path.name)))
+    text = "".join(f"\n{mark} {name}" for mark, name in (*earlier, (mark, new)))
     with record_file.open("ab") as file:
         file.write(text.encode())
         file.flush()

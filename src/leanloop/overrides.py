@@ -69,8 +69,11 @@ def defaults_for(cfg: Config) -> dict[str, Any]:
     composed = cfg.origin.composed or Arguments([]).compose()
     tree = OmegaConf.create(_shipped_config())
     tree.demo = as_dict(composed, resolve=False).get("demo", tree.demo)
-    for key in filter(cfg.is_set, DECIDING):
-        OmegaConf.update(tree, key, with_texts(cfg.value_of(key), literal), merge=False)
+    shipped = dict(leaves(_shipped_config()))
+    for key in DECIDING:
+        # A resumed run has parts that nobody has set again. Only a derived default stays open.
+        if cfg.is_set(key) or "${" not in str(shipped.get(key)):
+            OmegaConf.update(tree, key, with_texts(cfg.value_of(key), literal), merge=False)
     with resolving(composed):
         return dict(leaves(as_dict(tree)))
 

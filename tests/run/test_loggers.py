@@ -109,7 +109,7 @@ def test_mlflow_is_found_again_from_another_folder_and_gets_no_secrets(tmp_path,
     secrets = ["+hub.token=hunter2", "+table='db://me:hunter2@host/x'"]
     command("train", "run", *words, *secrets, "trainer.stop_after=2", status=75)
     monkeypatch.chdir("run")
-    assert "Warning" not in command("train", ".", "resume=.").output
+    assert "Warning" not in command("train", ".", "resume=.", *secrets).output
     (tracked,) = MlflowClient(f"sqlite:///{tmp_path}/my.db").search_runs(["1"])
     assert tracked.info.status == "FINISHED" and "hunter2" not in str(tracked.data)
     assert tracked.data.params["table"] == "db://***@host/x"

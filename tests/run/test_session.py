@@ -69,12 +69,11 @@ def test_a_misuse_of_restore_is_refused():
             run.restore(late=Tally())
 
 
-def test_an_optimizer_that_would_not_be_saved_is_pointed_out(caplog):
-    with session() as run:
+def test_an_optimizer_that_would_not_be_saved_is_refused():
+    with pytest.raises(ValueError, match=r"run\.restore"), session() as run:
         trainer = Trainer(run)
         trainer.optimizer = torch.optim.SGD([{"params": trainer.model.parameters(), "peak_lr": 0}])
         fit(trainer)
-    assert caplog.text.count("run.restore()") == 1
 
 
 def test_nothing_is_saved_from_inside_a_step(tmp_path):

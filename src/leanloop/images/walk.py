@@ -15,7 +15,7 @@ from leanloop.data.source import Unreadable
 from leanloop.errors import UserError
 from leanloop.images.decode import SIGNATURE, read_file
 from leanloop.images.overlap import overlapped
-from leanloop.outputs import RECORD, own_names
+from leanloop.outputs import PICTURES, RECORD, own_names
 
 MAX_DEPTH = 64
 NETPBM_SUFFIXES = (".ppm", ".pgm", ".pbm", ".pnm")
@@ -31,7 +31,7 @@ _CLUTTER = {
     *("__macosx", "__pycache__", "thumbs.db", "ehthumbs.db", "desktop.ini", "lost+found"),
     *("$recycle.bin", "system volume information", "@eadir", "#recycle", "#snapshot"),
     *("@recycle", "@recently-snapshot", "@__thumb", "paxheader", "paxheaders"),
-    "logged_images",  # a run's own, which lie inside the data with data.root=.
+    PICTURES,  # a run's own, which lie inside the data with data.root=.
 }
 # macOS spells accented names with combining marks; everyone else does not.
 nfc = partial(unicodedata.normalize, "NFC")

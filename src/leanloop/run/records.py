@@ -17,7 +17,14 @@ from leanloop.files import read_json, read_rows, to_json, write_json, write_text
 from leanloop.memory import gpu
 from leanloop.memory.monitor import MemoryMonitor
 from leanloop.memory.rows import Row, added_parts, append_row, breakdown, device_peak
-from leanloop.outputs import copy_foreign_aside, own_names, record, refuse_foreign, start_log
+from leanloop.outputs import (
+    PICTURES,
+    copy_foreign_aside,
+    own_names,
+    record,
+    refuse_foreign,
+    start_log,
+)
 from leanloop.overrides import to_yaml
 from leanloop.run.checkpoints import Checkpoints
 from leanloop.run.hardware import Hardware
@@ -86,7 +93,7 @@ class Records:
 
     def log_image(self, name: str, step: int, images: Any) -> None:
         if self._world.is_main and len(images):
-            grid = save_picture(images, self.folder / "logged_images", f"{name}_{step:06}")
+            grid = save_picture(images, self.folder / PICTURES, f"{name}_{step:06}")
             if self._loggers:
                 self._loggers.send("log_image", name, grid, step)
 
