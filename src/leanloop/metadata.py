@@ -2,12 +2,15 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from leanloop.config import Config
 from leanloop.data.loader import first_sample
 from leanloop.data.source import Data
+from leanloop.images.folder import ImageFiles
+from leanloop.images.questions.pixels import has_deep_images
 from leanloop.recipe.model import input_statistics, is_channels_last
 from leanloop.recipe.tasks import Regression, Supervised, Task
 from leanloop.references import concealed
@@ -15,7 +18,8 @@ from leanloop.references import concealed
 # The settings that say how a folder's labels are read, in any folder and in the run's own.
 HOW_TO_READ = (
     *("file_column", "label_column", "split_column", "group_column", "label_separator"),
-    *("label_pattern", "exclude", "exact_names", "encoding", "as_is"),
+    *("label_pattern", "exclude", "exact_names", "encoding", "na_values", "merge_lookalikes"),
+    "as_is",
 )
 
 
@@ -53,6 +57,19 @@ def describe_run(cfg: Config, model: nn.Module, task: Task, data: Data) -> dict[
         },
         "data": concealed(cfg, "data", reading),
         "task": _describe_task(task),
+        "trained_on": _trained_on(data),
+    }
+
+
+def _trained_on(data: Data) -> dict[str, Any] | None:
+    """By the marks, `evaluate` knows a training image in any folder and under any name."""
+    if not isinstance(train := data.splits["train"], ImageFiles):
+        return None
+    some = (path for path, _ in train.index[:: max(1, len(train) // 16)])
+    return {
+        "marks": torch.from_numpy(train.marks),
+        "is_whole": len(train.marks) == train.distinct,
+        "has_deep_images": has_deep_images(train.base, some),
     }
 
 

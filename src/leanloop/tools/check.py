@@ -21,7 +21,7 @@ from leanloop.data.packed import PackedList
 from leanloop.data.renewal import RenewablePool
 from leanloop.data.seeding import like_a_worker, seed_position
 from leanloop.data.skipped import refuse_many
-from leanloop.data.source import DataWarning, Unreadable
+from leanloop.data.source import Unreadable
 from leanloop.data.workers import wanted_workers
 from leanloop.errors import Failure, UserError
 from leanloop.files import write_bytes, write_csv, write_json
@@ -31,9 +31,10 @@ from leanloop.fit.passes import fitted_pass
 from leanloop.images.colour import PixelRules
 from leanloop.images.decode import Picture
 from leanloop.images.framing import Framing
-from leanloop.images.index import FileCounts, count_files, list_files
+from leanloop.images.index import FileCounts, Listing
 from leanloop.images.labels import Labelled, classes_in, target_of
-from leanloop.images.notes import Notes
+from leanloop.images.notes import Notes, as_typed
+from leanloop.images.reading import Reader, read_for_training
 from leanloop.images.transforms import TrainTransform
 from leanloop.memory.budget import Room
 from leanloop.memory.tree import read_tree
@@ -74,17 +75,29 @@ def main(overrides: list[str]) -> None:
         report["error"] = str(refusal)
         raise
     finally:
-        notes.log()
-        report |= {"origin": notes.origin, "suggestions": [s._asdict() for s in notes.suggestions]}
+        offered = [{"message": why, "overrides": as_typed(how)} for why, how in notes.suggestions]
+        report |= {"origin": notes.origin, "suggestions": offered}
         write_json(out / "check.json", report)
         log.info(f"The details are in {out}")
     log.info("This folder can be trained on.")
 
 
 def _check(cfg: Config, out: Path, report: dict[str, Any], notes: Notes) -> None:
-    kind, found = label_kind(cfg) or "classification", notes.warnings
-    listing = list_files(cfg.data, kind, notes)
-    counted = count_files(listing)
+    reader = Reader(read_for_training, cfg.data, label_kind(cfg) or "classification")
+    listing, counted = reader(notes)
+    notes.suggestions = reader.tried(notes.suggestions)
+    try:
+        _decode(cfg, out, report, listing, counted)
+    finally:
+        notes.log()
+    for suggestion in notes.suggestions:
+        log.info(str(suggestion))
+
+
+def _decode(
+    cfg: Config, out: Path, report: dict[str, Any], listing: Listing, counted: FileCounts
+) -> None:
+    kind, found = listing.kind, listing.notes.warnings
     prefix = "".join(f"{part}/" for part in listing.base.relative_to(listing.root.path).parts)
     files = PackedList(file._replace(path=prefix + file.path) for file, _ in listing.entries())
     verdicts = PackedList(_inspect_all(cfg, listing.root.path, files))
@@ -94,6 +107,8 @@ def _check(cfg: Config, out: Path, report: dict[str, Any], notes: Notes) -> None
         for n, (file, verdict) in enumerate(zip(files, verdicts, strict=True)):
             note = "; ".join(filter(None, (verdict.note, copies.get(n))))
             yield *file[:3], "ok" if verdict.ok else "skipped", note
+        for path, label, split, _ in listing.leaking():
+            yield prefix + path, label, split, "skipped", "its twin or its group is held out"
 
     write_csv(out / "samples.csv", ("path", "label", "split", "status", "note"), rows())
     counts, unreadable = _count(files, verdicts, kind, counted, found)
@@ -132,15 +147,12 @@ class _Inspector(Dataset[list[Verdict] | Failure]):
 
     def _inspect(self, path: str) -> Verdict:
         try:
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always", DataWarning)
-                picture = Picture(path, self.rules)
-                picture.decode(shrink=8)  # every byte is still decoded
+            picture = Picture(path, self.rules)
+            picture.decode(shrink=8)  # every byte is still decoded
         except Unreadable as problem:
             return Verdict(False, problem.reason)
-        notes = [w.message.note for w in caught if isinstance(w.message, DataWarning)]
         digest = int.from_bytes(hashlib.sha256(picture.content).digest()[:8]) or 1
-        return Verdict(True, "; ".join(notes), picture.size, digest)
+        return Verdict(True, "", picture.size, digest)
 
 
 def _inspect_all(cfg: Config, root: Path, files: PackedList[Labelled]) -> Iterator[Verdict]:
@@ -197,9 +209,9 @@ def _count(
     counted: FileCounts,
     found: list[str],
 ) -> tuple[dict[str, Counter[str]], Counter[str]]:
-    """Readable images by split and class, and broken ones by split. Each note is a warning."""
+    """Readable images by split and class, and broken ones by split. Those are named in `found`."""
     counts: dict[str, Counter[str]] = {split: Counter() for split in counted.counts}
-    noted, broken = Counter[bool](), Counter[str]()
+    broken = Counter[str]()
     for file, verdict in zip(files, verdicts, strict=True):
         names = classes_in(kind, file.label)
         if kind == "regression":
@@ -209,13 +221,10 @@ def _count(
         for name in names:
             counts[file.split][name] += verdict.ok
         broken[file.split] += not verdict.ok
-        if verdict.note:
-            noted[verdict.ok] += 1
-            if noted[verdict.ok] <= LISTED:
-                subject = file.path if verdict.ok else f"{file.path} is skipped"
-                found.append(plain(f"{subject}: {verdict.note}."))
-    if more := sum(max(0, count - LISTED) for count in noted.values()):
-        found.append(f"{more:,} more files are skipped or have a note in samples.csv.")
+        if not verdict.ok and broken.total() <= LISTED:
+            found.append(plain(f"{file.path} is skipped: {verdict.note}."))
+    if broken.total() > LISTED:
+        found.append(f"{broken.total() - LISTED:,} more files are skipped. See samples.csv.")
     return counts, broken
 
 

@@ -25,6 +25,7 @@ from leanloop.fit.passes import fitted_pass
 from leanloop.images.colour import PixelRules
 from leanloop.images.folder import ImageFiles, Index
 from leanloop.images.normalize import Normalize
+from leanloop.images.questions.pixels import ask_about_pixels
 from leanloop.memory.allocator import reuse_freed_memory
 from leanloop.memory.budget import Room
 from leanloop.memory.tree import read_tree
@@ -40,7 +41,7 @@ from leanloop.recipe.tasks import build_task
 from leanloop.references import concealed, given_again, overrides_for, with_paths_from_environment
 from leanloop.run.checkpoints import Checkpoint, read_checkpoint, state_in
 from leanloop.run.devices import on_mps
-from leanloop.run.hardware import DTYPES, Hardware, set_up_hardware
+from leanloop.run.hardware import DTYPES, Hardware, best_precision, set_up_hardware
 from leanloop.run.states import Stateful, load_state
 from leanloop.saved import checkpoint_in
 from leanloop.tools.preparing import PreparedFiles, preparation
@@ -70,7 +71,19 @@ class Trained:
         kind: TaskKind = self.saved["task"]["kind"]
         return kind
 
+    def precision(self, device: torch.device) -> str:
+        """The run's own, so that its scores repeat. fp32 stands in where the device lacks that."""
+        if self.cfg.trainer.precision != "auto":
+            return self.cfg.trainer.precision
+        own: str = self.saved["precision"]
+        return own if own == best_precision(device) else "fp32"
+
     def files(self, base: Path, index: Index) -> ImageFiles:
+        # If the run saw 16-bit or float images, a dark one must stay as dark as it was then.
+        is_range_known = bool(
+            self.saved["trained_on"] and self.saved["trained_on"]["has_deep_images"]
+        )
+        ask_about_pixels(base, (path for path, _ in index), self.cfg.data, is_range_known)
         prepare, about = preparation(self.cfg, self.saved), (self.kind, len(self.classes))
         return PreparedFiles(
             str(base), index, prepare.framing, PixelRules.of(self.cfg.data), *about, prepare=prepare
@@ -105,6 +118,7 @@ class Trained:
     ) -> Iterator[tuple[Batch, Tensor]]:
         """Each batch with its logits, on the CPU."""
         hardware = set_up_hardware(self.cfg)
+        hardware = replace(hardware, precision=self.precision(hardware.device))
         classify = self.classifier(hardware.device)
         data, skips = Data({split: source}, self.classes), SkipLog(self.cfg.data, skipped_list)
         device = hardware.device
