@@ -145,6 +145,7 @@ def test_a_root_from_the_environment_is_found_again_but_never_published(photos, 
     train("${oc.env:PHOTOS}", "run", "trainer.max_steps=1")
     scores = command("evaluate", "out", "checkpoint=run").json("evaluation.json")
     assert (scores["samples"], scores["data"]) == (9, "${oc.env:PHOTOS}")
+    command("check", "out", "data.root=${oc.env:PHOTOS}/val/red", status=2)
     assert not holders("run", "out")
 
     monkeypatch.setenv("OTHER", f"other-{SECRET}")

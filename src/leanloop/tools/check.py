@@ -14,7 +14,7 @@ import numpy as np
 from tabulate import tabulate
 from torch.utils.data import Dataset
 
-from leanloop.config import Config, TaskKind
+from leanloop.config import Config, TaskKind, with_texts
 from leanloop.console import first_few, log, plain, progress_bar
 from leanloop.data.order import one_pass
 from leanloop.data.packed import PackedList
@@ -36,6 +36,7 @@ from leanloop.images.labels import Labelled, classes_in, target_of
 from leanloop.images.notes import Notes, as_typed
 from leanloop.images.reading import Reader, read_for_training
 from leanloop.images.transforms import TrainTransform
+from leanloop.masking import scrubbed
 from leanloop.memory.budget import Room
 from leanloop.memory.tree import read_tree
 from leanloop.outputs import refuse_foreign
@@ -77,6 +78,8 @@ def main(overrides: list[str]) -> None:
     finally:
         offered = [{"message": why, "overrides": as_typed(how)} for why, how in notes.suggestions]
         report |= {"origin": notes.origin, "suggestions": offered}
+        for key in ("error", "warnings", "origin", "suggestions"):  # these may name data.root
+            report[key] = with_texts(report[key], scrubbed)
         write_json(out / "check.json", report)
         log.info(f"The details are in {out}")
     log.info("This folder can be trained on.")
