@@ -84,6 +84,7 @@ def test_a_job_is_known_by_what_it_learns(monkeypatch):
     assert folders("trainer.epochs=3", "loader.num_workers=0,1") == ["0", "1"]
     monkeypatch.setenv("LOT", "2")
     assert folders("trainer.epochs=3") == ["0_3"]
+    assert folders("trainer.epochs=1") == ["0_4"]
 
 
 def test_a_repeat_on_changed_data_trains_afresh_and_keeps_the_old_runs(photos):

@@ -94,6 +94,8 @@ def train_as_hydra_job(cfg: Config, arguments: Arguments) -> None:
             log.disabled = False  # as hydra/job_logging=disabled would have left it
             try:
                 run = train_in(claim, cfg)
+                if arguments.is_job_of_sweep and run.step > run.total_steps:
+                    raise CannotResume("it has trained for longer than is asked for now")
             except Exception as error:
                 failures.append(error)
                 raise
