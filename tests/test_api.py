@@ -66,16 +66,13 @@ def test_calls_match_the_command_and_leave_the_process_as_it_was(photos, referen
 def test_objects_are_trained_in_place_and_load_again():
     cfg, model = leanloop.load_config(*own.QUICK, "optimizer.lr=0.01"), own.Net(3)
     cfg.trainer.epochs = 5
-    result = leanloop.train(cfg, model, {"train": own.Colours(), "val": own.Colours()})
+    datasets = {"train": own.Colours(), "val": own.Colours()}
+    result = leanloop.train(cfg, model, datasets)
     saved = torch.load(result.run_dir / "checkpoints/last.pt")["model"]
     torch.testing.assert_close(dict(model.state_dict()), saved)
 
     again = own.Net(3)
-    leanloop.train(
-        cfg.replace({"run_dir": str(result.run_dir)}),
-        again,
-        {"train": own.Colours(), "val": own.Colours()},
-    )
+    leanloop.train(cfg.replace({"run_dir": str(result.run_dir)}), again, datasets)
     torch.testing.assert_close(dict(again.state_dict()), saved)
 
     green = Image.new("RGB", (8, 8), (50, 180, 50))
@@ -93,7 +90,7 @@ def test_objects_are_trained_in_place_and_load_again():
 
 
 def test_given_parts_get_the_defaults_that_named_ones_get():
-    cfg = leanloop.load_config(*own.QUICK, "demo.enabled=false", "trainer.epochs=1")
+    cfg = leanloop.load_config(*own.QUICK, "data.resize_arrays=false", "trainer.epochs=1")
     result = leanloop.train(cfg, own.Net(3), {"train": own.Colours(named=False)})
     assert leanloop.load_config(f"resume={result.run_dir}").optimizer.head_lr_factor == 1
     trained = leanloop.load_model(result.run_dir, transform=own.transforms.ToTensor())
@@ -178,12 +175,14 @@ def test_a_notebook_trains_twice_and_survives_an_interrupt(tmp_path, monkeypatch
 import leanloop, own, torch
 from PIL import Image
 class Mine(own.Colours): pass
+datasets = {"train": Mine("pil"), "val": Mine("pil")}
 def train(*overrides):
     cfg = leanloop.load_config(*own.QUICK, "loader.num_workers=2", "optimizer.lr=0.01", *overrides)
-    return leanloop.train(cfg, own.Net(3), {"train": Mine("pil"), "val": Mine("pil")})
+    return leanloop.train(cfg, own.Net(3), datasets)
 torch.manual_seed(0)
 first, second = train(), train("trainer.epochs=6")
-print(leanloop.load_model(second.run_dir).predict([Image.new("RGB", (9, 9), (50, 50, 180))]))
+trained = leanloop.load_model(second.run_dir, transform=lambda image: image)
+print(trained.predict([Image.new("RGB", (9, 9), (50, 50, 180))]))
 """)
         assert not error, shown
         assert shown.count("Run directory") == 2 and "['blue']" in shown

@@ -350,6 +350,7 @@ class Origin:
     from_demo: tuple[str, ...] = field(default=(), compare=False)  # keys with the demo's values
     from_model: dict[str, Any] = field(default_factory=dict, compare=False)  # what timm decided
     given: dict[str, Any] = field(default_factory=dict, compare=False)  # by setting; see `GIVEN`
+    references: dict[str, Any] = field(default_factory=dict, compare=False)  # see references.py
 
     def __deepcopy__(self, memo: object) -> Self:
         return self

@@ -16,17 +16,20 @@ from leanloop.composing import Arguments, literal
 from leanloop.config import Config
 from leanloop.console import log
 from leanloop.errors import UserError
-from leanloop.explaining import explaining_settings, warn_of_lookalikes
+from leanloop.explaining import explaining_settings, refuse_lookalikes
 from leanloop.memory.budget import Room
 from leanloop.memory.sizes import MIB
 from leanloop.memory.tree import read_tree
+from leanloop.outputs import own_names
 from leanloop.overrides import announce_demo_settings
 from leanloop.plugins import search_working_folder
 from leanloop.recipe import loop
 from leanloop.recipe.model import is_channels_last
 from leanloop.run.lifetime import Claim, claim_run, session_in
 from leanloop.run.provenance import command_line, git_state
+from leanloop.run.resume import CannotResume
 from leanloop.run.session import Session
+from leanloop.sweep.jobs import Outdated
 from leanloop.transcript import transcript
 
 REPORT_BYTES = 64 * MIB  # matplotlib and its pictures
@@ -39,15 +42,17 @@ def claiming(cfg: Config) -> Iterator[Claim]:
         git = git_state()
         about = f"# git {git['commit']}{', with changes' if git['dirty'] else ''}\n" if git else ""
         header = f"$ {command_line()}\n{about}" if claim.world.is_main else ""
-        if not transcript.keep_for(claim.folder / "train.log", header) and claim.world.is_main:
+        path = claim.folder / "train.log"
+        is_foreign = path.exists() and path.name not in own_names(claim.folder)
+        if (is_foreign or not transcript.keep_for(path, header)) and claim.world.is_main:
             log.warning("Something else writes the run's train.log, so leanloop leaves it alone.")
         announce_demo_settings(cfg)
-        warn_of_lookalikes(cfg)
         yield claim
 
 
 def train_in(claim: Claim, cfg: Config) -> Session:
     with session_in(claim, cfg, afterwards=partial(_write_report, cfg)) as run:
+        refuse_lookalikes(run.cfg)
         if not _train_unless_view_fails(run):
             log.warning("The model calls view(), so it starts over with model.channels_last=false.")
             run.start_over({"model.channels_last": False})
@@ -89,6 +94,8 @@ def train_as_hydra_job(cfg: Config, arguments: Arguments) -> None:
             log.disabled = False  # as hydra/job_logging=disabled would have left it
             try:
                 run = train_in(claim, cfg)
+                if arguments.is_job_of_sweep and run.step > run.total_steps:
+                    raise CannotResume("it has trained for longer than is asked for now")
             except Exception as error:
                 failures.append(error)
                 raise
@@ -103,6 +110,8 @@ def train_as_hydra_job(cfg: Config, arguments: Arguments) -> None:
         context = HydraContext(arguments.hydra().config_loader, callbacks)
         result = run_job(task, composed, "hydra.run.dir", None, context)
         callbacks.on_run_end(composed, config_name=arguments.name, job_return=result)
+        if failures and isinstance(failures[0], CannotResume) and arguments.is_job_of_sweep:
+            raise Outdated(f"The job starts anew, since {failures[0].args[0]}.")
         if failures:
             raise failures[0]
 

@@ -1,8 +1,10 @@
-"""train.log: what the terminal showed, without progress bars."""
+"""train.log: what the terminal showed, without progress bars and secrets."""
 
 import os
 from contextlib import suppress
 from pathlib import Path
+
+from leanloop.masking import scrubbed
 
 
 class Transcript:
@@ -12,11 +14,14 @@ class Transcript:
         self._path: Path | None = None
         self._waiting: list[str] | None = None
 
+    @property
+    def path(self) -> Path | None:
+        return self._path
+
     def keep_for(self, path: Path, header: str) -> bool:
-        """False if the file is someone else's, such as the shell's after `> train.log`."""
+        """False if the shell writes the file already, as after `>> train.log`."""
         with suppress(OSError), path.open("rb") as file:
-            is_terminal = any(os.path.sameopenfile(file.fileno(), out) for out in (1, 2))
-            if is_terminal or file.read(2) != b"$ ":
+            if any(os.path.sameopenfile(file.fileno(), out) for out in (1, 2)):
                 return False
         self._path, self._waiting = path, [header]
         return True
@@ -36,7 +41,7 @@ class Transcript:
             return
         # Opened each time, since ranks and forked workers all append to it.
         with suppress(OSError), self._path.open("ab", buffering=0) as file:
-            file.write(text.encode(errors="backslashreplace"))
+            file.write(scrubbed(text).encode(errors="backslashreplace"))
 
 
 transcript = Transcript()

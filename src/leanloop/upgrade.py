@@ -5,9 +5,14 @@ predicts as it did.
 """
 
 import math
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from leanloop.config import FORMAT_VERSION
+from leanloop.composing import literal
+from leanloop.config import FORMAT_VERSION, with_texts
 
 Stored = dict[str, Any]
 
@@ -46,14 +51,56 @@ _NEW_IN_FORMAT_1: Stored = {
     "trainer.deterministic": False,
 }
 _RULES_NEW_IN_FORMAT_1 = ["other_tables", "split_flags"]
+# Format 1 kept no record of its files. Each of these tells by how it starts that leanloop wrote
+# it, and the files that are listed with it too. Those that people edit, such as predictions.csv,
+# are left out, since nothing shows whether they did.
+_SIGNATURES_IN_FORMAT_1 = {
+    "config.yaml": (
+        r"data:.*\n  tensorboard: .*\nresume: null",
+        *("memory.jsonl", "metrics.jsonl", "skipped.csv", "mlflow_run.json", "wandb_run.json"),
+        *("hydra.yaml", "overrides.yaml"),
+    ),
+    "train.log": (r"\$ .*\nRun directory: ",),
+    "summary.json": (r'{\s*"format_version": 1,',),
+    "memory.jsonl": (r'{"stage": "watch"',),
+    "report.html": (r"<!doctype html>.* · \w+</title>.*\.finding {",),
+    "evaluation.json": (
+        r'{\s*"checkpoint".*"step".*"split".*"skipped"',
+        *("confusion.png", "mistakes.png", "curves.png", "scatter.png", "evaluate_skipped.csv"),
+    ),
+    "check.json": (r'{\s*"trainable"', "contact_sheet.png"),
+    "compare.csv": ("overrides,peak_bytes,steady_bytes,", "compare.png"),
+    "multirun.yaml": (
+        r"hydra:.*\n  tensorboard: ",
+        *("sweep.csv", "folds.csv", "optimization_results.yaml"),
+    ),
+}
 
 
 def upgrade(stored: Stored) -> Stored:
-    """A checkpoint, or the content of a run's config.yaml, in the current format."""
+    """A checkpoint, or a run's settings, in the current format."""
     if stored.get("format_version", 1) != 1:
         return stored
     upgraded = _checkpoint(stored) if "format_version" in stored else _config(stored)
     return upgraded | {"format_version": FORMAT_VERSION}
+
+
+def upgrade_config_file(stored: Stored) -> Stored:
+    """A run's config.yaml, for OmegaConf. In format 1, a `${` in it was plain text."""
+    return upgrade(stored if "format_version" in stored else with_texts(stored, literal))
+
+
+def unrecorded_files(folder: Path, present: Collection[str]) -> list[str]:
+    """Which of the files in a folder that has no record an earlier release wrote."""
+    names: list[str] = []
+    for name in _SIGNATURES_IN_FORMAT_1.keys() & present:
+        if name == "config.yaml" and not {"memory.jsonl", "hydra.yaml"} & {*present}:
+            continue  # someone's copy of a run's settings
+        signature, *companions = _SIGNATURES_IN_FORMAT_1[name]
+        with suppress(OSError), (folder / name).open("rb") as file:
+            if re.match(signature.encode(), file.read(2**16), re.DOTALL):
+                names += [name, *companions]
+    return [name for name in names if (folder / name).exists()]
 
 
 def _written_out(old: Stored) -> Stored:

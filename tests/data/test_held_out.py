@@ -129,7 +129,13 @@ def test_a_script_that_splits_in_another_way_cannot_resume():
 
 def test_evaluate_refuses_a_dataset_that_has_divided_itself_anew(monkeypatch):
     both = own.datasets(f"{__name__}.SplitsItself", part="train", way="python")
-    settings = [*own.QUICK, both, "data.datasets.val.part=val", "loader.num_workers=0"]
+    settings = [
+        *own.QUICK,
+        both,
+        "model._target_=own.Net",
+        "data.datasets.val.part=val",
+        "loader.num_workers=0",
+    ]
     leanloop.train(leanloop.load_config(*settings, "run_dir=run"))
     evaluate.main([*settings, "checkpoint=run", "run_dir=same"])
     monkeypatch.setitem(ORDERS, "python", lambda: list(range(60)))

@@ -54,7 +54,9 @@ def test_scoring_many_classes_takes_memory_in_proportion():
 def test_evaluate_agrees_with_training_and_joins_its_report(reference, tmp_path):
     run = shutil.copytree(reference.folder, tmp_path / "run")
     before = {
-        path: content for path, content in snapshot(run).items() if path.name != "report.html"
+        path: content
+        for path, content in snapshot(run).items()
+        if path.name not in ("report.html", ".written")
     }
     result = command("evaluate", "out", "checkpoint=run").json("evaluation.json")
     assert (result["split"], result["accuracy"]) == ("test", reference.summary["test_accuracy"])

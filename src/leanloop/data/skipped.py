@@ -10,6 +10,7 @@ from leanloop.console import log, plain
 from leanloop.data.batch import Batch
 from leanloop.errors import UserError
 from leanloop.files import csv_cell
+from leanloop.masking import scrubbed
 
 NAMED_IN_LOG = 50
 ENOUGH_TO_JUDGE = 1000
@@ -42,7 +43,8 @@ class SkipLog:
             if self._data.on_error == "fail":
                 fix = "Fix it, or use data.on_error=skip."
                 raise UserError(f"Cannot read {plain(str(problem))}. {fix}")
-            self._record(plain(problem.name), split, plain(problem.reason))
+            name, reason = (plain(scrubbed(text)) for text in (problem.name, problem.reason))
+            self._record(name, split, reason)
         if batch.skipped:
             refuse_many(self._data, len(self._names[split]), split_size, f"{split} samples")
         if split == "train":  # it is shuffled, so its first samples are typical of the rest

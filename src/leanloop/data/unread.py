@@ -53,12 +53,14 @@ def watching(cfg: Config, *sections: str) -> Iterator[Callable[[], list[str]]]:
 def refuse_unread(cfg: Config, keys: Iterable[str], reader: str) -> None:
     """`keys` are settings that `reader` does not read. Only those that someone changed count."""
     changed = _changed(cfg, keys)
+    if "unread_settings" in cfg.data.as_is:
+        return
     if cfg.checkpoint and "checkpoint" not in changed:
         return  # the settings are those of a run that has passed this check
     if idle := [key for key in changed if key in _HARMLESS]:
         log.warning(_no_effect(idle, reader))
     changed = [key for key in changed if key not in idle]
-    if changed and "unread_settings" not in cfg.data.as_is:
+    if changed:
         as_is = as_override_value([*cfg.data.as_is, "unread_settings"])
         instead = f", or {_INSTEAD[changed[0]]}" if changed[0] in _INSTEAD else ""
         raise UserError(

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,32 @@ from leanloop.config import Config, Pluggable, settings
 from leanloop.console import first_few, for_shell, log
 from leanloop.data.source import Data, SupportsContents
 from leanloop.errors import UserError
+from leanloop.masking import comparable, masked, masked_command
+from leanloop.references import concealed
 from leanloop.run.checkpoints import Checkpoint
 
 
+class CannotResume(UserError):
+    """Its argument says what has changed."""
+
+    def __str__(self) -> str:
+        return (
+            f"This run cannot resume: {self.args[0]}. Undo that, or start a new run_dir "
+            "(model.weights=RUN starts from these weights)."
+        )
+
+
 def fixed_settings(cfg: Config) -> dict[str, Any]:
-    fixed = {key: value for key, value, is_fixed in settings(cfg) if is_fixed}
-    parts = ((name, part) for name, part in cfg if isinstance(part, Pluggable))
-    return fixed | {f"{name} arguments": part.model_extra or {} for name, part in parts}
+    """As a checkpoint stores them, without secrets."""
+    return {name: concealed(cfg, key, value) for name, key, value in _fixed(cfg)}
+
+
+def _fixed(cfg: Config) -> Iterator[tuple[str, str, Any]]:
+    """Each one's name in a checkpoint, its key in the config, and its value."""
+    yield from ((key, key, value) for key, value, is_fixed in settings(cfg) if is_fixed)
+    for name, part in cfg:
+        if isinstance(part, Pluggable):
+            yield f"{name} arguments", name, part.model_extra or {}
 
 
 def with_former_defaults(cfg: Config, former: dict[str, Any]) -> Config:
@@ -47,11 +67,12 @@ def contents(data: Data) -> dict[str, str]:
 
 
 def check_settings(saved: Checkpoint, cfg: Config, ranks: int) -> None:
-    before = saved["training"]["settings"]
+    """A secret may change, and may move into the environment."""
+    before, stored = saved["training"]["settings"], fixed_settings(cfg)
     changed = [
-        f"{key} was {before[key]} and is now {value}"
-        for key, value in fixed_settings(cfg).items()
-        if before.get(key, value) != value
+        f"{name} was {masked(before[name])} and is now {stored[name]}"
+        for name, _, value in _fixed(cfg)
+        if name in before and comparable(before[name]) not in map(comparable, (value, stored[name]))
     ]
     was = saved["training"]["global_batch"]
     now = cfg.loader.batch_size * cfg.trainer.accumulate_steps * ranks
@@ -59,7 +80,7 @@ def check_settings(saved: Checkpoint, cfg: Config, ranks: int) -> None:
         product = "loader.batch_size x trainer.accumulate_steps x ranks"
         changed.append(f"the global batch ({product}) was {was} and is now {now}")
     if changed:
-        raise _refusal("; ".join(changed))
+        raise CannotResume("; ".join(changed))
 
 
 def check_data(saved: Checkpoint, data: Data, digests: dict[str, str]) -> None:
@@ -68,15 +89,15 @@ def check_data(saved: Checkpoint, data: Data, digests: dict[str, str]) -> None:
     changed = [name for name in before | now if before.get(name) != now.get(name)]
     if saved["classes"] != data.classes:
         differing = sorted(set(saved["classes"]) ^ set(data.classes)) or ["their order"]
-        raise _refusal(f"the classes changed ({first_few(differing)})")
+        raise CannotResume(f"the classes changed ({first_few(differing)})")
     if changed:
-        raise _refusal(
+        raise CannotResume(
             f"the {first_few(changed)} data changed. Files or samples were added, removed, "
             "renamed, relabelled or rewritten"
         )
     before = saved["training"]["contents"]
     if changed := [name for name, digest in digests.items() if before.get(name, digest) != digest]:
-        raise _refusal(
+        raise CannotResume(
             f"the {first_few(changed)} data holds other samples than before. Files were replaced, "
             "or a Dataset has split itself in another way"
         )
@@ -89,13 +110,6 @@ def check_ranks(digests: list[dict[str, str]]) -> None:
             f"The ranks have different {first_few(differing)} samples. Give each machine the same "
             "files, and seed whatever splits or orders a Dataset."
         )
-
-
-def _refusal(reason: str) -> UserError:
-    return UserError(
-        f"This run cannot resume: {reason}. Undo that, or start a new run_dir (model.weights=RUN "
-        "starts from these weights)."
-    )
 
 
 def announce(saved: Checkpoint, total_steps: int) -> None:
@@ -117,4 +131,4 @@ def resume_command(run_dir: Path) -> str:
     if start + arguments != words:  # called from someone's own program
         start, arguments = ["leanloop"], ["train"]
     verb = ["train"] if "train" in arguments else []
-    return for_shell(*start, *verb, f"resume={run_dir}")
+    return for_shell(*masked_command(start), *verb, f"resume={run_dir}")

@@ -14,7 +14,7 @@ import numpy as np
 from tabulate import tabulate
 from torch.utils.data import Dataset
 
-from leanloop.config import Config, TaskKind
+from leanloop.config import Config, TaskKind, with_texts
 from leanloop.console import first_few, log, plain, progress_bar
 from leanloop.data.order import one_pass
 from leanloop.data.packed import PackedList
@@ -24,7 +24,7 @@ from leanloop.data.skipped import refuse_many
 from leanloop.data.source import Unreadable
 from leanloop.data.workers import wanted_workers
 from leanloop.errors import Failure, UserError
-from leanloop.files import write_csv, write_json
+from leanloop.files import write_bytes, write_csv, write_json
 from leanloop.fit.decoding import sample_decoding
 from leanloop.fit.footprint import Footprint
 from leanloop.fit.passes import fitted_pass
@@ -36,6 +36,7 @@ from leanloop.images.labels import Labelled, classes_in, target_of
 from leanloop.images.notes import Notes, as_typed
 from leanloop.images.reading import Reader, read_for_training
 from leanloop.images.transforms import TrainTransform
+from leanloop.masking import scrubbed
 from leanloop.memory.budget import Room
 from leanloop.memory.tree import read_tree
 from leanloop.outputs import refuse_foreign
@@ -65,8 +66,7 @@ def main(overrides: list[str]) -> None:
             "Name one with data=folder data.root=DIR."
         )
     out = choose_run_dir(cfg.run_dir, "check")
-    refuse_foreign(out / "check.json", r'{\s*"trainable"', "contact_sheet.png")
-    refuse_foreign(out / "samples.csv", "path,label,split,status,note")
+    refuse_foreign(out, "check.json", "samples.csv", "contact_sheet.png")
     notes = Notes()
     report: dict[str, Any] = {"trainable": False, "error": None, "warnings": notes.warnings}
     try:
@@ -78,6 +78,8 @@ def main(overrides: list[str]) -> None:
     finally:
         offered = [{"message": why, "overrides": as_typed(how)} for why, how in notes.suggestions]
         report |= {"origin": notes.origin, "suggestions": offered}
+        for key in ("error", "warnings", "origin", "suggestions"):  # these may name data.root
+            report[key] = with_texts(report[key], scrubbed)
         write_json(out / "check.json", report)
         log.info(f"The details are in {out}")
     log.info("This folder can be trained on.")
@@ -131,7 +133,7 @@ def _decode(
     report["sizes"] = _sizes(verdicts)
     for side, sizes in report["sizes"].items():
         log.info("Image {}: {min} to {max}, median {median}".format(side, **sizes))
-    (out / "contact_sheet.png").write_bytes(_contact_sheet(cfg, listing.root.path, files, verdicts))
+    write_bytes(out / "contact_sheet.png", _contact_sheet(cfg, listing.root.path, files, verdicts))
 
 
 @dataclass

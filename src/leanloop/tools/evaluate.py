@@ -10,13 +10,14 @@ from tabulate import tabulate
 from leanloop.console import log, plain
 from leanloop.data.source import Source
 from leanloop.errors import UserError
-from leanloop.files import write_json
+from leanloop.files import write_bytes, write_json
 from leanloop.images.folder import ImageFiles
+from leanloop.masking import scrubbed
 from leanloop.outputs import refuse_foreign
 from leanloop.overrides import load_config
 from leanloop.run.run_dir import choose_run_dir
 from leanloop.tools.labelled import labelled_samples
-from leanloop.tools.report import PLOTS, REPORT_SIGNATURE, write_report
+from leanloop.tools.report import PLOTS, write_report
 from leanloop.tools.scoring import Outcome, Scored, Worst, classification, multilabel, regression
 from leanloop.tools.trained import Trained, load_trained
 
@@ -28,9 +29,9 @@ def main(overrides: list[str]) -> None:
     _refuse_foreign_files(out, trained.kind)
     scores, pictures, verdict = _score(trained, split, source, out / "evaluate_skipped.csv")
     result = {
-        "checkpoint": str(trained.path),
+        "checkpoint": scrubbed(str(trained.path)),
         "step": trained.saved["step"],
-        "data": trained.cfg.data.root,
+        "data": trained.cfg.data.root and scrubbed(trained.cfg.data.root),
         "split": split,
         "skipped": len(source) - scores["samples"],
         "task": trained.kind,
@@ -39,7 +40,7 @@ def main(overrides: list[str]) -> None:
     _write(out, result, pictures)
     run = trained.path.parent.parent
     is_own_data = trained.cfg.data.root == trained.saved["data"]["root"]
-    if trained.cfg.data.datasets not in ({}, trained.settings["data.datasets"]):
+    if trained.cfg.data.datasets and not trained.has_own_datasets:
         log.warning("data.datasets is not what the run had, so the run's own report is left alone.")
         is_own_data = False
     if is_own_data and run != out and (run / "memory.jsonl").exists():
@@ -71,15 +72,13 @@ def _score(trained: Trained, split: str, source: Source, skipped_list: Path) -> 
 
 
 def _refuse_foreign_files(folder: Path, kind: str) -> None:
-    signature = r'{\s*"checkpoint".*"step".*"split".*"skipped"'
-    refuse_foreign(folder / "evaluation.json", signature, f"{PLOTS[kind]}.png", "mistakes.png")
-    refuse_foreign(folder / "report.html", REPORT_SIGNATURE)
+    refuse_foreign(folder, "evaluation.json", f"{PLOTS[kind]}.png", "mistakes.png", "report.html")
 
 
 def _write(folder: Path, result: dict[str, Any], pictures: dict[str, bytes]) -> None:
     write_json(folder / "evaluation.json", result)
     for name, content in pictures.items():
-        (folder / name).write_bytes(content)
+        write_bytes(folder / name, content)
     write_report(folder)
 
 

@@ -20,6 +20,7 @@ from leanloop.images.twins import marks
 from leanloop.metadata import HOW_TO_READ
 from leanloop.overrides import default_settings
 from leanloop.recipe.data import build_data
+from leanloop.references import given_again
 from leanloop.run.resume import contents
 from leanloop.tools.trained import Trained
 
@@ -155,8 +156,9 @@ def _own(trained: Trained) -> Data:
         if value != settings[key]:
             raise UserError(f"This run's samples come from your code. Add {key}={settings[key]}.")
     sizes = (f"data.{key}" for key in ("num_classes", "train_samples", "val_samples"))
-    trained.cfg = _as_in_the_run(trained, "seed", "data.source", "data.options", *sizes).replace(
-        _task_of(trained)
+    options = given_again(cfg, "data.options", settings["data.options"])
+    trained.cfg = _as_in_the_run(trained, "seed", "data.source", *sizes).replace(
+        {"data.options": options} | _task_of(trained)
     )
     return build_data(trained.cfg)
 
@@ -173,9 +175,8 @@ def _choose_split(trained: Trained, data: Data) -> tuple[str, Source]:
     if split not in splits:
         raise UserError(f"There is no {split} split. Set evaluate.split to {' or '.join(splits)}.")
     before, now = trained.saved["training"]["contents"], contents(data)
-    is_same_recipe = cfg.data.datasets == trained.settings["data.datasets"]
     has_moved = all(before.get(name, now.get(name)) != now.get(name) for name in ("train", split))
-    if is_same_recipe and has_moved and "changed_files" not in cfg.data.as_is:
+    if trained.has_own_datasets and has_moved and "changed_files" not in cfg.data.as_is:
         text = (
             f"Both train and {split} hold other samples than in the run, so {split} may hold some "
             "that the run trained on."

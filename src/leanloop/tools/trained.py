@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from leanloop.composing import as_override_value
 from leanloop.config import GIVEN, Config, Pluggable, TaskKind
 from leanloop.console import for_shell, progress_bar
 from leanloop.data.batch import Batch
@@ -27,10 +26,11 @@ from leanloop.images.colour import PixelRules
 from leanloop.images.folder import ImageFiles, Index
 from leanloop.images.normalize import Normalize
 from leanloop.images.questions.pixels import ask_about_pixels
+from leanloop.masking import comparable
 from leanloop.memory.allocator import reuse_freed_memory
 from leanloop.memory.budget import Room
 from leanloop.memory.tree import read_tree
-from leanloop.outputs import refuse_foreign
+from leanloop.outputs import new_log
 from leanloop.recipe.model import (
     BUILT_IN,
     build_model,
@@ -39,6 +39,7 @@ from leanloop.recipe.model import (
     without_weights,
 )
 from leanloop.recipe.tasks import build_task
+from leanloop.references import concealed, given_again, overrides_for, with_paths_from_environment
 from leanloop.run.checkpoints import Checkpoint, read_checkpoint, state_in
 from leanloop.run.devices import on_mps
 from leanloop.run.hardware import DTYPES, Hardware, best_precision, set_up_hardware
@@ -70,6 +71,12 @@ class Trained:
     def kind(self) -> TaskKind:
         kind: TaskKind = self.saved["task"]["kind"]
         return kind
+
+    @property
+    def has_own_datasets(self) -> bool:
+        """Whether the command names the same Datasets as the run did."""
+        named = concealed(self.cfg, "data.datasets", self.cfg.data.datasets)
+        return bool(comparable(named) == comparable(self.settings["data.datasets"]))
 
     def precision(self, device: torch.device) -> str:
         """The run's own, so that its scores repeat. fp32 stands in where the device lacks that."""
@@ -120,11 +127,10 @@ class Trained:
         hardware = set_up_hardware(self.cfg)
         hardware = replace(hardware, precision=self.precision(hardware.device))
         classify = self.classifier(hardware.device)
-        refuse_foreign(skipped_list, "path,split,reason")
-        skipped_list.unlink(missing_ok=True)
         data, skips = Data({split: source}, self.classes), SkipLog(self.cfg.data, skipped_list)
         device = hardware.device
         with (
+            new_log(skipped_list),
             fitted_pass(self.cfg, self._footprint(data, hardware), split) as (cfg, guard),
             closing(Loader(cfg.loader, data, cfg.seed, skips, device, 1, guard.workers)) as loader,
             progress_bar("Reading", total=len(source), unit=" images") as bar,
@@ -155,6 +161,7 @@ def load_trained(cfg: Config, any_task: bool = False) -> Trained:
         raise UserError("Name the weights with checkpoint=RUN or checkpoint=FILE.")
     path = checkpoint_in(cfg.checkpoint)
     saved = read_checkpoint(path)
+    saved["data"] = with_paths_from_environment(saved["data"])
     if not any_task:
         _with_task(cfg, saved, path)
     preprocessing, layout = saved["preprocessing"], cfg.model.channels_last
@@ -188,9 +195,7 @@ def _architecture(cfg: Config, saved: Checkpoint, path: Path) -> dict[str, Any]:
         return changes
     if target:
         if target != GIVEN:
-            return {
-                "model": _as_saved("model", cfg.model, target, about["options"], path)
-            } | changes
+            return {"model": _as_saved("model", cfg, target, about["options"], path)} | changes
         if not cfg.model.target:
             raise UserError(
                 f"{path} is of a model that was given in Python. Name its class with "
@@ -202,6 +207,7 @@ def _architecture(cfg: Config, saved: Checkpoint, path: Path) -> dict[str, Any]:
             f"{path} was built by your own code. To run it, add model.builder={builder}."
         )
     options = {k: v for k, v in about["options"].items() if not k.startswith(_LOADING_OPTIONS)}
+    options = given_again(cfg, "model.options", options)
     return changes | {"model.target": None, "model.builder": builder, "model.options": options}
 
 
@@ -218,26 +224,28 @@ def _with_task(cfg: Config, saved: Checkpoint, path: Path) -> Config:
     options = settings["task.options"]
     if target:
         arguments = settings["task arguments"] | options
-        return cfg.replace({"task": _as_saved("task", cfg.task, target, arguments, path)})
+        return cfg.replace({"task": _as_saved("task", cfg, target, arguments, path)})
     if cfg.task.name != name:
         raise UserError(f"{path} was trained with your own task. To run it, add task.name={name}.")
-    return cfg.replace({"task.options": options})
+    return cfg.replace({"task.options": given_again(cfg, "task.options", options)})
 
 
 def _as_saved(
-    section: str, named: Pluggable, target: str, saved: dict[str, Any], path: Path
+    section: str, cfg: Config, target: str, saved: dict[str, Any], path: Path
 ) -> Pluggable:
     """With the checkpoint's arguments. Text might name code, so it must have been given again."""
     texts = [k for k, v in saved.items() if any(isinstance(x, str) for x in tree_leaves(v))]
-    missing = [key for key in texts if named.arguments.get(key) != saved[key]]
+    named: Pluggable = getattr(cfg, section)
+    given = concealed(cfg, section, named.model_extra or {})
+    given |= concealed(cfg, f"{section}.options", named.options)
     wanted = [] if named.target else [f"{section}._target_={target}"]
-    wanted += [f"++{section}.options.{key}={as_override_value(saved[key])}" for key in missing]
+    wanted += overrides_for(f"{section}.options", {key: saved[key] for key in texts}, given)
     if wanted:
         raise UserError(
             f"{path} was made by your own code, which a checkpoint is not trusted to name. To run "
             f"it, add the run's experiment, or {for_shell(*wanted)}"
         )
-    return named.with_arguments(saved)
+    return named.with_arguments(saved | {key: named.arguments[key] for key in texts})
 
 
 def _no_classifier(path: Path) -> UserError:
