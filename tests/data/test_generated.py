@@ -40,19 +40,21 @@ def test_a_function_may_take_a_generator_and_streams_can_be_sliced():
 
 def test_a_stream_is_new_every_epoch_and_apart_from_validation():
     stream = ["data=stream", "data.function=plants.sample_from_globals", "data.train_samples=64"]
-    cfg = load_config(*stream, "loader.sampling=infinite", "loader.num_workers=2")
+    cfg = load_config(
+        *stream, "data.num_classes=4", "loader.sampling=infinite", "loader.num_workers=2"
+    )
     with open_batches(cfg, "train") as train, open_batches(cfg, "val") as val:
         draws = torch.cat([inputs for inputs, _ in [*islice(train, 10), *val]])
     assert draws.numel() == draws.unique().numel() == 3 * (320 + 256)
 
 
 def test_a_label_out_of_range_names_the_setting():
-    cfg = load_config("data=stream", "data.function=plants.label_nine")
+    cfg = load_config("data=stream", "data.function=plants.label_nine", "data.num_classes=4")
     with pytest.raises(ValueError, match=r"data\.num_classes"), open_batches(cfg):
         pass
 
 
 def test_stop_iteration_in_sample_code_is_not_the_end_of_the_data():
-    cfg = load_config("data=stream", "data.function=plants.stops_iteration")
+    cfg = load_config("data=stream", "data.function=plants.stops_iteration", "data.num_classes=4")
     with pytest.raises(RuntimeError, match="StopIteration"), open_batches(cfg):
         pass

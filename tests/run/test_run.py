@@ -22,7 +22,7 @@ def test_a_run_learns_and_leaves_its_files(reference):
     assert (summary["status"], summary["steps"], summary["format_version"]) == (
         "finished",
         STEPS,
-        1,
+        2,
     )
     assert (summary["val_samples"], summary["test_samples"]) == (15, 9)
     assert min(summary["val_accuracy"], summary["test_accuracy"]) > 0.6

@@ -15,6 +15,7 @@ from leanloop.memory import gpu
 from leanloop.models.heads import head_prefixes
 from leanloop.plugins import build, locate_target, parameters
 from leanloop.recipe.tasks import Task
+from leanloop.run.fusing import can_fuse
 
 Groups = list[dict[str, Any]]
 SHOWN = ("lr", "momentum", "weight_decay")  # the settings that are also an optimizer's arguments
@@ -57,7 +58,7 @@ def _named_optimizer(
     }
     if not (kind := kinds.get(cfg.name.lower())):
         raise UserError(f"optimizer.name={cfg.name} is not one of {', '.join(sorted(kinds))}.")
-    wanted = given | {"fused": True} if _can_fuse(kind, cfg, groups, model) else given
+    wanted = given | {"fused": True} if can_fuse(kind, groups, model, cfg.arguments) else given
     options = {key: wanted[key] for key in wanted if key in inspect.signature(kind).parameters}
     try:
         optimizer: torch.optim.Optimizer = kind(groups, **options | cfg.options)
@@ -71,25 +72,12 @@ def _own_optimizer(
 ) -> torch.optim.Optimizer:
     # On a GPU, only a fused step can be skipped without waiting for the device.
     on_gpu = all(gpu.is_gpu(p.device) for group in groups for p in group["params"])
-    is_fused = on_gpu and _can_fuse(locate_target("optimizer", cfg.spec), cfg, groups, model)
-    fused = {"fused": True} if is_fused else {}
+    kind = locate_target("optimizer", cfg.spec)
+    fused = {"fused": True} if on_gpu and can_fuse(kind, groups, model, cfg.arguments) else {}
     optimizer = build("optimizer", cfg.spec, groups, offered=given | fused, perhaps=given)
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise UserError(f"optimizer._target_={cfg.target} does not give a torch optimizer.")
     return optimizer
-
-
-def _can_fuse(kind: Any, cfg: OptimizerConfig, groups: Groups, model: nn.Module) -> bool:
-    """Whether torch has a kernel that updates all these parameters in one call."""
-    weights = [p for group in groups for p in group["params"]]
-    kinds = [torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW]
-    kinds += [torch.optim.Adagrad] if all(p.is_cpu for p in weights) else []
-    return (
-        kind in kinds
-        and all(p.is_floating_point() for p in weights)
-        and not any(getattr(module, "sparse", None) is True for module in model.modules())
-        and not any(map(cfg.arguments.get, ("foreach", "differentiable")))
-    )
 
 
 def _parameter_groups(cfg: OptimizerConfig, module: nn.Module, heads: tuple[str, ...]) -> Groups:
