@@ -51,8 +51,8 @@ class Framing:
 
     @property
     def before_crop(self) -> tuple[int, int]:
-        """The size that the picture is made to cover. timm rounds it down, and a draft does not."""
-        rounded = round if self.is_draft else math.floor
+        """The size that the picture is made to cover. timm's squash rounds it down."""
+        rounded = math.floor if self.mode == "squash" else round
         return rounded(self.shape[0] / self.eval_crop), rounded(self.shape[1] / self.eval_crop)
 
     def __call__(self, picture: Picture) -> Tensor:
