@@ -41,6 +41,7 @@ Rule = Literal[
     "masks",
     "labels",
     "other_tables",
+    "first_rows",
     "missing_files",
     "joined_labels",
     "numbers",

@@ -1,16 +1,20 @@
 """What a checkpoint says about its run, for `evaluate`, `predict` and `export`."""
 
+import os
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
+from torch.utils.data import Subset
+from torchvision.datasets import DatasetFolder
 
 from leanloop.config import Config
 from leanloop.data.loader import first_sample
 from leanloop.data.source import Data
 from leanloop.images.folder import ImageFiles
 from leanloop.images.questions.pixels import has_deep_images
+from leanloop.images.twins import marks, step_for
 from leanloop.recipe.model import input_statistics, is_channels_last
 from leanloop.recipe.tasks import Regression, Supervised, Task
 from leanloop.references import concealed
@@ -63,14 +67,24 @@ def describe_run(cfg: Config, model: nn.Module, task: Task, data: Data) -> dict[
 
 def _trained_on(data: Data) -> dict[str, Any] | None:
     """By the marks, `evaluate` knows a training image in any folder and under any name."""
-    if not isinstance(train := data.splits["train"], ImageFiles):
+    train = data.splits["train"]
+    if isinstance(train, ImageFiles):
+        some = (path for path, _ in train.index[:: max(1, len(train) // 16)])
+        found, count, is_deep = train.marks, train.distinct, has_deep_images(train.base, some)
+    elif paths := _listed_paths(getattr(train, "dataset", None)):
+        found, count, is_deep = marks("", paths[:: step_for(len(paths))]), len(paths), False
+    else:
         return None
-    some = (path for path, _ in train.index[:: max(1, len(train) // 16)])
-    return {
-        "marks": torch.from_numpy(train.marks),
-        "is_whole": len(train.marks) == train.distinct,
-        "has_deep_images": has_deep_images(train.base, some),
-    }
+    is_whole = len(found) == count
+    return {"marks": torch.from_numpy(found), "is_whole": is_whole, "has_deep_images": is_deep}
+
+
+def _listed_paths(dataset: Any) -> list[str]:
+    if isinstance(dataset, Subset):
+        paths = _listed_paths(dataset.dataset)
+        return paths and [paths[n] for n in dataset.indices]
+    samples = dataset.samples if isinstance(dataset, DatasetFolder) else []
+    return [os.path.abspath(sample[0]) for sample in samples]
 
 
 def _describe_task(task: Task) -> dict[str, Any]:

@@ -28,7 +28,7 @@ _NEW_IN_FORMAT_2 = {
 _RULES_NEW_IN_FORMAT_2 = [
     *("copies", "held_out", "inner_splits", "subfolders", "masks", "labels", "missing_files"),
     *("joined_labels", "numbers", "unknown_labels", "spelling", "long_rows", "encoding"),
-    *("value_range", "stacks", "unread_settings"),
+    *("first_rows", "value_range", "stacks", "unread_settings"),
 ]
 # The earliest runs of format 1 lack these as well. Their reader also took less from a folder.
 _NEW_IN_FORMAT_1: Stored = {

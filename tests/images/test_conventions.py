@@ -17,6 +17,7 @@ DATA = load_config("data.val_fraction=0").data
 KINDS = ("ant", "bee", "fly")
 ALL = [(n, KINDS[n % 3]) for n in range(12)]
 TRAIN, VAL = ALL[:9], ALL[9:]
+MANY = [(n, KINDS[n % 3]) for n in range(300)]  # more than a first look at a table takes in
 
 
 def each(template, items=ALL, **more):
@@ -201,6 +202,35 @@ READ = {
         samples("all/{n}.jpg", "{i}"),
         {"labels.txt": each("/mnt/old/{n}.jpg {i}")},
     ),
+    "a split that shows only in the last rows": (
+        samples("p{n}.jpg", "{k}", items=MANY[:290])
+        | samples("p{n}.jpg", "{k}", "test", MANY[290:]),
+        {
+            "l.csv": [
+                "f,label,phase",
+                *each("p{n},{k},", MANY[:290]),
+                *each("p{n},{k},test", MANY[290:]),
+            ]
+        },
+    ),
+    "a class that shows only in the last rows": (
+        samples("p{n}.jpg", "ant", items=MANY[:298]) | samples("p{n}.jpg", "bee", items=MANY[298:]),
+        {"l.csv": ["f,ant,bee", *each("p{n},x,", MANY[:298]), *each("p{n},,x", MANY[298:])]},
+    ),
+    "true and false in German": (
+        split("p{n}.jpg", "{k}", "test"),
+        {
+            "l.csv": [
+                "f;label;is_test",
+                *each("p{n};{k};FALSCH", TRAIN),
+                *each("p{n};{k};WAHR", VAL),
+            ]
+        },
+    ),
+    "a further test set beside the classes": (
+        split("{k}/{n}.jpg", "{k}", "test", "external_test/{k}/{n}.jpg"),
+        {},
+    ),
     "netpbm": (samples("{k}/{n}.pgm", "{k}"), {}),
 }
 
@@ -300,6 +330,34 @@ ASKED = {
         samples("{k}/p{n}.jpg", "{k}"),
         {"train_test_split.txt": each("90{n} {b}")},
     ),
+    "a table whose first files are missing": (
+        samples("p{n}.jpg", "{k}", items=MANY[220:]),
+        {"l.csv": ["f,label", *each("p{n},{k}", MANY)]},
+    ),
+    "a test set among the folds": (
+        split("p{n}.jpg", "{k}", "test"),
+        {"l.csv": ["f,label,fold", *each("p{n},{k},{i}", TRAIN), *each("p{n},{k},test", VAL)]},
+    ),
+    "a test list in JSON": (samples("{k}/p{n}.jpg", "{k}"), {"test_set.json": ['["p1", "p2"]']}),
+    "a table that swaps the folders' names": (
+        samples("{k}/p{n}.jpg", "{k}"),
+        {"l.csv": ["f,label", *(f"p{n},{KINDS[(n + 1) % 3]}" for n, _ in ALL)]},
+    ),
+    "the same classes in two styles": (
+        samples("art/{k}/{n}.jpg", "{k}") | samples("photo/{k}/{n}.jpg", "{k}"),
+        {},
+    ),
+    "a folder called null": (samples("{k}/{n}.jpg", "{k}") | {"null/1.jpg": ("null", "train")}, {}),
+    "a word among the classes' numbers": (
+        samples("p{n}.jpg", "{i}"),
+        {"l.csv": ["f,label", *each("p{n},{i}"), "q,None"]},
+        ["q.jpg"],
+    ),
+    "a corrected label": (
+        samples("p{n}.jpg", "{k}"),
+        {"l.csv": ["f,label,label_corrected", *each("p{n},{b},{k}")]},
+    ),
+    "masks in another format": (samples("{k}/{n}.jpg", "{k}"), {}, each("{k}/{n}_lesion.bmp")),
     "masks with the same name": (samples("{k}/{n}.jpg", "{k}"), {}, each("{k}/{n}.png")),
     "masks with a prefix": (samples("{k}/scan_{n}.png", "{k}"), {}, each("{k}/mask_{n}.png")),
     "one of two tables": (
@@ -387,6 +445,10 @@ FLAT = samples("images/p{n}.jpg", "{k}")
 ORDINARY = {
     "a README and a licence": (PLAIN, {"README.md": ["# Insects"], "LICENSE.txt": ["Free"]}),
     "a script and its log": (PLAIN, {"train.py": [""], "test.py": [""], "train_log.txt": ["0 1"]}),
+    "results and a recipe": (
+        PLAIN,
+        {"eval.json": ['{"acc": 0.9}'], "banana_split.txt": ["Peel it"]},
+    ),
     "a list of classes": (PLAIN, {"classes.txt": KINDS, "dataset-metadata.json": ["{}"]}),
     "dates and photographers": (
         PLAIN,
@@ -450,6 +512,18 @@ ORDINARY = {
 def test_an_ordinary_folder_gets_no_question(name):
     build(*ORDINARY[name])
     assert read()[0] == ORDINARY[name][0]
+
+
+def test_an_override_that_leaves_the_question_open_is_not_offered():
+    for name in samples("train/{k}/{n}.jpg", "{k}") | samples("val/{k}/{n}.jpg", "{k}"):
+        put_text(Path("d", name), Path(name).stem)
+    assert [each.settings for each in read()[1].suggestions] == [{"data.as_is": ["copies"]}]
+
+
+def test_a_table_of_patients_groups_class_folders():
+    build(PLAIN, {"who.csv": ["f,source_video", *each("p{n},v{p}")]})
+    found, notes = read()
+    assert found == PLAIN and "each 'source_video'" in notes.origin
 
 
 def test_a_suggestion_that_would_fail_is_not_offered():

@@ -141,7 +141,9 @@ def test_a_western_table_is_read_and_its_encoding_named(tmp_path, labels):
     [
         ("cp932", ["猫", "犬"]),
         ("cp932", ["ネコ", "cat"]),
+        ("cp932", ["A型", "B型"]),
         ("gbk", ["猫", "狗"]),
+        ("gbk", ["class_猫", "class_狗"]),
         ("cp1251", ["да", "нет"]),
         ("cp949", ["개", "새"]),
         ("big5", ["貓", "狗"]),
@@ -205,8 +207,8 @@ def test_several_labels(tmp_path, content, changes, labels):
 
 
 def test_an_odd_cell_does_not_take_a_class_away(tmp_path):
-    rows = "".join(f"{n}.jpg,{n % 2},1,{n % 3 % 2 if n else '#DIV/0!'}\n" for n in range(12))
-    with pytest.raises(ValueError, match=r"'z' of labels.csv holds '#DIV/0!'"):
+    rows = "".join(f"{n}.jpg,{n % 2},1,{n % 3 % 2 if n else 'about 1'}\n" for n in range(12))
+    with pytest.raises(ValueError, match=r"'z' of labels.csv holds 'about 1'"):
         read(tmp_path, [f"{n}.jpg" for n in range(12)], f"f,x,y,z\n{rows}", "multilabel")
 
 

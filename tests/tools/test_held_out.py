@@ -10,7 +10,7 @@ from PIL import Image
 from running import SMALL, command, put_image, train
 
 import leanloop
-from leanloop.images import folder
+from leanloop.images import twins
 from leanloop.run import hardware
 from leanloop.tools import trained
 
@@ -40,7 +40,7 @@ def test_evaluate_refuses_a_folder_of_training_images(reference, photos):
 
 
 def test_evaluate_asks_if_it_cannot_know_every_training_image(photos, mixed, monkeypatch):
-    monkeypatch.setattr(folder, "MOST_MARKED", 10)
+    monkeypatch.setattr(twins, "MOST_MARKED", 10)
     settings = f"data.root={photos}", "trainer.max_steps=1", "loader.num_workers=0", "run_dir=run"
     leanloop.train(leanloop.load_config(*SMALL, *settings))
     result = command("evaluate", "out", "checkpoint=run", f"data.root={mixed}", status=2)
@@ -83,3 +83,15 @@ def test_predict_asks_about_dark_scans_unless_the_run_knows_their_range(referenc
     assert "data.value_range=[0,4095]" in result.output
     train("scans", "run", "trainer.max_steps=1")
     assert "Labelled 1 images" in command("predict", "b", "checkpoint=run", "data.root=dark").output
+
+
+def test_training_images_are_known_without_marks_and_from_an_image_folder(reference, photos, mixed):
+    saved = torch.load(reference.folder / "checkpoints/best.pt", weights_only=True)
+    torch.save(saved | {"trained_on": None}, "unmarked.pt")
+    dataset = f"{{_target_:torchvision.datasets.ImageFolder,root:{photos}/val}}"
+    settings = *SMALL, "trainer.max_steps=1", "loader.num_workers=0", "run_dir=run"
+    leanloop.train(leanloop.load_config(*settings, f"+data.datasets.train={dataset}"))
+    for checkpoint, unseen in (("unmarked.pt", 15 + 9 + 1), ("run", 44 + 9 + 1)):
+        arguments = f"checkpoint={checkpoint}", f"data.root={mixed}", "loader.num_workers=0"
+        result = command("evaluate", f"out{unseen}", *arguments)
+        assert result.json("evaluation.json")["samples"] == unseen

@@ -13,16 +13,17 @@ from leanloop.images.found import FoundFiles, Row, in_batches
 from leanloop.images.labels import NOT_KNOWN, LabelReader, classes_in, count_classes
 from leanloop.images.notes import Notes, Reading, Tally, Unclear
 
+_AMONG_NUMBERS = re.compile(r"(?i)-\d+(\.0)?|none|unknown|missing|\W*n\W+a")
 _INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
 
 
 def with_clean_labels(
-    files: FoundFiles, data: DataConfig, kind: TaskKind, notes: Notes
+    files: FoundFiles, data: DataConfig, kind: TaskKind, notes: Notes, are_cells: bool
 ) -> FoundFiles:
     counts = Counter[str]()
     for batch in files.batches if kind != "regression" else ():
         counts += count_classes(kind, batch.labels)
-    unknown = _unknown(counts, data)
+    unknown = _unknown(counts, data, are_cells)
     renaming = _renaming({k: n for k, n in counts.items() if k not in unknown}, data)
     if renaming:
         changes = first_few([*starmap("{!r} as {!r}".format, renaming.items())])
@@ -44,15 +45,17 @@ def with_clean_labels(
     return clean
 
 
-def _unknown(names: Iterable[str], data: DataConfig) -> set[str]:
+def _unknown(names: Iterable[str], data: DataConfig, are_cells: bool) -> set[str]:
+    """Someone who makes a folder called null may well mean a class."""
     unknown = set(map(str, data.na_values or ())).intersection(names)
     if "unknown_labels" in data.as_is:
         return unknown
     marks = {name for name in names if name.lower() in NOT_KNOWN}
     others = set(names) - marks
-    doubtful = {mark for mark in marks if any(_are_alike(mark, name) for name in others)}
-    if len(others) > 2 and all(re.fullmatch(r"(\d+|-1)(\.0)?", name) for name in others):
-        doubtful |= others & {"-1", "-1.0"}
+    doubtful = {m for m in marks if not are_cells or any(_are_alike(m, name) for name in others)}
+    counting = {name for name in others if re.fullmatch(r"\d+(\.0)?", name)}
+    if len(counting) > 1 and len(odd := others - counting) == 1:
+        doubtful |= {name for name in odd if _AMONG_NUMBERS.fullmatch(name) and are_cells}
     if doubtful and data.na_values is None:
         raise Unclear(
             f"Some images are labelled {min(doubtful)!r}.",

@@ -122,6 +122,7 @@ class Finder:
         column_questions.suggest_splits(first, data, self.notes)
         if data.group_column is None:
             first.group = find_group(first, 0 if first.labels else len(classes), self.kind)
+            first.others = [n for n in first.others if n != first.group]
         return [first, *(choose_columns(table, data, self.kind, classes, first) for table in rest)]
 
     def _survey(self, tables: list[Table]) -> beside.Survey:

@@ -28,13 +28,12 @@ from leanloop.images.labels import Target, target_of
 from leanloop.images.notes import Notes
 from leanloop.images.reading import Reader, read_for_training
 from leanloop.images.transforms import TrainTransform
-from leanloop.images.twins import marks
+from leanloop.images.twins import marks, step_for
 from leanloop.memory.budget import START
 from leanloop.memory.buffers import describe_buffer, require_room
 from leanloop.memory.sizes import format_size
 
 Index = PackedList[tuple[str, Target]]  # with paths below the base
-MOST_MARKED = 50_000  # files of a split, since each start reads a part of them
 
 
 @dataclass
@@ -73,8 +72,8 @@ class ImageFiles:
 
     @cached_property
     def marks(self) -> np.ndarray:
-        """Of every file, or of `MOST_MARKED` evenly spread ones."""
-        chosen = range(0, self.distinct, max(1, -(-self.distinct // MOST_MARKED)))
+        """Of every file, or of evenly spread ones if there are too many."""
+        chosen = range(0, self.distinct, step_for(self.distinct))
         return marks(self.base, [self.index[n][0] for n in chosen])
 
     def contents(self) -> str:

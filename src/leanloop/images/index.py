@@ -24,6 +24,7 @@ from leanloop.images.layout import Level
 from leanloop.images.notes import Notes
 from leanloop.images.overlap import BATCH
 from leanloop.images.questions import classes as class_questions
+from leanloop.images.questions import held_out
 from leanloop.images.questions import paths as path_questions
 from leanloop.images.questions import tables as table_questions
 from leanloop.images.splits import LEAKING, SPLITS, UNUSED, assign_splits, portable
@@ -97,7 +98,9 @@ def list_files(
         raise
     if root.excluded and (unmatched := [*root.excluded.unmatched]):
         notes.warnings.append(f"data.exclude: nothing matches {first_few(unmatched)}.")
-    files = listing.files = with_clean_labels(listing.files, data, kind, notes)
+    files = listing.files = with_clean_labels(
+        listing.files, data, kind, notes, bool(listing.headings)
+    )
     listing.splits = assign_splits(
         str(listing.base), files, listing.given_splits, data, kind, notes
     )
@@ -140,10 +143,12 @@ def _ask(finder: Finder, files: FoundFiles, given: set[str]) -> None:
     finder.compare_with_folders(around.tables)
     if finder.from_folders:
         path_questions.ask_about_subfolders(sample, data)
-    path_questions.ask_about_masks(sample, files, data)
-    path_questions.ask_about_held_out_folders(sample, data)
-    table_questions.ask_about_splits(around, files, finder.base, given)
-    table_questions.ask_about_groups(around, len({file.label for file in sample}), given)
+    classes = len({file.label for file in sample})
+    if classes > 1 or not finder.from_folders:  # or the true trouble is that there are no labels
+        path_questions.ask_about_masks(sample, files, data)
+        path_questions.ask_about_held_out_folders(sample, data)
+        held_out.ask_about_splits(around, files, finder.base, given)
+        held_out.ask_about_groups(around, classes, given)
     table_questions.suggest_tables(around, finder.kind, finder.notes)
     unused = [around.name(each.path) for each in around.unused if each.is_table]
     if unused and not data.labels:
@@ -183,7 +188,9 @@ def _ask_about_classes(listing: Listing, counted: FileCounts) -> None:
     counts, images = sum(counted.counts.values(), Counter[str]()), sum(counted.sizes.values())
     if listing.kind == "regression" or listing.are_flags or counts.total() > images:
         return
-    class_questions.ask_about_joined_labels(counts, listing.data, listing.kind)
+    class_questions.ask_about_joined_labels(
+        counts, listing.data, listing.kind, bool(listing.headings)
+    )
     if listing.kind == "classification":
         heading = next(iter(listing.headings), "" if listing.data.label_pattern else None)
         class_questions.ask_about_numbers(counts, images, heading, listing.data)

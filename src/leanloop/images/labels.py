@@ -22,12 +22,26 @@ Values = tuple[Any, ...]  # classes, or numbers with None for an unknown one
 Target = int | Values  # in an index: a class's number, the numbers of several, or measurements
 
 _FLAGS: dict[str | float, bool] = {
-    **dict.fromkeys((1, "true", "yes", "y", "x"), True),
-    **dict.fromkeys((0, -1, "false", "no", "n", ""), False),
+    **dict.fromkeys((1, "true", "t", "yes", "y", "x"), True),
+    **dict.fromkeys((0, -1, "false", "f", "no", "n", ""), False),
+    # A spreadsheet saves true and false in its own language.
+    **dict.fromkeys(("wahr", "vrai", "verdadero", "verdadeiro", "vero"), True),
+    **dict.fromkeys(("falsch", "faux", "falso"), False),
 }
 NOT_KNOWN = {
     *("na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "null", "-", "--", "?", "??", "???"),
-    *("#value!", "#ref!", "#name?", "tbd", "unlabeled", "unlabelled"),
+    *(
+        "#value!",
+        "#ref!",
+        "#name?",
+        "#div/0!",
+        "\\n",
+        "\u2013",
+        "\u2014",
+        "tbd",
+        "unlabeled",
+        "unlabelled",
+    ),
 }
 _NO_NUMBER = {*NOT_KNOWN, "", "none"}  # none may well be a class
 _WITH_THOUSANDS = {

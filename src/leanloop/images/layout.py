@@ -22,7 +22,7 @@ from leanloop.images.walk import (
     images_under,
     nfc,
 )
-from leanloop.images.words import only_split_named, split_named
+from leanloop.images.words import any_split_named, split_named
 
 _PICTURES = {"images", "image", "imgs", "img", "jpegimages"}
 _MASKS = {"masks", "mask", "labels", "label", "annotations", "gt", "segmentationclass"}
@@ -230,14 +230,15 @@ def _add_inner_splits(layout: Layout, level: Level, data: DataConfig) -> None:
     )
     if not is_clean and "inner_splits" in data.as_is:
         return
-    named = split_named if is_clean else only_split_named
+    named = split_named if is_clean else any_split_named
     divided = sum(any(named(each) in ("val", "test") for each in inside[name]) for name in inside)
     are_inside = is_clean or 2 * divided >= len(inside)
     layout.class_folders, strays = [], list[str]()
     for name, folders in inside.items():
-        splits = {each: split for each in folders if (split := named(each))}
-        if only_split_named(name) in ("val", "test") and folders and {*folders} < inside.keys():
-            split = only_split_named(name) or ""
+        splits = {each: its for each in folders if (its := named(each))}
+        if (split := any_split_named(name) or "train") != "train" and set() < {*folders} < {
+            *inside
+        }:
             layout.class_folders += [Labelled(f"{name}/{f}", nfc(f), split) for f in folders]
             continue
         if are_inside:

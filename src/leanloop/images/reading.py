@@ -40,23 +40,23 @@ class Reader(Generic[T]):
             notes.suggestions, lines = unclear.readings, [unclear.text]
         except UserError as refusal:
             lines = [str(refusal), *notes.warnings]
-        notes.suggestions = self.tried(notes.suggestions)
+        notes.suggestions = self.tried(notes.suggestions, lines[0])
         raise UserError(with_readings("\n".join(lines), notes.suggestions))
 
-    def tried(self, readings: list[Reading]) -> list[Reading]:
-        return [each for each in readings if self._works(each, MOST_QUESTIONS)][:MOST_OFFERED]
+    def tried(self, readings: list[Reading], *asked: str) -> list[Reading]:
+        return [each for each in readings if self._works(each, asked)][:MOST_OFFERED]
 
-    def _works(self, reading: Reading, questions: int) -> bool:
-        """Whether it leads to a result, perhaps after further answers."""
+    def _works(self, reading: Reading, asked: tuple[str, ...]) -> bool:
+        """Whether it leads to a result, perhaps after answers to other questions than `asked`."""
         other = self._with(dict(reading.settings))
-        is_allowed = self.may_change_task or other.kind == self.kind
-        if other == self or not is_allowed:
+        if other == self or not (self.may_change_task or other.kind == self.kind):
             return False
         try:
             other.read(other.data, other.kind, Notes())
         except Unclear as unclear:
-            answers = reversed(unclear.readings) if questions else ()
-            return any(other._works(answer, questions - 1) for answer in answers)
+            if unclear.text in asked or len(asked) > MOST_QUESTIONS:
+                return False
+            return any(other._works(x, (*asked, unclear.text)) for x in reversed(unclear.readings))
         except UserError:
             return False
         return True

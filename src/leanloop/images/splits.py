@@ -32,8 +32,7 @@ def assign_splits(
 ) -> bytes:
     """For each file, its split's place in `SPLITS`, or else `UNUSED` or `LEAKING`."""
     by_hash = not data.folds and "val" not in given
-    may_group = data.group_column is None and not notes.grouped_by and (by_hash or data.folds)
-    in_paths = may_group and _group_word_in_paths(files)
+    in_paths = data.group_column is None and not notes.grouped_by and _group_word_in_paths(files)
     notes.grouped_by = in_paths or notes.grouped_by
     splits, keys = bytearray(), bytearray()
     for batch in files.batches:
@@ -72,19 +71,20 @@ def assign_splits(
 
 def _group_word_in_paths(files: FoundFiles) -> str:
     """As in cat/video_7/1.jpg, if that holds for most files and each class has several."""
-    sample = [(_GROUP_IN_PATH.search(file.path), file.label) for file in files.sample(200)]
-    found = [match for match, _ in sample if match]
-    if 2 * len(found) < len(sample) or len({m[0] for m in found}) <= len({x for _, x in sample}):
+    sample = files.sample(200)
+    found = [(m, file.label) for file in sample if (m := _GROUP_IN_PATH.search(file.path))]
+    pairs = {(match[0], label) for match, label in found}
+    if 2 * len(found) < len(sample) or len(pairs) <= len({file.label for file in sample}):
         return ""
-    first = [*filter(None, _groups_in_paths(files.batches[0]))]
-    is_repeated = len(set(first)) < len(first) or len({m[0] for m in found}) < len(found)
-    return f"{found[0][1].lower()} that the paths name" * is_repeated
+    # A number that counts the files of each class, as in person_7.jpg, is no group.
+    batch = files.batches[0]
+    rows = zip(_groups_in_paths(batch), batch.labels, batch.splits, strict=True)
+    first = [row for row in rows if row[0]]
+    return f"{found[0][0][1].lower()} in the paths" * (len(set(first)) < len(first))
 
 
 def _groups_in_paths(batch: Batch) -> Iterator[str]:
-    """Each split that comes with the data may count its groups from 1."""
-    for path, split in zip(batch.paths, batch.splits, strict=True):
-        yield f"{split}/{found[0]}" if (found := _GROUP_IN_PATH.search(path)) else ""
+    return (found[0] if (found := _GROUP_IN_PATH.search(path)) else "" for path in batch.paths)
 
 
 def _leave_out_leaks(

@@ -16,6 +16,7 @@ SMALL, PIECE, LONG_PIECE = 2**16, 2**10, 2**20  # bytes
 # In a large data set almost every size occurs twice. Beyond this many files, only those with the
 # same label are compared, since a copy under another label cannot raise a score.
 MOST_COMPARED = 10_000
+MOST_MARKED = 50_000  # files of a split, since each start of a run reads a part of them
 
 
 def mark(path: str) -> int:
@@ -39,7 +40,13 @@ def mark(path: str) -> int:
 
 
 def marks(base: str, paths: Sequence[str]) -> np.ndarray:
-    return np.fromiter(overlapped(lambda path: mark(f"{base}/{path}"), paths), np.int64, len(paths))
+    found = overlapped(lambda path: mark(os.path.join(base, path)), paths)
+    return np.fromiter(found, np.int64, len(paths))
+
+
+def step_for(count: int) -> int:
+    """The step at which to go through so many files, so as to mark at most `MOST_MARKED`."""
+    return max(1, -(-count // MOST_MARKED))
 
 
 def find_twins(base: str, files: FoundFiles, sides: np.ndarray | None) -> list[list[int]]:

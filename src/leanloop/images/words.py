@@ -17,7 +17,7 @@ _FILLERS = {
 # Earlier ones hold later ones, as a patient has several studies.
 GROUP_WORDS = (
     *("patient", "participant", "video", "clip", "subject", "person", "case", "specimen"),
-    *("slide", "lesion", "study", "series", "session", "group"),
+    *("subj", "slide", "scene", "lesion", "study", "series", "session", "group"),
 )
 _BATCH = re.compile(
     r"(?i)\d{4}[-_.]\d\d|(?<![a-z])(part|batch|shard|chunk|vol(ume)?|set|dis[ck]|folder|archive"

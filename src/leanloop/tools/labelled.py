@@ -3,6 +3,7 @@
 from contextlib import suppress
 from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,8 @@ from leanloop.recipe.data import build_data
 from leanloop.references import given_again
 from leanloop.run.resume import contents
 from leanloop.tools.trained import Trained
+
+_SPLITTING = ("data.val_fraction", "data.split_seed", "data.folds", "data.fold")
 
 
 def labelled_samples(trained: Trained) -> tuple[str, Source]:
@@ -72,11 +75,14 @@ def _folder(trained: Trained) -> tuple[str, Source]:
 def _without_training_images(
     trained: Trained, listing: Listing, files: PackedList[Labelled]
 ) -> PackedList[Labelled]:
-    data, trained_on = trained.cfg.data, trained.saved["trained_on"]
-    if not trained_on or "copies" in data.as_is:
+    is_own = str(listing.root.path) == trained.saved["data"]["root"]
+    if is_own and "copies" in trained.saved["data"]["as_is"]:
+        return files  # as the run itself scored them
+    if not (trained_on := trained.saved["trained_on"] or _marks_from_folder(trained)):
+        log.info("The checkpoint does not list its training images, so none is left out.")
         return files
     found = marks(str(listing.base), [file.path for file in files])
-    is_seen = np.isin(found, trained_on["marks"].numpy()) & (found != 0)
+    is_seen = np.isin(found, trained_on["marks"]) & (found != 0)
     if not (count := np.count_nonzero(is_seen)):
         return files
     what = f"images that the run trained on, such as {plain(files[int(is_seen.argmax())].path)}"
@@ -89,6 +95,19 @@ def _without_training_images(
     return PackedList(compress(files, ~is_seen))
 
 
+def _marks_from_folder(trained: Trained) -> dict[str, Any] | None:
+    """Those of the run's training images, if its folder is still there."""
+    settings, root = trained.settings, trained.saved["data"]["root"]
+    if settings["data.source"] != "folder" or settings["data.datasets"] or not root:
+        return None
+    how = {f"data.{key}": value for key, value in trained.saved["data"].items()}
+    with suppress(UserError, Unclear):
+        listing = list_files(_as_in_the_run(trained, *_SPLITTING).replace(how).data, trained.kind)
+        paths = [path for some, _, _ in listing.columns("train") for path in some]
+        return {"marks": marks(str(listing.base), paths), "is_whole": True}
+    return None
+
+
 def _listing(trained: Trained) -> Listing:
     """Read as the run's own folder was, except where the command says otherwise."""
     data, own, defaults = trained.cfg.data, trained.saved["data"], default_settings()["data"]
@@ -99,9 +118,7 @@ def _listing(trained: Trained) -> Listing:
             )
         labels = own["labels"] if data.labels is None else data.labels
         trained.cfg = trained.cfg.replace({"data.root": own["root"], "data.labels": labels})
-    typed = _as_in_the_run(
-        trained, "data.val_fraction", "data.split_seed", "data.folds", "data.fold"
-    )
+    typed = _as_in_the_run(trained, *_SPLITTING)
     unset = [key for key in HOW_TO_READ if getattr(data, key) == defaults[key]]
     cfg = typed.replace({f"data.{key}": own[key] for key in unset})
     if not is_own:  # another folder may be laid out differently, and too small for the folds

@@ -1,5 +1,6 @@
 """Classes that may be something else: several labels in one, or measurements."""
 
+import re
 from collections import Counter
 from collections.abc import Collection
 
@@ -9,11 +10,15 @@ from leanloop.images.notes import Reading, Unclear, as_is
 from leanloop.images.tables.table import LABEL_WORDS
 from leanloop.images.words import words_in
 
+_SEPARATORS = "|;,+/&\u3001\uff0c\uff1b"  # the last are those of Chinese and Japanese
+_WITH_UNIT = re.compile(r"-?\d+([.,]\d+)? ?([^\W\d_]{1,3}|%|°\w?)")
 _OF_CLASSES = {*LABEL_WORDS, "id", "code"} - {"target", "y"}
 _OF_AMOUNTS = {"age", "count", "num", "number", "n", "score", "size", "weight", "days", "years"}
 
 
-def ask_about_joined_labels(classes: Collection[str], data: DataConfig, kind: TaskKind) -> None:
+def ask_about_joined_labels(
+    classes: Collection[str], data: DataConfig, kind: TaskKind, are_cells: bool
+) -> None:
     """For data in which each image seems to have one label."""
     if "joined_labels" in data.as_is or data.label_separator:
         return
@@ -22,7 +27,8 @@ def ask_about_joined_labels(classes: Collection[str], data: DataConfig, kind: Ta
     if task and (listed := next((name for name in classes if as_list(name) is not None), None)):
         several = Reading("If it is a list of labels", task)
         raise Unclear(f"{listed!r} would be one class.", several, one_class)
-    for separator in " " if are_numbers(classes) else "|;,+/& ":
+    spaces = [" and ", " "] * are_cells  # in a folder's name, a space is only a space
+    for separator in spaces if are_numbers(classes) else [*_SEPARATORS, *spaces]:
         if example := _joined_by(separator, classes, kind):
             several = Reading("If it is several labels", task | {"data.label_separator": separator})
             raise Unclear(f"{example!r} would be one class.", several, one_class)
@@ -57,6 +63,9 @@ def ask_about_numbers(
     as_classes = Reading("If they are classes", as_is(data, "numbers"))
     are_mostly_unique = heading is not None and len(classes) > max(5, images / 2)
     if not are_numbers(classes):
+        if heading is not None and len(classes) > 10 and all(map(_WITH_UNIT.fullmatch, classes)):
+            text = f"Each of {len(classes):,} amounts, such as {min(classes)!r}, would be a class."
+            raise Unclear(f"{text} For task=regression, remove their unit.", as_classes)
         if are_mostly_unique and len(classes) > 0.9 * images > 10:
             text = f"The {images:,} images have {len(classes):,} different labels, such as "
             raise Unclear(f"{text}{min(classes)!r}. Check data.label_column.", as_classes)
@@ -68,7 +77,8 @@ def ask_about_numbers(
     elif numbers in (set(range(len(numbers))), set(range(1, len(numbers) + 1))):
         are_codes = bool(words & _OF_CLASSES or not words & _OF_AMOUNTS)
     else:
-        are_codes = bool(words & _OF_CLASSES) and not are_mostly_unique
+        named = _OF_CLASSES - {"label", "labels"} if len(numbers) > 10 else _OF_CLASSES
+        are_codes = bool(words & named) and not are_mostly_unique
     if not are_codes or any(number % 1 for number in numbers):
         raise Unclear(
             f"Each of {len(classes):,} numbers, from {min(numbers):g} to {max(numbers):g}, would "

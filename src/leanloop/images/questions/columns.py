@@ -13,6 +13,11 @@ from leanloop.images.tables.join import CODES
 from leanloop.images.tables.table import Table, cell
 from leanloop.images.words import any_split_named
 
+_NOT_WESTERN = re.compile(
+    r"[^\0-\x7f\s]{3}"  # a run
+    r"|[^\0-\x7f\sÀ-ÿŒœŠšŽž\u2013-\u201e…°µ€£«»²³½®©™§ºª¿¡·±]"  # a sign that no label has
+    r"|[a-z][À-ÖØ-ÞŒŠŽ]|[^\0-\x7f][\^`@\\{}~]"  # two bytes of one character
+)
 _ENCODINGS = {
     "Japanese": "cp932",  # Shift-JIS with what Windows adds to it
     "simplified Chinese": "gbk",
@@ -143,7 +148,7 @@ def ask_about_encoding(table: Table, data: DataConfig, notes: Notes) -> None:
 
 def _looks_western(text: str) -> bool:
     """Accents come one or two at a time, among plain letters. Other scripts turn into runs."""
-    if re.search(r"\ufffd|[^\0-\x7f\s]{3}", text):
+    if _NOT_WESTERN.search(text):
         return False
     odd = re.findall(r"[^\0-\x7f\s]", text)
     is_short_word = len(odd) < len(text) and all(re.match("[À-ÿŒœ°µ€£]", each) for each in odd)

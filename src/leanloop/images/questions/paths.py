@@ -11,10 +11,11 @@ from leanloop.console import first_few, plain
 from leanloop.images.found import FoundFiles
 from leanloop.images.labels import Labelled
 from leanloop.images.notes import Notes, Reading, Unclear, as_is
+from leanloop.images.walk import nfc
 from leanloop.images.words import are_batches, only_split_named
 
 _MASK = re.compile(
-    r"(?i)(?:^|[/_ .-])(masks?|segs?|segment(?:ed|ations?)|gt|ground_?truth|labels?|lbl|trimaps?"
+    r"(?i)(?:^|[/_ .-]|(?<=\d))(masks?|segs?|segment(?:ed|ations?)|gt|ground_?truth|labels?|lbl|trimaps?"
     r"|anno(?:tations?)?|depth|matte)(?=[/_ .-]|\d)"
 )
 _FOLDER_OF_MASKS = re.compile(r"(?i)masks|segmentations|gt|ground.?truth|trimaps|annotations")
@@ -48,15 +49,21 @@ def ask_about_subfolders(sample: Sequence[Labelled], data: DataConfig) -> None:
     """For labels that come from the upper of two levels of folders."""
     pairs = set()
     for file in sample:
-        folders = file.path.split("/")[1 if file.split else 0 : -1]
-        if "subfolders" in data.as_is or len(folders) < 2:
+        folders = nfc(file.path).split("/")[:-1]
+        if "subfolders" in data.as_is or file.label not in folders[:-1]:
             return
-        pairs.add((folders[0], folders[-1]))
+        pairs.add((file.label, folders[-1]))
     upper, lower = ({pair[level] for pair in pairs} for level in (0, 1))
-    are_names = not any(re.search(r"\d", name) or only_split_named(name) for name in lower)
-    # Subfolders that recur, such as cat/indoor and dog/indoor, are seldom the classes.
-    are_subclasses = len(pairs) == len(lower) > len(upper)
-    if are_names and not are_batches(lower) and (are_subclasses or are_batches(upper)):
+    # Numbered folders, splits, and one such as "oak/oak leaves" are no classes of their own.
+    are_names = not any(
+        re.search(r"\d", b) or only_split_named(b) or a in b.split() for a, b in pairs
+    )
+    if (
+        pairs
+        and are_names
+        and not are_batches(lower)
+        and (len(lower) > len(upper) or are_batches(upper))
+    ):
         raise Unclear(
             f"There are two levels of folders: {first_few(sorted(map('/'.join, pairs)))}.",
             Reading("If the lower ones are the classes", {"data.label_pattern": "([^/]+)/[^/]+$"}),
@@ -110,7 +117,8 @@ def _ask_if_paired(
 
 
 def _bare_path(path: str, label: str) -> str:
-    return path.rpartition(".")[0]
+    """The same for 7.jpg and 7_lesion.png."""
+    return re.sub(r"(?<=\d)[^\d/]+$", "", path.rpartition(".")[0])
 
 
 def _name(path: str, label: str) -> tuple[str, ...]:

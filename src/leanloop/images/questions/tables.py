@@ -1,31 +1,22 @@
-"""Tables that the reader does not follow, and that may give other labels, a split or groups."""
+"""Tables that the reader does not follow, and that may give other labels, and rows in doubt."""
 
-import re
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from leanloop.config import DataConfig, TaskKind
 from leanloop.console import first_few, plain
-from leanloop.images.found import FoundFiles
-from leanloop.images.labels import to_flag
 from leanloop.images.layout import Layout
 from leanloop.images.notes import Notes, Reading, Tally, Unclear, as_is
 from leanloop.images.questions.columns import column_readings
 from leanloop.images.tables.beside import Survey, is_plainly_labelled
-from leanloop.images.tables.columns import find_group, flag_columns, is_label_heading
+from leanloop.images.tables.columns import is_label_heading
 from leanloop.images.tables.join import CONFLICTING, LONG, MISSING, SEVERAL, Joined
 from leanloop.images.tables.nearby import Nearby
 from leanloop.images.tables.table import Table, cell
-from leanloop.images.words import are_batches, only_split_named, words_in
+from leanloop.images.words import are_batches
 
-LOOKED_UP = 200  # of the images that a table holds out
 FEW = 0.02  # of the rows: no more than slips of the hand would account for
-_OF_DATA = (".txt", ".csv", ".tsv", ".xlsx", ".jsonl", ".parquet")
-_OF_OTHER_DATA = (".json", ".lst", ".list", ".mat", ".npy", ".npz", ".pkl", ".yaml", ".yml")
 
 
 @dataclass
@@ -92,7 +83,7 @@ def ask_about_rows(joined: Joined, problems: Tally, data: DataConfig, kind: Task
     """`problems` are those of the images, where `joined` has those of the rows."""
     name, rules = first_few([table.name for table in joined.tables]), data.as_is
     missing, negatives = joined.problems.counts[MISSING], joined.negatives
-    if missing > joined.rows and not (data.exclude or "missing_files" in rules):
+    if missing > joined.rows and "missing_files" not in rules:
         raise Unclear(
             f"{name}: {joined.problems.sentence(MISSING)} Only {joined.rows:,} name one, so some "
             "of the data may not have been downloaded or unpacked.",
@@ -135,105 +126,3 @@ def suggest_tables(around: Surroundings, kind: TaskKind, notes: Notes) -> None:
         choices = [Reading(f"If {plain(name)} gives the labels", {})] * bool(table.labels)
         for condition, settings in [*choices, *column_readings(table, kind)][:2]:
             notes.suggest(condition, {"data.labels": name} | settings)
-
-
-def ask_about_splits(around: Surroundings, files: FoundFiles, base: Path, given: set[str]) -> None:
-    """Whether something beside the images holds out some of those that would be trained on."""
-    data = around.data
-    if "held_out" in data.as_is or data.split_column is False or data.labels is False:
-        return
-    all_for_training = Reading("If they are for training all the same", as_is(data, "held_out"))
-    for table, rows, what, settings in _held_out(around):
-        if example := _first_for_training(table, rows, files, base):
-            raise Unclear(
-                f"{what} seems to hold out images that would be trained on, such as {example}.",
-                Reading("If it gives the split", settings),
-                all_for_training,
-            )
-    if given & {"val", "test"}:
-        return
-    for each in around.unused:
-        name = plain(around.name(each.path))
-        if each.table and only_split_named(each.path.stem) == "train":
-            if 0.5 <= each.table.length / len(files) < 0.95:
-                raise Unclear(
-                    f"{name} lists only some of the images, and the others may be held out.",
-                    Reading("To use only those that it lists", around.with_tables(each.table)),
-                    all_for_training,
-                )
-        elif not each.table and _is_about_splits(each.path):
-            raise Unclear(
-                f"{name} seems to hold out some images, but leanloop reads a split only from a "
-                "table with their file names. Write one with the columns file and split, and name "
-                "it with data.labels.",
-                all_for_training,
-            )
-
-
-def _held_out(around: Surroundings) -> Iterator[tuple[Table, Iterable[list[str]], str, Any]]:
-    """Each way in which a table marks rows as val or test, with the settings that follow it."""
-    used = {table.split for table in around.used}
-    lists = {t.split: t for t in reversed(around.tables) if t.split and t.split not in used}
-    for table in around.tables:
-        if table.split in ("val", "test"):
-            settings = around.with_tables(*(lists | {table.split: table}).values())
-            yield table, (row for _, row in table.rows()), plain(around.name(table.path)), settings
-    for table in (*around.used, *around.tables):
-        is_used = any(table is each for each in around.used)
-        taken = (table.split_column, *table.labels) if is_used else ()
-        for column in sorted({*range(len(table.headings))} - {table.file, *taken}):
-            if (rows := _rows_held_out_by(table, column)) is not None:
-                settings = {} if is_used else around.with_tables(table)
-                what = f"Column {table.heading(column)!r} of {plain(around.name(table.path))}"
-                yield table, rows, what, settings | {"data.split_column": table.heading(column)}
-
-
-def _rows_held_out_by(table: Table, column: int) -> Iterator[list[str]] | None:
-    flagged, cells = only_split_named(cell(table.headings, column)), table.cells(column)
-    rows = (row for _, row in table.rows())
-    if flagged and flag_columns(table, [column]):
-        # A column "valid" that is mostly true says something else.
-        trues = sum(bool(to_flag(text)) for text in cells)
-        if flagged != "val" or 2 * trues <= len(table.preview):
-            return (row for row in rows if to_flag(cell(row, column)) == (flagged != "train"))
-    elif 2 * sum(bool(only_split_named(text)) for text in cells) > len(cells):
-        return (row for row in rows if only_split_named(cell(row, column)) in ("val", "test"))
-    return None
-
-
-def _first_for_training(
-    table: Table, rows: Iterable[list[str]], files: FoundFiles, base: Path
-) -> str | None:
-    paths = set()
-    for row in islice(rows, LOOKED_UP):
-        for place in table.find(cell(row, table.file))[:1]:
-            with suppress(ValueError):  # it lies outside the folder that is read
-                paths.add(
-                    (table.files.base / table.files.paths[place]).relative_to(base).as_posix()
-                )
-    trained = (path for path, _, split, *_ in files if path in paths and split in ("", "train"))
-    return next(map(plain, trained), None) if paths else None
-
-
-def _is_about_splits(path: Path) -> bool:
-    words, suffix = set(words_in(path.stem)), path.suffix.lower()
-    is_held_out = only_split_named(path.stem) in ("val", "test")
-    # A contest's test.csv names images that may not have been downloaded.
-    has_numbers = suffix in _OF_OTHER_DATA or bool(re.search(r"(?i)ids|idx|indices", path.stem))
-    is_named = bool(words & {"split", "splits", "setid"}) or (is_held_out and has_numbers)
-    return is_named and suffix in (*_OF_DATA, *_OF_OTHER_DATA)
-
-
-def ask_about_groups(around: Surroundings, classes: int, given: set[str]) -> None:
-    data = around.data
-    if data.group_column is not None or data.labels is False or "val" in given:
-        return
-    for table in () if any(each.group is not None for each in around.used) else around.tables:
-        if (column := find_group(table, classes)) is not None:
-            heading, name = table.heading(column), plain(around.name(table.path))
-            grouped = around.with_tables(table) | {"data.group_column": heading}
-            raise Unclear(
-                f"Images with the same {heading!r} in {name} would be on both sides of the split.",
-                Reading("To keep them together", grouped),
-                Reading("If they are unrelated", {"data.group_column": False}),
-            )

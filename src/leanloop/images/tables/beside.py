@@ -46,7 +46,8 @@ class Survey:
         """Whether the labels divide the images otherwise, or move a few to another class."""
         classes = self._layout.classes
         moves = any(label in classes and label != folder for folder, label in self._pairs)
-        return (self._sizes[2] > 1 and not self.renaming) or (moves and not self.labels_all)
+        is_recount = self.labels_all and all(map(str.isdecimal, classes))  # as from 0, not from 1
+        return (self._sizes[2] > 1 and not self.renaming) or (moves and not is_recount)
 
     def adds_a_split(self) -> bool:
         is_split = any(folder.split for folder in self._folders.values())

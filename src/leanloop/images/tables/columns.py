@@ -1,17 +1,24 @@
 """Which of a table's columns hold the labels, the split and the groups. Settings come first."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 from leanloop.config import DataConfig, TaskKind
 from leanloop.images.labels import NOT_KNOWN, are_numbers, to_flag
 from leanloop.images.tables.table import LABEL_WORDS, Table, cell, word
-from leanloop.images.words import GROUP_WORDS, any_split_named, split_named, words_in
+from leanloop.images.words import GROUP_WORDS, split_named, words_in
 
 _SPLIT_WORDS = ("split", "set", "subset", "partition")
 _OF_LABELS = {*LABEL_WORDS, "subclass", "superclass", "dx", "finding", "findings", "choice"} - {"y"}
+_OF_LABELS |= {"gt", "truth", "groundtruth"}
+_OF_VERSIONS = ("v", "old", "new", "final", "corrected", "fixed", "clean", "orig", "original")
 _OF_NAMING = ("id", "uid", "no", "nr", "num", "number", "name", "code", "idx", "index")
+_GROUP = re.compile(
+    rf"(?:source|src|original)?({'|'.join(GROUP_WORDS)})(?:en)?"
+    rf"(?:{'|'.join(_OF_NAMING)}|identifier|uuid|instance|file|path)*"
+)
 _PLAIN_GROUPS = GROUP_WORDS[:4]  # the others have further meanings, as in "control group"
+_USUAL_FLAG = re.compile(r"(?i)[01]([.,]0)?|-1(\.0)?|true|false|yes|no|[ynx]")
 ENOUGH_GROUPS = 10
 
 
@@ -33,6 +40,7 @@ def choose_columns(
             raise table.lacks(setting, heading)
         return column
 
+    table.is_literal = "spelling" in data.as_is
     if "unknown_labels" not in data.as_is:
         table.unknown = NOT_KNOWN
     table.unknown = table.unknown | {str(each).lower() for each in data.na_values or ()}
@@ -59,25 +67,26 @@ def choose_columns(
         if kind == "multilabel" and len(flags) > 1 and set(table.labels) <= set(flags):
             table.labels = flags  # one of the classes may be called "target"
         if not table.labels and not (like and like.headings and table.headings):
-            table.labels = _by_content(table, [n for n in free if table.cells(n)], kind, classes)
+            filled = [n for n in free if table.cells(n)]
+            if len(classes) > 1 and data.group_column is None:  # the folders give the labels
+                filled = [n for n in filled if not group_word(cell(table.headings, n))]
+            table.labels = _by_content(table, filled, kind, classes)
     are_several = len(table.labels) > 1 or (kind == "multilabel" and bool(table.headings))
     table.are_flags = kind != "regression" and are_several and _are_flags(table, table.labels)
     table.others = [n for n in free if n not in table.labels and table.cells(n)]
-    table.flagged = _split_of_flag(
-        table, split_named if "held_out" in data.as_is else any_split_named
-    )
+    table.flagged = _split_of_flag(table)
     return table
 
 
 def is_label_heading(heading: str) -> bool:
     """True for "fine_label" and "class id", but not for "label_date" or "predicted_class"."""
-    words = [each for each in words_in(heading) if each not in _OF_NAMING]
+    words = [each for each in words_in(heading) if each not in _OF_NAMING + _OF_VERSIONS]
     is_output = any(each.startswith("pred") for each in words)
     return bool(words) and words[-1] in _OF_LABELS and not is_output
 
 
 def group_word(heading: str) -> str | None:
-    found = re.fullmatch(rf"({'|'.join(GROUP_WORDS)})({'|'.join(_OF_NAMING)})?", word(heading))
+    found = _GROUP.fullmatch(word(heading))
     return found and found[1]
 
 
@@ -106,11 +115,13 @@ def flag_columns(table: Table, among: Sequence[int]) -> list[int]:
     return [n for n in among if cell(table.headings, n) and _are_flags(table, [n])]
 
 
-def _split_of_flag(table: Table, named: Callable[[str], str | None]) -> str:
+def _split_of_flag(table: Table) -> str:
     column = table.split_column
     if column is None or not (table.cells(column) and _are_flags(table, [column])):
         return ""
-    return named(cell(table.headings, column)) or ("val" if table.has_named_split else "")
+    return table.split_named(cell(table.headings, column)) or (
+        "val" if table.has_named_split else ""
+    )
 
 
 def _by_content(
@@ -156,9 +167,9 @@ def _headed(
 
 def _are_flags(table: Table, columns: Sequence[int]) -> bool:
     cells = [text for n in columns for row in table.records if (text := cell(row, n))]
-    known = [
-        text for text in cells if to_flag(text) is not None or text.lower() not in table.unknown
-    ]
+    known = [x for x in cells if to_flag(x) is not None or x.lower() not in table.unknown]
+    if table.is_literal and not all(map(_USUAL_FLAG.fullmatch, known)):
+        return False
     return bool(columns and (known or not cells)) and None not in map(to_flag, known)
 
 

@@ -14,7 +14,6 @@ from leanloop.errors import UserError
 from leanloop.images.labels import LabelReader, Values, decimal_mark_of, to_flag
 from leanloop.images.notes import Tally
 from leanloop.images.tables.table import Table, cell, cell_getter
-from leanloop.images.words import any_split_named
 
 CONFLICTING = "images have conflicting rows and are left out"
 SEVERAL = "images have several labels and are left out"
@@ -135,7 +134,12 @@ class Joined:
                 "val" if flagged == "train" else named or ("train" if flagged == "val" else "")
             )
             return flagged if flag else otherwise
-        split = (said and any_split_named(said)) or (table.has_named_split and CODES.get(said))
+        split = said and table.split_named(said)
+        if not split and table.has_named_split:
+            if not any(map(table.split_named, table.cells(table.split_column or 0))):
+                split = CODES.get(said)
+            elif said.isdecimal() or said.lower().startswith("train"):  # a fold, or "trainval"
+                split = "train"
         if said and not split:
             raise ValueError(
                 f"{said!r} is not train, val or test. Change it, or use data.split_column=false"

@@ -15,7 +15,7 @@ from leanloop.images.tables.columns import choose_columns
 from leanloop.images.tables.names import Files
 from leanloop.images.tables.rows import SUFFIXES
 from leanloop.images.tables.table import NamesNoImages, Table, open_table
-from leanloop.images.words import split_named
+from leanloop.images.words import only_split_named, split_named
 
 MOST_TABLES = 20  # of one format in a folder. More are annotations, with a file for each image.
 
@@ -87,14 +87,17 @@ def unused(
         sides += [side / name for side in sides for name in side.empty[:MOST_TABLES]]
         for place in (level, *sides):
             names = table_names(place)
-            for name in place.others if len(place.others) <= 2 * MOST_TABLES else names:
+            lists = [name for name in place.others[:1000] if only_split_named(Path(name).stem)][:20]
+            for name in (
+                place.others if len(place.others) <= 2 * MOST_TABLES else sorted({*names, *lists})
+            ):
                 if (path := place.path / name) in taken:
                     continue
                 table = None
                 with suppress(UserError):
                     if name in names:
                         opened = open_table(path, files_in(number), data)
-                        if not opened.is_placeholder:
+                        if not (opened.is_output if opened.split else opened.is_placeholder):
                             table = opened
                             choose_columns(table, data, kind, layout.classes)
                 yield Nearby(path, table, bool(table) or name in place.tables)

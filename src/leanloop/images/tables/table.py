@@ -1,10 +1,11 @@
 """Opening a table: its dialect, its header, and the column that names the images."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice, pairwise
+from itertools import islice, pairwise, zip_longest
 from operator import itemgetter
 from pathlib import Path
 
@@ -20,6 +21,7 @@ LABEL_WORDS = (
     *("label", "labels", "labelname", "classname", "class", "category", "species", "breed"),
     *("diagnosis", "target", "classid", "labelid", "categoryid", "y"),
 )
+FEW_VALUES = 12
 _FILE_HEADINGS = (r"(?i)file|im(age|g)|path|\bname", r"(?i)id\b")
 
 
@@ -34,13 +36,18 @@ class Table:
     split: str  # the one that its name, its folder or data.labels stands for
     folder: str  # the split's folder that it lies in, whose images alone it can name
     is_exact: bool  # `data.exact_names`
+    split_named: Callable[[str], str | None]  # for its name, its headings and its cells
     is_foreign: bool = False  # whether the folders in its paths are those of another machine
-    preview: list[list[str]] = field(default_factory=list)  # the first rows below the header
+    preview: list[list[str]] = field(
+        default_factory=list
+    )  # rows below the header: see `look_through`
+    is_cut: bool = False  # whether the file may have more rows than that
     headings: list[str] = field(default_factory=list)
     rows_above: int = 0
     file: int = 0
     # `columns.py` fills these in.
     unknown: Set[str] = frozenset()  # in lower case, the cells that say that a value is not known
+    is_literal: bool = False  # whether other spellings of true and false, such as 1.00, are text
     labels: list[int] = field(default_factory=list)
     are_flags: bool = False  # whether each of those stands for a class
     others: list[int] = field(default_factory=list)  # which hold something, and are not used
@@ -58,11 +65,6 @@ class Table:
         return self.folder + self.path.name
 
     @property
-    def is_cut(self) -> bool:
-        """Whether the file may have more rows than the preview."""
-        return len(self.preview) + self.rows_above == PREVIEW_ROWS
-
-    @property
     def length(self) -> int:
         return sum(1 for _ in self.rows())
 
@@ -77,13 +79,36 @@ class Table:
         rests = (row[: self.file] + row[self.file + 1 :] for _, row in self.rows())
         may_be_constant = self.is_list or self.split in ("train", "val")
         is_constant = not (may_be_constant or any(a != b for a, b in pairwise(rests)))
-        return is_constant or bool(re.search(r"(?i)submission|predict", self.path.name))
+        return is_constant or self.is_output
+
+    @property
+    def is_output(self) -> bool:
+        return bool(re.search(r"(?i)submission|predict", self.path.name))
 
     @cached_property
     def records(self) -> list[list[str]]:
         """The preview, without a row or two of units or totals."""
         named = [row for row in self.preview if self.find(cell(row, self.file))]
         return named if len(named) >= len(self.preview) - 2 else self.preview
+
+    def look_through(self) -> None:
+        """Make the preview stand for the whole table, whose first rows may all be alike.
+
+        It takes evenly spread rows, and the first row with each of a column's first few values.
+        """
+        even, step, firsts = list[list[str]](), 1, list[list[str]]()
+        seen = defaultdict[int, set[str]](set)
+        rows = (row for _, row in self.rows())
+        while chunk := list(islice(rows, 4096)):
+            even += chunk[::step]
+            while len(even) > 2 * PREVIEW_ROWS:
+                even, step = even[::2], 2 * step
+            for n, cells in enumerate(zip_longest(*chunk, fillvalue="")):
+                room = max(0, FEW_VALUES - len(seen[n]))
+                new = sorted(set(cells) - seen[n])[:room] if room else []
+                seen[n].update(new)
+                firsts += [chunk[cells.index(text)] for text in new]
+        self.preview = [*{id(row): row for row in even + firsts}.values()]
 
     def rows(self) -> Iterator[Row]:
         return islice(self.dialect.rows(), self.rows_above, None)
@@ -116,6 +141,9 @@ class Table:
         return UserError(f"{setting}: {self.path.name} has no column {heading!r}. {has}.")
 
 
+Candidate = tuple[tuple[int, ...], list[list[int]], Table]  # see `_file_columns`
+
+
 def open_table(
     path: Path, files: Files, data: DataConfig, split: str = "", folder: str = ""
 ) -> Table:
@@ -123,19 +151,18 @@ def open_table(
     named = split_named if "held_out" in data.as_is else any_split_named
     split = split or named(path.stem) or ""
     tables = [
-        Table(each, files, split, folder, data.exact_names)
+        Table(each, files, split, folder, data.exact_names, named)
         for each in dialects(path, data.encoding)
     ]
     for table in tables:
         table.preview = [row for _, row in islice(table.dialect.rows(), PREVIEW_ROWS)]
-    candidates: list[tuple[tuple[int, ...], list[list[int]], Table]] = []
-    for is_foreign, is_list in ((False, False), (False, True), (True, False), (True, True)):
-        tried = (replace(table, is_foreign=is_foreign) for table in tables)
-        found = [each for table in tried for each in _file_columns(table, data, is_list)]
-        # A later way of reading wins only with whole names, where the earlier had mere numbers.
-        candidates += [each for each in found if each[0][0] or not candidates]
-        if any(score[0] for score, _, _ in candidates):
-            break
+        table.is_cut = len(table.preview) == PREVIEW_ROWS
+    candidates, looks_further = _candidates(tables, data), "first_rows" not in data.as_is
+    if not candidates and looks_further and tables[0].is_cut:  # the first files may be missing
+        for table in tables:
+            later = islice(table.dialect.rows(), PREVIEW_ROWS, 50 * PREVIEW_ROWS, 50)
+            table.preview[10:] = [row for _, row in later]
+        candidates = _candidates(tables, data)
     if not candidates:
         if data.file_column is not None:
             unaided = open_table(path, files, data.model_copy(update={"file_column": None}), split)
@@ -151,10 +178,27 @@ def open_table(
     score, hits, best = max(candidates, key=lambda candidate: candidate[0])
     if any(s == score and h != hits and t.dialect is best.dialect for s, h, t in candidates):
         raise UserError(f"Two columns of {path.name} could name the images. Set data.file_column.")
-    return _mend_spaces(best) if best.dialect.delimiter == " " and best.file == 0 else best
+    if best.dialect.delimiter == " " and best.file == 0:
+        _mend_spaces(best)
+    # With one column beside the names, there is nothing to choose.
+    if looks_further and best.is_cut and max(map(len, (best.headings, *best.preview))) > 2:
+        best.look_through()
+    return best
 
 
-def _mend_spaces(table: Table) -> Table:
+def _candidates(tables: list[Table], data: DataConfig) -> list[Candidate]:
+    candidates: list[Candidate] = []
+    for is_foreign, is_list in ((False, False), (False, True), (True, False), (True, True)):
+        tried = (replace(table, is_foreign=is_foreign) for table in tables)
+        found = [each for table in tried for each in _file_columns(table, data, is_list)]
+        # A later way of reading wins only with whole names, where the earlier had mere numbers.
+        candidates += [each for each in found if each[0][0] or not candidates]
+        if any(score[0] for score, _, _ in candidates):
+            break
+    return candidates
+
+
+def _mend_spaces(table: Table) -> None:
     """With spaces as delimiters, a label may hold some, and the file names may have no heading."""
     widths = {len([*filter(None, row)]) for row in table.preview}
     table.headings = [*filter(None, table.headings)]
@@ -163,7 +207,6 @@ def _mend_spaces(table: Table) -> Table:
     elif len(table.headings) <= 2 and (widths == {2} or (len(widths) > 1 and max(widths) > 2)):
         table.dialect = table.dialect.with_two_cells()
         table.preview = [row for _, row in islice(table.rows(), len(table.preview))]
-    return table
 
 
 def cell(row: list[str], column: int | None) -> str:
@@ -181,9 +224,7 @@ def word(heading: str) -> str:
     return re.sub(r"[\W_]", "", heading.lower())
 
 
-def _file_columns(
-    table: Table, data: DataConfig, is_list: bool
-) -> Iterator[tuple[tuple[int, ...], list[list[int]], Table]]:
+def _file_columns(table: Table, data: DataConfig, is_list: bool) -> Iterator[Candidate]:
     """For each column that names any image: how likely it is, the images, and the table so read."""
     rows = table.preview
     for column in range(min(50, max(map(len, rows), default=0))):
