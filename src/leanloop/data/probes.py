@@ -12,20 +12,21 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Subset
+from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from leanloop.data.broken import blaming_sample
+from leanloop.data.columns import cache_names, column_digest, columns, identifiers
 from leanloop.data.seeding import like_a_worker, reseed, seed_position, stored_generators
 from leanloop.data.source import Unreadable
 from leanloop.errors import Failure
 from leanloop.patching import patched
 
-CONTENT_PROBES, HELD_OUT_PROBES = 12, 32
-SEARCHED_SAMPLES, SEARCH_SECONDS = 1000, 2  # of the training split, for held-out samples' twins
+CONTENT_PROBES = 12
+LEAST_PROBES, SEARCHED_SAMPLES, SEARCH_SECONDS = 32, 1000, 1  # of each split, in a search for twins
 
 
 def contents(dataset: Any) -> str:
-    """A digest of a few samples. They are seeded, so that random augmentation repeats itself."""
+    """A digest of its columns and a few samples, which are seeded so that augmentation repeats."""
     indices = spread(len(dataset), CONTENT_PROBES)
     first, second = (
         [[_digest(part, roughly=True) for part in _parts(sample)] for sample in samples]
@@ -36,7 +37,7 @@ def contents(dataset: Any) -> str:
     varying = {n for parts in pairs for n, (a, b) in enumerate(parts) if a != b}
     steady = [part for parts in first for n, part in enumerate(parts) if n not in varying]
     chosen = _base(dataset)[1] if isinstance(dataset, Subset) else None
-    return _digest([len(dataset), chosen, steady])
+    return _digest([len(dataset), chosen, steady, [*_column_digests(dataset)]])
 
 
 def overlap(train: Any, held_out: Any, input_of: Callable[[Any], Any]) -> str | None:
@@ -48,21 +49,26 @@ def overlap(train: Any, held_out: Any, input_of: Callable[[Any], Any]) -> str | 
         ours, theirs = (list(_inputs(each, some, input_of)) for each in (base, other))
         if base is other or (any(ours) and ours == theirs):
             return f"{len(shared):,} of its {len(held):,} samples"
+    if count := _shared_identifiers(train, held_out, input_of):
+        return f"{count:,} of its {len(held):,} samples"
 
     # With another seed than train's, samples that are made anew at each load are no twins.
-    probes = spread(len(held), HELD_OUT_PROBES)
-    digests = [*filter(None, _inputs(other, [held[n] for n in probes], input_of, seed=1))]
-    if len(set(digests)) < 0.9 * len(digests):
+    probes = spread(len(held), SEARCHED_SAMPLES)
+    looked_at = _in_time(_inputs(other, [held[n] for n in probes], input_of, seed=1))
+    digests = [*filter(None, looked_at)]
+    repeats = 1 - len(set(digests)) / len(digests) if digests else 1
+    if repeats > 0.1:
         return None  # the data has so few different inputs that any two splits share them
     # Two Datasets that are made from one seed begin alike, so the same places come first.
-    places = [n for n in probes if n < len(chosen)] + spread(len(chosen), SEARCHED_SAMPLES)
-    twins, deadline = set(), time.monotonic() + SEARCH_SECONDS
-    for count, digest in enumerate(_inputs(base, [chosen[n] for n in places], input_of)):
-        twins |= {digest}.intersection(digests)
-        if count >= len(probes) and time.monotonic() > deadline:
-            break
-    is_plain = twins and len(twins) >= min(3, len(digests))
-    return f"{len(twins)} of the {len(digests)} samples that were looked at" if is_plain else None
+    places = [n for n in probes[:LEAST_PROBES] if n < len(chosen)]
+    places = [*dict.fromkeys(places + spread(len(chosen), SEARCHED_SAMPLES))]
+    searched = _in_time(_inputs(base, [chosen[n] for n in places], input_of))
+    twins = len(set(digests).intersection(searched))
+    # Stray copies are no wrong division, and inputs that repeat within a split also do across two.
+    excused = max(0.01, 0.1 * len(searched) / len(chosen)) * len(digests)
+    excused += 6 * repeats * len(searched)
+    is_plain = twins >= min(3, len(digests)) and twins >= min(excused, len(digests) / 2)
+    return f"{twins:,} of the {len(digests):,} samples that were looked at" if is_plain else None
 
 
 def spread(length: int, count: int) -> list[int]:
@@ -76,6 +82,78 @@ def probing() -> Iterator[None]:
     """Loading that leaves no trace. Training shows a sample's warnings when it gets there."""
     with like_a_worker(), warnings.catch_warnings(action="ignore"):
         yield
+
+
+def _column_digests(dataset: Any, depth: int = 4) -> Iterator[str]:
+    """Those of the Datasets that it wraps as well. What a cache holds depends on the past."""
+    if isinstance(dataset, ConcatDataset):
+        wrapped = dataset.datasets
+    else:
+        wrapped = [x for x in getattr(dataset, "__dict__", {}).values() if isinstance(x, Dataset)]
+        if (found := columns(dataset)) and len(dataset):
+            # The real sample comes first, so that no other cache keeps one made from blanks.
+            with suppress(Exception):
+                next(_samples(dataset, [0]))
+            caches = cache_names(dataset, lambda: next(_samples(dataset, [0])))
+            yield from (column_digest(found[name]) for name in sorted(found.keys() - caches))
+    for each in wrapped if depth else ():
+        if hasattr(each, "__len__"):
+            yield from _column_digests(each, depth - 1)
+
+
+def _shared_identifiers(train: Any, held_out: Any, input_of: Callable[[Any], Any]) -> int:
+    """How many ids or paths two Datasets of one class share, if these name the same samples."""
+    if type(train) is not type(held_out):
+        return 0
+    theirs = identifiers(held_out)
+    ours = identifiers(train) if theirs else {}
+    for name in sorted(ours.keys() & theirs.keys()):
+        (ids, are_files), (held_ids, _) = ours[name], theirs[name]
+        _, here, there = np.intersect1d(ids, held_ids, assume_unique=True, return_indices=True)
+        # Two lists that each count from 0 or 1 say no more than the indices do.
+        if len(here) < 3 or all(x.min() >= 0 and x.max() <= len(x) for x in (ids, held_ids)):
+            continue
+        some = spread(len(here), LEAST_PROBES)
+        if are_files or _look_alike(train, here[some], held_out, there[some], input_of):
+            return len(here)
+    return 0
+
+
+def _look_alike(
+    train: Any, here: np.ndarray, held_out: Any, there: np.ndarray, input_of: Callable[[Any], Any]
+) -> bool:
+    """Whether most samples `there` resemble their partners `here` more than any other in train."""
+
+    def sketches(dataset: Any, indices: Sequence[Any], seed: int) -> np.ndarray:
+        samples = _samples(_without_transform(dataset, indices[0]), indices, seed)
+        return np.array(_in_time(_sketch(x if x is None else input_of(x)) for x in samples))
+
+    candidates = [*dict.fromkeys([*here, *spread(len(train), SEARCHED_SAMPLES)])]
+    likeness = sketches(held_out, [*there], 1) @ sketches(train, candidates, 0).T
+    return bool(np.mean(likeness.argmax(1) == np.arange(len(there))) > 0.5)
+
+
+def _sketch(value: Any) -> np.ndarray:
+    """A unit vector that changes little if an image is brightened, flipped or resized."""
+    try:
+        array = max(map(np.asarray, _parts(value)), key=np.size)
+        grid = [np.linspace(0, n - 1, 12).round().astype(int) for n in array.shape[:3]]
+        small = np.nan_to_num(array[np.ix_(*grid)].astype(np.float32))
+        for axis in range(len(grid)):
+            small = small + np.flip(small, axis)
+        small = np.resize(small - small.mean(), 12**3)
+    except (TypeError, ValueError, IndexError, RuntimeError):  # it is no array of numbers
+        return np.zeros(12**3, np.float32)
+    return small / (np.linalg.norm(small) or 1)
+
+
+def _in_time(items: Iterable[Any]) -> list[Any]:
+    taken, deadline = [], time.monotonic() + SEARCH_SECONDS
+    for item in items:
+        taken.append(item)
+        if len(taken) >= LEAST_PROBES and time.monotonic() > deadline:
+            break
+    return taken
 
 
 def _samples(dataset: Any, indices: Iterable[int], seed: int = 0) -> Iterator[Any]:
