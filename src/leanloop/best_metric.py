@@ -10,7 +10,7 @@ _HIGHER = {
     *("accuracy", "acc", "top", "precision", "recall", "sensitivity", "specificity", "tpr", "f"),
     *("fbeta", "auc", "auroc", "auprc", "ap", "map", "mcc", "kappa", "qwk", "r", "pearson"),
     *("spearman", "correlation", "iou", "miou", "dice", "jaccard", "pq", "psnr", "ssim", "snr"),
-    *("bleu", "rouge", "meteor", "cider", "ndcg", "mrr", "reward", "likelihood"),
+    *("bleu", "rouge", "meteor", "cider", "ndcg", "mrr", "reward", "likelihood", "f1", "r2"),
 }
 _LOWER = {
     *("loss", "error", "err", "mae", "mse", "rmse", "rmsle", "msle", "mape", "smape", "nll"),
@@ -18,6 +18,7 @@ _LOWER = {
     *("lpips", "ece", "brier", "crps", "epe", "mpjpe", "hausdorff", "chamfer", "logloss"),
 }
 _QUALIFIERS = {"score", "rate", "mean", "avg", "macro", "micro", "weighted", "total", "val", "k"}
+_ONLY_ALONE = {"top", "f", "r"}  # top1 is an accuracy, but error_top1 is an error
 _REVERSING = {"neg", "negative", "negated", "minus", "inv", "inverse", "delta", "non", "not"}
 
 
@@ -41,14 +42,17 @@ def choose_metric(cfg: TaskConfig, task: Any) -> None:
 
 
 def is_higher_better(metric: str) -> bool | None:
-    """The last word decides, so `dice_loss` is a loss, and `accuracy_drop` is unknown."""
-    words = re.findall("[a-z]+", metric.lower())
+    """The last word decides, so `dice_loss` is a loss, and `error_map` is in doubt."""
+    words = re.findall("f1|r2|[a-z]+", metric.lower())
     if "at" in words:  # as in recall_at_fpr
         words = words[: words.index("at")]
     words = [word for word in words if word not in _QUALIFIERS]
-    if not words or _REVERSING.intersection(words) or words[-1] not in _HIGHER | _LOWER:
+    words = [word for word in words if word not in _ONLY_ALONE] or words
+    if not words or _REVERSING.intersection(words):
         return None
-    return words[-1] in _HIGHER
+    if words[-1] in _LOWER:
+        return False
+    return True if words[-1] in _HIGHER and _LOWER.isdisjoint(words) else None
 
 
 def _states_direction(task: Any) -> bool:
