@@ -63,9 +63,31 @@ def test_given_objects_train_as_in_a_plain_loop():
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
+def fixed(params, learning_rate=1e-3, **ignored):
+    return torch.optim.SGD(params, learning_rate, weight_decay=0.01)
+
+
+def passing_on(params, **options):
+    return torch.optim.SGD(params, **options)
+
+
+@pytest.mark.parametrize(
+    ("target", "values"), [("fixed", (1e-3, 0.01, 0)), ("passing_on", (0.5, 0.1, 0.9))]
+)
+def test_values_that_the_optimizer_has_are_accepted(target, values):
+    given = dict(zip(("lr", "weight_decay", "momentum"), values, strict=True))
+    words = [f"optimizer.{key}={value}" for key, value in given.items()]
+    cfg = load_config(f"optimizer._target_={__name__}.{target}", *words)
+    refuse_unused_settings(cfg, optimizer := build_optimizer(cfg.optimizer, stack(1.0), None))
+    assert given.items() <= optimizer.defaults.items()
+
+
 @pytest.mark.parametrize(
     ("overrides", "said"),
     [
+        (f"optimizer._target_={__name__}.fixed optimizer.lr=0.5", "lr has no effect"),
+        (f"optimizer._target_={__name__}.fixed optimizer.momentum=0.9", "momentum has no effect"),
+        (f"optimizer._target_={__name__}.fixed optimizer.weight_decay=0", "decay has no effect"),
         ("optimizer.momentum=0.8", "optimizer.momentum has no effect"),
         ("optimizer._target_=torch.optim.Rprop optimizer.weight_decay=0.1", "weight_decay has no"),
         ("optimizer._target_=timm.optim.Adafactor", "Set optimizer.lr"),

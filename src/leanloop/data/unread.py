@@ -1,10 +1,12 @@
 """Refusing a setting that was changed and that nothing reads, as the run would not be as asked."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from leanloop.composing import as_override_value
+from omegaconf import OmegaConf
+
+from leanloop.composing import Arguments, as_override_value
 from leanloop.config import Config, Section, leaves
 from leanloop.console import for_shell, log
 from leanloop.defaults import DECIDING
@@ -33,7 +35,7 @@ _ASKING_FOR_NOTHING = (None, False, "none")  # which is just what an unread sett
 def watching(cfg: Config, *sections: str) -> Iterator[Callable[[], list[str]]]:
     """Gives a function that lists the changed settings which nothing has read in this block."""
     keys = [f"{section}.{name}" for section in sections for name, _ in getattr(cfg, section)]
-    changed = _changed(cfg, keys)
+    changed = _changed(cfg, keys, _ASKING_FOR_NOTHING)
     read = {*READ_ELSEWHERE, *cfg.origin.from_model}
 
     def reader(section: str) -> Callable[[Section, str], Any]:
@@ -50,9 +52,14 @@ def watching(cfg: Config, *sections: str) -> Iterator[Callable[[], list[str]]]:
         yield lambda: [key for key in changed if key not in read]
 
 
-def refuse_unread(cfg: Config, keys: Iterable[str], reader: str) -> None:
-    """`keys` are settings that `reader` does not read. Only those that someone changed count."""
-    changed = _changed(cfg, keys)
+def refuse_unread(
+    cfg: Config, keys: Iterable[str], reader: str, nothing: Sequence[Any] = _ASKING_FOR_NOTHING
+) -> None:
+    """`keys` are settings that `reader` does not read. Only those that someone changed count.
+
+    A value in `nothing` asks for what happens anyway.
+    """
+    changed = _changed(cfg, keys, nothing)
     if "unread_settings" in cfg.data.as_is:
         return
     if cfg.checkpoint and "checkpoint" not in changed:
@@ -64,13 +71,23 @@ def refuse_unread(cfg: Config, keys: Iterable[str], reader: str) -> None:
         as_is = as_override_value([*cfg.data.as_is, "unread_settings"])
         instead = f", or {_INSTEAD[changed[0]]}" if changed[0] in _INSTEAD else ""
         raise UserError(
-            f"{_no_effect(changed, reader)} Leave that out{instead}. To go on all the same, add: "
-            + for_shell(f"data.as_is={as_is}")
+            f"{_no_effect(changed, reader)} Leave that out{_where(cfg, changed[0])}{instead}. "
+            f"To go on all the same, add: {for_shell(f'data.as_is={as_is}')}"
         )
 
 
-def _changed(cfg: Config, keys: Iterable[str]) -> list[str]:
-    given = [k for k in keys if cfg.is_set(k) and cfg.value_of(k) not in _ASKING_FOR_NOTHING]
+def _where(cfg: Config, key: str) -> str:
+    """Nobody would look for a setting in an experiment's file without being told."""
+    if cfg.origin.composed is None:
+        return ""
+    hydra = cfg.origin.composed.hydra
+    typed = Arguments(OmegaConf.to_container(hydra.overrides.task)).keys  # type: ignore[arg-type]
+    experiment = hydra.runtime.choices.get("experiment")
+    return f" (see experiment={experiment})" if experiment and key not in typed else ""
+
+
+def _changed(cfg: Config, keys: Iterable[str], nothing: Sequence[Any]) -> list[str]:
+    given = [k for k in keys if cfg.is_set(k) and cfg.value_of(k) not in nothing]
     if not given:
         return []
     # `defaults_for` takes the settings that decide other defaults from `cfg` itself.

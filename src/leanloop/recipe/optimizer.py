@@ -42,10 +42,11 @@ def build_optimizer(cfg: OptimizerConfig, model: nn.Module, task: Task) -> torch
 
 def refuse_unused_settings(cfg: Config, optimizer: torch.optim.Optimizer) -> None:
     """Such as a momentum for Adam. A `_target_` may pass one on under another name."""
-    section = cfg.optimizer
-    takes = parameters(locate_target("optimizer", section.spec)) if section.target else {}
-    unused = [key for key in SHOWN if key not in {*optimizer.defaults, *takes}]
-    refuse_unread(cfg, [f"optimizer.{key}" for key in unused], type(optimizer).__name__)
+    section, has = cfg.optimizer, optimizer.defaults
+    takes = parameters(locate_target("optimizer", section.spec)) if section.target else has
+    unused = [k for k in SHOWN if k not in takes and has.get(k, 0) != getattr(section, k)]
+    reader = section.target or type(optimizer).__name__
+    refuse_unread(cfg, [f"optimizer.{key}" for key in unused], reader, nothing=[None])
 
 
 def _named_optimizer(
