@@ -4,11 +4,11 @@
 model:
   pretrained: false
 optimizer:
-  lr: 2.0e-3
+  lr: ${if_own:optimizer,null,2.0e-3}
   head_lr_factor: 1.0
   clip_norm: 5.0
 schedule:
-  warmup: 0.05
+  warmup: ${if_own:schedule,0.0,0.05}
 trainer:
   epochs: 100
   ema: 0.995

@@ -57,6 +57,8 @@ def plain_rates(make, every):
         ("%.ExponentialLR,gamma:0.95", lambda o: lr.ExponentialLR(o, 0.95), 50),
         ("%.CosineAnnealingLR,T_max:6", lambda o: lr.CosineAnnealingLR(o, 6), 50),
         ("%.CosineAnnealingLR", lambda o: lr.CosineAnnealingLR(o, 300), 1),
+        ("%.ConstantLR", lambda o: lr.ConstantLR(o, total_iters=300), 1),
+        ("%.ConstantLR,total_iters:5", lr.ConstantLR, 50),
         ("%.OneCycleLR,epochs:6", lambda o: lr.OneCycleLR(o, 0.1, 300), 1),
         ("%.CyclicLR,base_lr:0.01,step_size_up:99", lambda o: lr.CyclicLR(o, 0.01, 0.1, 99), 1),
         ("@.linear", lambda o: linear(o, 300), 1),

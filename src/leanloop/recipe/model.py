@@ -90,7 +90,7 @@ def _target_maker(cfg: Config, num_classes: int) -> Callable[[], Any]:
     offered = {key: value for key, value in section if key in ("pretrained", "dropout")}
     offered = {key: value for key, value in offered.items() if value is not None}
     refuse_unread(cfg, [f"model.{key}" for key in offered if key not in takes], section.maker)
-    is_named = section.name != "densenet121"
+    is_named = section.name not in ("densenet121", "densenet_small")  # which presets choose
     if "name" in takes and (is_named or takes["name"].default is Parameter.empty):
         offered["name"] = section.name
     is_counted = any(name in takes or name in spec for name in CLASS_COUNT)

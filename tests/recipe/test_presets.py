@@ -1,0 +1,65 @@
+"""A shipped preset's numbers neither reach a part of one's own nor get a run refused."""
+
+from pathlib import Path
+
+import pytest
+from torch import nn
+
+from leanloop import load_config
+from leanloop.composing import CONFIG_DIR
+from leanloop.recipe.data import build_data
+from leanloop.recipe.model import build_model
+from leanloop.recipe.optimizer import build_optimizer, refuse_unused_settings
+from leanloop.recipe.schedule import build_schedule
+
+
+def choices(group):
+    return [f"{group}={file.stem}" for file in sorted((CONFIG_DIR / group).glob("*.yaml"))]
+
+
+@pytest.fixture(autouse=True)
+def trashnet_folder(in_scratch_folder):
+    Path("data/trashnet").mkdir(parents=True)
+
+
+def optimizer_for(*overrides):
+    cfg = load_config(*overrides)
+    optimizer = build_optimizer(cfg.optimizer, nn.Linear(2, 2), None)
+    refuse_unused_settings(cfg, optimizer)
+    build_schedule(cfg, optimizer, 300, 50).set_rate(0)
+    return optimizer
+
+
+@pytest.mark.parametrize("experiment", choices("experiment"))
+def test_an_experiment_goes_with_every_schedule_and_optimizer(experiment):
+    for choice in choices("schedule") + choices("optimizer"):
+        assert optimizer_for(experiment, choice).param_groups[0]["lr"] > 0
+
+
+@pytest.mark.parametrize("preset", choices("experiment") + choices("optimizer"))
+def test_an_optimizer_of_ones_own_keeps_its_defaults(preset):
+    defaults = optimizer_for(preset, "optimizer._target_=torch.optim.AdamW").defaults
+    assert (defaults["lr"], defaults["weight_decay"]) == (1e-3, 1e-2)
+
+
+def named(num_classes, name="mine"):
+    model = nn.Linear(2, num_classes)
+    model.name = name
+    return model
+
+
+@pytest.mark.parametrize("experiment", choices("experiment"))
+def test_a_model_of_ones_own_keeps_its_name(experiment):
+    assert (
+        build_model(load_config(experiment, f"model._target_={__name__}.named"), 3).name == "mine"
+    )
+
+
+@pytest.mark.parametrize("experiment", choices("experiment"))
+def test_only_an_experiment_with_its_own_data_refuses_a_stream(experiment):
+    cfg = load_config(experiment, "data=stream")
+    if cfg.data.root:
+        with pytest.raises(ValueError, match=f"see {experiment}"):
+            build_data(cfg)
+    else:
+        assert len(build_data(cfg).splits["train"]) == 1024
