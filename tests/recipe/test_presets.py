@@ -7,10 +7,12 @@ from torch import nn
 
 from leanloop import load_config
 from leanloop.composing import CONFIG_DIR
+from leanloop.data.loader import CPU
 from leanloop.recipe.data import build_data
 from leanloop.recipe.model import build_model
 from leanloop.recipe.optimizer import build_optimizer, refuse_unused_settings
 from leanloop.recipe.schedule import build_schedule
+from leanloop.recipe.tasks import build_task
 
 
 def choices(group):
@@ -63,3 +65,17 @@ def test_only_an_experiment_with_its_own_data_refuses_a_stream(experiment):
             build_data(cfg)
     else:
         assert len(build_data(cfg).splits["train"]) == 1024
+
+
+@pytest.mark.parametrize("experiment", choices("experiment"))
+def test_an_experiment_goes_with_every_task(experiment):
+    samples = f"_target_:{__name__}.numbers"
+    data = build_data(load_config(f"+data.datasets={{train:{{{samples}}}}}", "task=regression"))
+    for choice in choices("task"):
+        task = build_task(cfg := load_config(experiment, choice), ["a", "b"], nn.Identity(), CPU)
+        task.study_labels(cfg, data, CPU)
+        assert type(task).__name__.lower() == cfg.task.name
+
+
+def numbers():
+    return [([1.0], [0.0, 1.0]), ([2.0], [1.0, 0.0])]
