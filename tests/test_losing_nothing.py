@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 from jobs import Job
 from running import (
     STEPS,
@@ -26,6 +27,7 @@ from running import (
 from leanloop.files import write_bytes, write_text
 from leanloop.images.walk import images_under
 from leanloop.outputs import RECORD, is_foreign, record
+from leanloop.run.checkpoints import Checkpoints
 
 OUTPUTS = {
     "train": "config.yaml summary.json metrics.jsonl memory.jsonl skipped.csv",
@@ -79,6 +81,31 @@ def test_a_corrected_output_is_kept(name, photos, reference):
     assert snapshot(out) == before
 
 
+def test_predict_removes_its_earlier_vectors_but_nobody_elses(photos, reference):
+    words = arguments("predict", photos, reference)
+    out = command("predict", "out", *words).folder
+    (out / "embeddings.npy").write_text("mine")
+    command("predict", out, *words, "predict.save=none", f"data.root={photos / 'val'}")
+    assert [path.name for path in out.glob("*.npy")] == ["embeddings.npy"]
+
+
+@pytest.mark.parametrize("name", ["best.pt", "previous.pt", "last.pt"])
+@pytest.mark.parametrize("is_resumed", [True, False])
+def test_someone_elses_checkpoint_is_moved_aside(name, is_resumed, tmp_path):
+    checkpoints = Checkpoints(tmp_path)
+    for step in range(3):
+        checkpoints.save({"format_version": 2, "step": step}, is_best=True)
+    torch.save({"format_version": 2, "step": 2, "note": "mine"}, checkpoints.folder / name)
+    mine = (checkpoints.folder / name).read_bytes()
+    checkpoints = Checkpoints(tmp_path) if is_resumed else checkpoints
+    for step in range(3, 6):
+        checkpoints.save({"format_version": 2, "step": step}, is_best=True)
+    assert {path.name: path.read_bytes() for path in tmp_path.rglob("*.bak")} == {
+        f"{name}.1.bak": mine
+    }
+    assert [torch.load(path)["step"] for path in checkpoints.existing()] == [5, 4, 5]
+
+
 def test_a_file_is_ours_on_either_side_of_its_rename_and_after_a_torn_record(tmp_path):
     write_text(path := tmp_path / "a b.csv", "old")
     with (tmp_path / RECORD).open("a") as file:
@@ -126,7 +153,7 @@ def test_a_killed_run_still_knows_its_files(photos, reference, moment):
     job.wait()
     run = train(photos, "run")
     assert run.weights == reference.weights
-    assert not list(run.folder.glob("*.bak")) and "alone" not in run.output
+    assert not list(run.folder.rglob("*.bak")) and "alone" not in run.output
 
 
 @pytest.mark.slow

@@ -15,8 +15,9 @@ from running import command, leanloop, put_text, python, train
 
 from leanloop import load_config
 from leanloop import train as train_in_python
-from leanloop.masking import comparable, masked, masked_command
+from leanloop.masking import comparable, is_masked, masked, masked_command
 from leanloop.overrides import to_yaml
+from leanloop.run.resume import secret_digests
 
 SECRET = "s3cr3tVALUE"
 PARTS = """
@@ -27,7 +28,7 @@ PARTS = """
     def colours(hub=None):
         return own.Colours()
 """
-FROM_VARIABLE = ["+login=${oc.env:HUB}", "+model.hub=${login}"]
+FROM_VARIABLE = ["+login=${oc.env:HUB_TOKEN}", "+model.hub=${login}"]
 
 
 def holders(*folders, secret=SECRET):
@@ -64,6 +65,72 @@ def test_only_the_credentials_in_a_url_are_masked(text, written):
     assert masked(text) == (written or text)
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "written"),
+    [
+        ("dsn", "host=db password=ab user=me", "host=db password=*** user=me"),
+        ("dsn", "host=db password = 'a b'", "host=db password = ***"),
+        ("url", "jdbc:sqlserver://db;password=a b;x=1", "jdbc:sqlserver://db;password=***;x=1"),
+        ("url", "jdbc:mysql://db/a?password=ab&x=1", "jdbc:mysql://db/a?password=***&x=1"),
+        ("header", "Authorization: Bearer ab", "Authorization: Bearer ***"),
+        ("credentials", {"_target_": "a.B", "id": "me"}, {"_target_": "a.B", "id": "***"}),
+        ("auth", ["bob", "pw"], ["***", "***"]),
+        *[(name, "ab", "***") for name in ("credentials", "db_pass", "smtp_pass", "hf_token")],
+        ("password", 1234, "***"),
+        *[(name, SECRET, "***") for name in ("key", "license_key", "my_token")],
+        *[("key", word, None) for word in ("image", "observation.images.top", "layer4.conv2")],
+        *[("pad_token", word, None) for word in ("max", "average", "[CLS]", "<|endoftext|>", 0)],
+        *[("use_auth", False, None), ("max_tokens", 512, None), ("n_pass", 2, None)],
+        *[("author", "bob", None), ("bypass", "all", None), ("root", "/d/pass=1/a", None)],
+    ],
+)
+def test_a_typed_setting_is_masked_by_its_name_and_value(name, value, written):
+    stored = masked({"model": {name: value}})
+    assert stored == {"model": {name: written or value}}
+    assert is_masked(stored) == bool(written)
+
+
+@pytest.mark.parametrize(
+    ("setting", "variable", "is_compared"),
+    [
+        ("pooling=${oc.env:POOL}", "POOL", True),
+        ("layers=['a_${oc.env:POOL}']", "POOL", True),
+        ("key=VALUE", "POOL", True),
+        ("url='https://host/a?file=VALUE&key=s3cr3tVALUE'", "POOL", True),
+        ("dsn='host=${oc.env:HOST} password=ab'", "HOST", True),
+        ("hub='Bearer ${oc.env:HF_TOKEN}'", "HF_TOKEN", False),
+        ("api_key=${oc.env:A}", "A", False),
+        ("password=VALUE", "A", False),
+        ("url='https://me:${oc.env:A}@host'", "A", False),
+        ("dsn='host=db password=VALUE'", "A", False),
+    ],
+)
+def test_a_concealed_value_has_a_digest_unless_it_is_a_credential(
+    setting, variable, is_compared, monkeypatch
+):
+    def digests(value, salt="salt"):
+        monkeypatch.setenv(variable, value)
+        cfg = load_config(f"+model.options.{setting.replace('VALUE', value)}")
+        return secret_digests(cfg, salt)
+
+    first = digests("f1rstT3xt")
+    assert (first != digests("s3condT3xt")) == is_compared
+    assert (first != digests("f1rstT3xt", "pepper")) == is_compared
+
+
+def test_a_changed_concealed_value_is_asked_about(monkeypatch):
+    monkeypatch.setenv("POOL", "maximum")
+    words = with_parts("+model.hub=${oc.env:POOL}", "run_dir=run", "trainer.stop_after=2")
+    train_in_python(load_config(*words).as_dict())
+    assert not holders("run", secret="maximum")
+    assert train_in_python(load_config("resume=run", "trainer.stop_after=3")).summary["steps"] == 3
+    monkeypatch.setenv("POOL", "average")
+    with pytest.raises(ValueError, match=r"model\.hub changed") as asked:
+        train_in_python(load_config("resume=run"))
+    override = str(asked.value).split()[-1].strip("'")
+    assert train_in_python(load_config("resume=run", override)).summary["status"] == "finished"
+
+
 def test_a_secret_may_move_into_the_environment_but_a_host_may_not_change():
     stored = comparable({"token": "***", "url": "db://***@host"})
     assert stored == comparable({"token": "${oc.env:T}", "url": "db://me:${oc.env:P}@host"})
@@ -76,6 +143,14 @@ def test_a_secret_may_move_into_the_environment_but_a_host_may_not_change():
         (["x.py", "--token", "ab", "--lr", "0.1"], ["x.py", "--token", "***", "--lr", "0.1"]),
         (["--api-key=a b", "HF_TOKEN=ab"], ["--api-key=***", "HF_TOKEN=***"]),
         (["-c", "python x.py --password ab -v"], ["-c", "python x.py --password *** -v"]),
+        (["-u", "bob:ab", "--user", "bob:ab"], ["-u", "bob:***", "--user", "bob:***"]),
+        (["--user=bob:ab", "curl -u bob:ab x"], ["--user=bob:***", "curl -u bob:*** x"]),
+        (["--pw", "ab", "--token_value", "ab"], ["--pw", "***", "--token_value", "***"]),
+        (["--api-keys", "a", "b", "-v", "c"], ["--api-keys", "***", "***", "-v", "c"]),
+        (["--authorization", "Bearer", "ab", "c"], ["--authorization", "Bearer", "***", "c"]),
+        (["x --authorization Bearer ab c"], ["x --authorization Bearer *** c"]),
+        (["+a.auth=[bob, ab]", "+b={c:1,password:12}"], ["+a.auth=***", "+b={c:1,password:***"]),
+        (["python", "-u", "x.py", "--max_tokens", "512", "+model.pool_token=mean,max"], None),
         (["-t", SECRET], ["-t", "***"]),
         (["+hub.token=${oc.env:T}", "class_token=false", "--use-token", "--max-tokens", "9"], None),
     ],
@@ -102,23 +177,23 @@ def test_a_value_is_stored_by_where_it_came_from(monkeypatch, tmp_path):
 
 @pytest.mark.slow
 def test_no_file_holds_a_variables_value_and_a_rotated_one_resumes(monkeypatch):
-    monkeypatch.setenv("HUB", SECRET)
+    monkeypatch.setenv("HUB_TOKEN", SECRET)
     monkeypatch.setenv("SEED", "1")
     words = with_parts(*FROM_VARIABLE, "+model.url='https://me:${login}@host/x'")
     words += ["+data.datasets.train.hub='Bearer ${login}'", "seed='${oc.decode:${oc.env:SEED}}'"]
-    words += ["logger=tensorboard", "trainer.report=true", "hydra.job.env_copy=[HUB]"]
+    words += ["logger=tensorboard", "trainer.report=true", "hydra.job.env_copy=[HUB_TOKEN]"]
     assert SECRET in command("train", "run", *words, "trainer.stop_after=2", status=75).output
     assert not holders("run")
-    assert "Logging in with ${oc.env:HUB} " in Path("run/train.log").read_text()
+    assert "Logging in with ${oc.env:HUB_TOKEN} " in Path("run/train.log").read_text()
 
-    monkeypatch.setenv("HUB", f"new-{SECRET}")
+    monkeypatch.setenv("HUB_TOKEN", f"new-{SECRET}")
     monkeypatch.setenv("SEED", "2")
     assert "seed was 1 and is now 2" in leanloop("train", "resume=run", status=2)
     monkeypatch.setenv("SEED", "1")
     assert f"with new-{SECRET} https://me:new-{SECRET}@" in leanloop("train", "resume=run")
 
     asked = command("export", "out", "checkpoint=run", "model._target_=parts.net", status=2)
-    assert "${oc.env:HUB}" in asked.output and SECRET not in asked.output
+    assert "${oc.env:HUB_TOKEN}" in asked.output and SECRET not in asked.output
     for verb in ("export", "evaluate"):
         command(verb, "out", "--config-path", "run/.hydra", "checkpoint=run", "export.onnx=false")
     assert Path("run/evaluation.json").exists()
@@ -168,7 +243,7 @@ def test_a_config_of_the_callers_own_application_keeps_its_references(monkeypatc
 
 @pytest.mark.slow
 def test_a_sweep_a_comparison_and_a_watched_command_keep_no_secret(monkeypatch):
-    monkeypatch.setenv("HUB", SECRET)
+    monkeypatch.setenv("HUB_TOKEN", SECRET)
     urls = ",".join(f"'https://me:{SECRET}-url@{host}'" for host in "ab")
     words = with_parts(*FROM_VARIABLE, f"+model.url={urls}")
     leanloop("train", "-m", *words, "trainer.max_steps=1", "run_dir=sweep")

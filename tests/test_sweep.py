@@ -9,6 +9,7 @@ from pathlib import Path
 
 import own
 import pytest
+import torch
 import yaml
 from jobs import Job
 from running import ROOT, exhaustive, leanloop, put_image, put_text, python, settings, snapshot
@@ -85,6 +86,28 @@ def test_a_job_is_known_by_what_it_learns(monkeypatch):
     monkeypatch.setenv("LOT", "2")
     assert folders("trainer.epochs=3") == ["0_3"]
     assert folders("trainer.epochs=1") == ["0_4"]
+
+
+def test_jobs_that_differ_in_a_secret_each_keep_their_own_run():
+    def folders(values):
+        sweep("-m", f"+db.password={values}", "trainer.max_steps=1")
+        return [Path(row["run_dir"]).name for row in table()]
+
+    assert folders("a,b,a") == ["0", "1", "0"]
+    assert folders("b,a") == ["1", "0"]
+
+
+def test_other_initial_weights_or_validations_make_another_job():
+    def folder(*overrides):
+        sweep("-m", "model.weights=start.pt", "trainer.max_steps=1", *overrides)
+        return Path(table()[0]["run_dir"]).name
+
+    torch.save(own.Net(3).state_dict(), "start.pt")
+    assert folder() == folder("trainer.log_every=5") == "0"
+    torch.save(own.Net(3).state_dict(), "start.pt")
+    assert folder() == "0_2"
+    assert folder("trainer.eval_every=1") == "0_3"
+    assert folder("trainer.patience=1") == "0_4"
 
 
 def test_a_repeat_on_changed_data_trains_afresh_and_keeps_the_old_runs(photos):

@@ -10,6 +10,7 @@ from running import ROOT, command, put_image, put_text, train
 
 from leanloop import load_config
 from leanloop.images.walk import images_under
+from leanloop.upgrade import upgrade
 
 
 @pytest.fixture
@@ -36,7 +37,13 @@ def test_a_format_1_run_opens_whole(stored):
     run = command("train", stored, f"resume={stored}")
     assert "Resuming at step 3 of 4" in run.output
     assert [row["step"] for row in run.rows("metrics.jsonl") if row["split"] == "val"] == [2, 4]
-    assert not list(stored.glob("*.bak"))
+    assert not list(stored.rglob("*.bak"))
+
+
+def test_a_format_1_value_that_is_now_concealed_gets_a_digest(stored):
+    saved = torch.load(stored / "checkpoints/last.pt")
+    saved["training"]["settings"]["model.options"] = {"key": "s3cr3tVALUE", "password": "ab"}
+    assert [*upgrade(saved)["training"]["secrets"]["digests"]] == ["model.options.key"]
 
 
 def test_a_format_1_config_has_no_interpolations(stored):

@@ -25,6 +25,7 @@ from leanloop.errors import Interrupted, UserError
 from leanloop.files import read_json
 from leanloop.job import claiming, train_in
 from leanloop.overrides import defaults_for, from_hydra, from_values, load_config
+from leanloop.references import recognized_references
 from leanloop.run.checkpoints import read_checkpoint
 from leanloop.run.progress import Phase
 from leanloop.run.states import load_state
@@ -123,11 +124,13 @@ def _checked(cfg: Settings | None) -> Config:
     """A copy, checked again, since a script may have assigned anything to it."""
     if cfg is None:
         return load_config()
-    if not isinstance(cfg, Config):
-        return from_hydra(cfg) if isinstance(cfg, DictConfig) else from_values(cfg)
-    checked = from_values(cfg.as_dict())
-    checked._origin = cfg.origin
-    checked.mark_as_unset(key for key, _, _ in settings(cfg) if not cfg.is_set(key))
+    if isinstance(cfg, Config):
+        checked = from_values(cfg.as_dict())
+        checked._origin = cfg.origin
+        checked.mark_as_unset(key for key, _, _ in settings(cfg) if not cfg.is_set(key))
+    else:
+        checked = from_hydra(cfg) if isinstance(cfg, DictConfig) else from_values(cfg)
+    checked._origin = replace(checked.origin, references=recognized_references(checked))
     return checked
 
 

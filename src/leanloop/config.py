@@ -51,6 +51,7 @@ Rule = Literal[
     "value_range",
     "stacks",
     "changed_files",
+    "changed_secrets",
     "unread_settings",
 ]
 Heading = str | int  # of a table's column, or its number from 1

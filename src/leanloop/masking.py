@@ -2,39 +2,76 @@
 
 A value from the environment is written as its `${oc.env:NAME}` reference: see `references.py`.
 A secret that was typed is known by its name or by its place in a URL, and is written as `***`.
+Only a secret that is plainly a credential may change unnoticed, since any other may be a setting
+that decides what a run learns.
 """
 
+import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 MASK = "***"
 REFERENCE = re.compile(r"\$\{oc\.env:([^{}]+)\}")
 
-_NAME = r"token|secret|passw(?:or)?d|passphrase|(?:api|access|secret|private)[_-]?key|authorization"
-_SECRET_NAME = re.compile(rf"(?:{_NAME})$", re.IGNORECASE)
-# A setting of such a name is often ordinary, but a URL's parameter or a command's option is not.
-_LOOSE_NAME = rf"[\w.-]*(?:{_NAME}|key|sig|signature|auth|credentials?|pass|pwd)"
+# A name is judged by its end. What these name is a credential, and so is all that is inside it.
+_CREDENTIAL = re.compile(
+    r"""(?:passw(?:or)?d|passphrase|secret|credentials?|authorization
+    |(?:api|access|secret|private)[_-]?key(?:s|[_-]id)?|(?:hf|hub|api|auth|access)[_-]?token
+    |db[_-]?pass|(?<![a-z])(?:pwd?|auth))(?:[_-]?value)?(?:$|\.(?!.*_target_$))""",
+    re.IGNORECASE | re.VERBOSE,
+)
+# These are as often ordinary, as `pad_token` and `label_key` are, so the value decides.
+_TOKEN = re.compile(r"(?i)tokens?(?:[_-]?value)?$")
+_KEY = re.compile(r"(?i)(?:keys?|sig|signature)(?:[_-]?value)?$")
+_IN_DOUBT = re.compile(r"(?i)(?:(?<![a-z])pass|(?:^|\.)-*token)(?:[_-]?value)?$")
+_WORD = re.compile(r"[A-Z]?[a-z]{0,14}\d{0,4}|[A-Z]{1,12}")
+
 _USER = r"(?:\$\{[^}]*\}|[^/\s:@])*+"
 _URL_PASSWORD = re.compile(rf"(?<=://){_USER}:(?!\d+[/?])(?P<secret>[^\s@]*(?:@[^\s/@]*)*)(?=@)")
 _URL_TOKEN = re.compile(r"(?:(?<=https://)|(?<=http://))(?P<secret>[^/\s@]+)(?=@)")
 # The whole query goes, because a signature's dates change with it.
 _SIGNED_QUERY = re.compile(
-    rf"(?<=\?)(?:[^\s'\"#?]*&)?{_LOOSE_NAME}=(?P<secret>[^\s'\"#&]+)[^\s'\"#]*", re.IGNORECASE
+    r"(?i)(?<=\?)(?:[^\s'\"#?]*&)?[\w.-]*sig(?:nature)?=(?P<secret>[^\s'\"#&]+)[^\s'\"#]*"
 )
+_NAME = r"(?<![\w./-])(?P<name>[\w.-]++)"
+_QUOTED = r""""[^"]*"|'[^']*'"""
+# As in a connection string, a URL's query, an HTTP header or JSON.
+_PAIR = re.compile(
+    rf"""{_NAME}(?:\ ?=\ ?|":\ ?(?=")|:\ ?(?:Bearer|Basic)\ )
+    (?=(?P<value>{_QUOTED}|\{{[^}}]*\}}|[^;='"\n]+(?=;)|(?:[^\s;&]|&(?![\w.-]+=))+))""",
+    re.VERBOSE,
+)
+# As in a command for `sh -c`, or in a dict of overrides.
 _OPTION = re.compile(
-    rf"""((?<![\w.-])(?:{_LOOSE_NAME}["']?(?:=|:\ ?)|-{_LOOSE_NAME}\s+)(?:Bearer\ |Basic\ )?)
-    (?!(?:true|false|null)\b)("[^"]*"|'[^']*'|[^\s]+)""",
-    re.IGNORECASE | re.VERBOSE,
+    rf"""(?=(?P<dash>-)?){_NAME}(?:["']?(?:=|:\ ?)|(?(dash)\s+(?!--)|(?!)))(?:Bearer\ |Basic\ )?
+    (?=(?P<value>{_QUOTED}|\[[^\]]*\]|\S+))""",
+    re.VERBOSE,
+)
+# As in `curl -u bob:PASSWORD`, but not `docker -u 0:0` or `python -u C:\x.py`.
+_LOGIN = re.compile(
+    r"""((?<!\S)(?:-u\s*|--[\w-]*user[=\s]\s*)["']?(?!\d+:|\w:[\\/])[\w.@-]+:)(\S+)"""
 )
 
 # What to write in place of each secret that this process has met.
 _stand_ins: dict[str, str] = {}
 
 
-def is_secret_name(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name))
+def is_credential(name: str, value: Any) -> bool:
+    """Whether a setting or a variable plainly only grants access, so that it may be rotated."""
+    if not _is_filled(value) or (name.endswith("PWD") and os.path.isdir(str(value))):
+        return False
+    return bool(_CREDENTIAL.search(name) or (_TOKEN.search(name) and _looks_random(value)))
+
+
+def is_secret(name: str, value: Any) -> bool:
+    """Whether it may be a credential, so that it must not be written."""
+    in_doubt = _IN_DOUBT.search(name) and isinstance(value, str) and _is_filled(value)
+    return bool(
+        is_credential(name, value) or in_doubt or (_KEY.search(name) and _looks_random(value))
+    )
 
 
 def may_be_secret(text: str) -> bool:
@@ -54,28 +91,43 @@ def scrubbed(text: str) -> str:
     if found := [secret for secret in list(_stand_ins) if secret in text]:
         longest_first = "|".join(map(re.escape, sorted(found, key=len, reverse=True)))
         text = re.sub(longest_first, lambda match: _stand_ins[match[0]], text)
-    return _without_credentials(text)
+    return _masked_text(text, is_secret)
 
 
-def masked(value: Any, name: str = "") -> Any:
+def masked(value: Any, name: str = "", hides: Callable[[str, Any], bool] = is_secret) -> Any:
     """Nested settings without the secrets that were typed. References stay."""
     if isinstance(value, dict):
-        return {key: masked(item, str(key)) for key, item in value.items()}
+        return {key: masked(item, f"{name}.{key}", hides) for key, item in value.items()}
     if isinstance(value, list):
-        return [masked(item, name) for item in value]
-    if not isinstance(value, str):
-        return value
-    return _mask(value, value) if value and is_secret_name(name) else _without_credentials(value)
+        return [masked(item, name, hides) for item in value]
+    if hides(name, value):
+        return _mask(str(value))
+    return _masked_text(value, hides) if isinstance(value, str) else value
+
+
+def without_credentials(value: Any, name: str = "") -> Any:
+    """What must stay the same for a run to be the same. It may hold secrets, so never store it."""
+    return masked(value, name, is_credential)
+
+
+@cache
+def slow_digest(text: str, salt: str) -> str:
+    """It shows whether a secret has changed, and is too slow for trying many guesses."""
+    return hashlib.pbkdf2_hmac("sha256", text.encode(), salt.encode(), 600_000).hex()
 
 
 def is_masked(value: Any, name: str = "") -> bool:
     """Whether `masked` has put a mask into this setting."""
     if isinstance(value, dict):
-        return any(is_masked(item, str(key)) for key, item in value.items())
+        return any(is_masked(item, f"{name}.{key}") for key, item in value.items())
     if isinstance(value, list):
         return any(is_masked(item, name) for item in value)
-    in_url = isinstance(value, str) and (f"://{MASK}@" in value or value.endswith(f"?{MASK}"))
-    return in_url or (value == MASK and is_secret_name(name))
+    if not isinstance(value, str) or MASK not in value:
+        return False
+    pairs = [(name, value), *(match.group("name", "value") for match in _PAIR.finditer(value))]
+    names = (_CREDENTIAL, _TOKEN, _KEY, _IN_DOUBT)
+    is_named = any(text == MASK and each.search(key) for key, text in pairs for each in names)
+    return is_named or f"://{MASK}@" in value or value.endswith(f"?{MASK}")
 
 
 def comparable(value: Any) -> Any:
@@ -92,15 +144,26 @@ def masked_command(words: Sequence[str]) -> list[str]:
     for name, value in os.environ.items():
         if re.search(r"(?i)token|secret|passw|_key$", name) and may_be_secret(value):
             remember(value)
-    result = []
-    for before, word in zip(["", *words], words, strict=False):
+    result, option = [], ""
+    for word in words:
         name, equals, value = word.partition("=")
-        if re.fullmatch(f"-{_LOOSE_NAME}", before, re.IGNORECASE) and not word.startswith("--"):
-            word = _mask(word, word)
-        elif equals and _OPTION.fullmatch(f"{name.lstrip('+')}={value.replace(' ', '')}"):
-            word = f"{name}={_mask(value, value)}"
+        if word in ("Bearer", "Basic") and _CREDENTIAL.search(option):
+            result.append(word)
+            continue
+        is_value = option and not re.fullmatch(r"--.*|-\w", word) and is_secret(option, word)
+        if is_value:
+            shown = _mask(word)
+        elif equals and re.fullmatch(r"[+\w.-]+", name) and is_secret(name.lstrip("+"), value):
+            shown = f"{name}={_mask(value)}"
+        elif login := _LOGIN.fullmatch(f"{option} {word}"):
+            shown = word.removesuffix(login[2]) + _mask(login[2])
+        else:
+            shown = word
         # A word may hold a whole command, as after `sh -c`, or a dict of settings.
-        result.append(_OPTION.sub(lambda m: m[1] + _mask(m[2], m[2]), scrubbed(word)))
+        shown = _LOGIN.sub(lambda match: match[1] + _mask(match[2]), scrubbed(shown))
+        result.append(_masked_pairs(shown, _OPTION, is_secret))
+        if not (is_value and option.endswith("keys")):  # a list of them goes on
+            option = word if re.fullmatch(r"-[\w.-]+", word) else ""
     return result
 
 
@@ -115,17 +178,37 @@ def masked_hydra_node(hydra: dict[str, Any]) -> dict[str, Any]:
     return dict(masked(hydra | {"overrides": overrides, "job": job}))
 
 
-def _without_credentials(text: str) -> str:
+def _is_filled(value: Any) -> bool:
+    return str(value).lower() not in ("", "true", "false", "null", "none")
+
+
+def _looks_random(value: Any) -> bool:
+    """Unlike `mean`, `<|endoftext|>` and `layer4.conv2`, which are made of words."""
+    text = str(value)
+    is_words = all(map(_WORD.fullmatch, re.findall(r"[A-Za-z0-9]+", text)))
+    return isinstance(value, str) and len(text) > 7 and may_be_secret(text) and not is_words
+
+
+def _masked_text(text: str, hides: Callable[[str, Any], bool]) -> str:
     if "://" in text:
         for pattern in (_URL_PASSWORD, _URL_TOKEN, _SIGNED_QUERY):
-            text = pattern.sub(lambda match: _mask(match[0], match["secret"]), text)
-    return text
+            text = pattern.sub(lambda m: MASK if _mask(m["secret"]) == MASK else m[0], text)
+    return _masked_pairs(text, _PAIR, hides)
 
 
-def _mask(text: str, secret: str) -> str:
-    """What to write for a text that holds this secret."""
+def _masked_pairs(text: str, pattern: re.Pattern[str], hides: Callable[[str, Any], bool]) -> str:
+    """The pattern only looks ahead at a value, since an ordinary one may hold further pairs."""
+    kept, end = "", 0
+    for match in pattern.finditer(text):
+        if match.start() >= end and hides(match["name"], match["value"]):
+            kept, end = kept + text[end : match.end()] + _mask(match["value"]), match.end("value")
+    return kept + text[end:]
+
+
+def _mask(secret: str) -> str:
+    """What to write for it. An interpolation only says where the secret is."""
     if "${" in secret:
-        return text
+        return secret
     if may_be_secret(secret):
         remember(secret)
     return MASK

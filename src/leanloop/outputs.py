@@ -7,6 +7,7 @@ describe gets its name, so neither a kill nor a second process can make the reco
 import hashlib
 import os
 import shutil
+import zipfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -32,10 +33,21 @@ def refuse_foreign(folder: Path, *names: str) -> None:
 def copy_foreign_aside(folder: Path, *names: str) -> None:
     """For a run that is under way, which an edited file must not stop."""
     for path in filter(is_foreign, (folder / name for name in names)):
-        copies = (path.with_name(f"{path.name}.{number}.bak") for number in count(1))
-        copy = shutil.copy2(path, next(each for each in copies if not each.exists()))
-        log.info(f"{path.name} is not as leanloop wrote it, so it is kept as {copy}")
+        shutil.copy2(path, _announced_backup(path))
         record(path)
+
+
+def move_foreign_aside(path: Path) -> None:
+    """For a file that is too large to copy."""
+    if is_foreign(path):
+        path.rename(_announced_backup(path))
+
+
+def remove_own(folder: Path, *names: str) -> None:
+    """For an earlier command's results, which would pass for part of the new ones."""
+    for name in own_names(folder).intersection(names):
+        if not is_foreign(folder / name):
+            (folder / name).unlink(missing_ok=True)
 
 
 def is_foreign(path: Path) -> bool:
@@ -44,7 +56,7 @@ def is_foreign(path: Path) -> bool:
         return False
     folder, wanted = _place(path)
     marks = [mark for mark, name in _lines(folder) if name == wanted]
-    return not marks or (marks[-1] != _GROWING and _digest(path) not in marks)
+    return not marks or (marks[-1] != _GROWING and digest_of(path) not in marks)
 
 
 def own_names(folder: Path, present: Collection[str] | None = None) -> set[str]:
@@ -59,7 +71,7 @@ def own_names(folder: Path, present: Collection[str] | None = None) -> set[str]:
 
 def record(path: Path, content: Path | None = None) -> None:
     """`content` is the finished file that is about to be renamed to `path`."""
-    _append(path, _digest(content or path))
+    _append(path, digest_of(content or path))
 
 
 def start_log(path: Path) -> None:
@@ -79,16 +91,28 @@ def new_log(path: Path) -> Iterator[None]:
             record(path)
 
 
+def _announced_backup(path: Path) -> Path:
+    names = (path.with_name(f"{path.name}.{number}.bak") for number in count(1))
+    backup = next(name for name in names if not name.exists())
+    log.info(f"{path.name} is not as leanloop wrote it, so it is kept as {backup}")
+    return backup
+
+
 def _place(path: Path) -> tuple[Path, str]:
     """The folder whose record has the file, and its name there."""
-    if path.parent.name == PICTURES:  # so that a program which lists them finds only pictures
-        return path.parent.parent, f"{PICTURES}/{path.name}"
+    # A program which lists these folders should find only pictures, or only checkpoints.
+    if path.parent.name == PICTURES or path.match("checkpoints/*.pt"):
+        return path.parent.parent, f"{path.parent.name}/{path.name}"
     return path.parent, path.name
 
 
-def _digest(path: Path) -> str:
+def digest_of(path: Path) -> str:
     if not path.is_file():
         return "absent"
+    if ".pt" in path.suffixes:  # torch's zip lists its checksums, so the tensors need no reading
+        with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+            members = [(each.filename, each.CRC) for each in archive.infolist()]
+            return hashlib.sha256(ascii(members).encode()).hexdigest()
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -98,7 +122,7 @@ def _lines(folder: Path) -> list[tuple[str, str]]:
         if text := (folder / RECORD).read_text("utf-8", "replace"):
             return [line.partition(" ")[::2] for line in text.splitlines()]
     names = _from_before_records(folder, os.listdir(folder))
-    return [(_digest(folder / name), name) for name in names]
+    return [(digest_of(folder / name), name) for name in names]
 
 
 def _from_before_records(folder: Path, present: Collection[str]) -> list[str]:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from omegaconf import DictConfig, OmegaConf
@@ -17,12 +18,14 @@ from leanloop.masking import (
     MASK,
     REFERENCE,
     comparable,
+    is_credential,
     is_masked,
-    is_secret_name,
+    is_secret,
     masked,
     may_be_secret,
     remember,
     scrubbed,
+    without_credentials,
 )
 
 # Resolved with `_traced`, a text has each variable's name between these private characters.
@@ -36,6 +39,10 @@ class Reference(NamedTuple):
     value: Any  # what the setting came to
     expression: str  # from which OmegaConf works that out again
     concealed: Any  # the value, with a reference only for what may be a secret
+
+
+# Those that this process has met and that conceal something, by the `ascii` of their values.
+_met: dict[str, Reference] = {}
 
 
 def find_references(
@@ -63,7 +70,24 @@ def find_references(
                 below = Reference(path, root.expression + literal(rest), root.concealed + rest)
                 found.setdefault(key, below)
     masked(cfg.as_dict())  # so that the logs know the typed secrets too
+    _met.update(
+        {ascii(each.value): each for each in found.values() if each.concealed != each.value}
+    )
     return found
+
+
+def recognized_references(cfg: Config) -> dict[str, Reference]:
+    """A script may have copied a variable's value out of other settings, as `as_dict` does."""
+    values = ((key, ascii(value)) for key, value in _items(cfg.as_dict()))
+    choices = _choices(cfg)
+    known = {key: _met[text] for key, text in values if text in _met and key not in choices}
+    return known | cfg.origin.references
+
+
+def variables_in(expression: Any) -> dict[str, str]:
+    """The variables that it reads, with their values."""
+    names = re.findall(r"oc\.env:\s*(\w+)", str(expression))
+    return {name: os.environ[name] for name in names if os.environ.get(name)}
 
 
 def as_stored(cfg: Config) -> dict[str, Any]:
@@ -84,7 +108,7 @@ def concealed(cfg: Config, key: str, value: Any) -> Any:
 
     So numbers stay, as do the names by which leanloop's own settings choose a model and the like.
     """
-    choices = {k for k, _, _ in settings(cfg) if not k.endswith(_PASSED_ON)} - {*PATH_KEYS}
+    choices = _choices(cfg)
 
     def conceal(key: str, value: Any) -> Any:
         reference = cfg.origin.references.get(key)
@@ -93,6 +117,18 @@ def concealed(cfg: Config, key: str, value: Any) -> Any:
         return reference.concealed if reference.value == value else with_texts(value, scrubbed)
 
     return masked(_mapped(cfg, key, value, conceal), key)
+
+
+def essential(cfg: Config, key: str, value: Any) -> Any:
+    """`without_credentials`, and without those that only a variable's name gives away."""
+
+    def rotatable(key: str, value: Any) -> Any:
+        reference = cfg.origin.references.get(key)
+        variables = variables_in(reference and reference.expression)
+        secrets = [re.escape(text) for name, text in variables.items() if is_credential(name, text)]
+        return with_texts(value, partial(re.sub, "|".join(secrets), MASK)) if secrets else value
+
+    return without_credentials(_mapped(cfg, key, value, rotatable), key)
 
 
 def refuse_masked(cfg: Config) -> None:
@@ -144,6 +180,10 @@ def with_paths_from_environment(data: dict[str, Any]) -> dict[str, Any]:
     return data | {"root": root, "labels": with_texts(data["labels"], lambda t: found(t, root))}
 
 
+def _choices(cfg: Config) -> set[str]:
+    return {key for key, _, _ in settings(cfg) if not key.endswith(_PASSED_ON)} - {*PATH_KEYS}
+
+
 def _traced(name: str, *default: Any) -> Any:
     if not (value := os.environ.get(name)):
         return env(name, *default)
@@ -181,8 +221,8 @@ def _references(key: str, text: str, value: Any, trace: Any) -> Iterator[tuple[s
         return f"${{oc.env:{match[1]}}}"
 
     def if_secret(match: re.Match[str]) -> str:
-        is_secret = is_secret_name(match[1]) or may_be_secret(variable(match))
-        return reference(match) if is_secret else variable(match)
+        hides = is_secret(match[1], variable(match)) or may_be_secret(variable(match))
+        return reference(match) if hides else variable(match)
 
     def unless_secret(part: str) -> str:
         if not may_be_secret(part):

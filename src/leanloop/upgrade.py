@@ -5,6 +5,7 @@ predicts as it did.
 """
 
 import math
+import os
 import re
 from collections.abc import Collection
 from contextlib import suppress
@@ -12,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from leanloop.composing import literal
-from leanloop.config import FORMAT_VERSION, with_texts
+from leanloop.config import FORMAT_VERSION, leaves, with_texts
+from leanloop.masking import masked, slow_digest, without_credentials
 
 Stored = dict[str, Any]
 
@@ -60,6 +62,7 @@ _SIGNATURES_IN_FORMAT_1 = {
         *("memory.jsonl", "metrics.jsonl", "skipped.csv", "mlflow_run.json", "wandb_run.json"),
         *("hydra.yaml", "overrides.yaml"),
     ),
+    **{f"checkpoints/{name}.pt": (r"PK.*format_version",) for name in ("last", "previous", "best")},
     "train.log": (r"\$ .*\nRun directory: ",),
     "summary.json": (r'{\s*"format_version": 1,',),
     "memory.jsonl": (r'{"stage": "watch"',),
@@ -93,7 +96,7 @@ def upgrade_config_file(stored: Stored) -> Stored:
 def unrecorded_files(folder: Path, present: Collection[str]) -> list[str]:
     """Which of the files in a folder that has no record an earlier release wrote."""
     names: list[str] = []
-    for name in _SIGNATURES_IN_FORMAT_1.keys() & present:
+    for name in (name for name in _SIGNATURES_IN_FORMAT_1 if name.partition("/")[0] in present):
         if name == "config.yaml" and not {"memory.jsonl", "hydra.yaml"} & {*present}:
             continue  # someone's copy of a run's settings
         signature, *companions = _SIGNATURES_IN_FORMAT_1[name]
@@ -184,9 +187,21 @@ def _checkpoint(stored: Stored) -> Stored:
             | training["scaler"],
             "settings": arguments | settings,
             "contents": {},
+            "secrets": _secrets(settings),
             "former_defaults": _former_defaults(settings, new, training),
         },
     }
+
+
+def _secrets(settings: Stored) -> Stored:
+    """Format 1 stored every value, so the digests of those that are now concealed can be made."""
+    salt, by_key = (
+        os.urandom(16).hex(),
+        {k.removesuffix(" arguments"): v for k, v in settings.items()},
+    )
+    values = leaves(without_credentials(by_key))
+    digests = {k: slow_digest(ascii(v), salt) for k, v in values if masked(v, k) != v}
+    return {"salt": salt, "digests": digests}
 
 
 def _former_defaults(settings: Stored, new: Stored, training: Stored) -> Stored:

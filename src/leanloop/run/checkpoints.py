@@ -10,6 +10,8 @@ from leanloop.config import FORMAT_VERSION
 from leanloop.console import first_few, log
 from leanloop.errors import Failure, UserError, explain_system_error
 from leanloop.files import replacing
+from leanloop.outputs import move_foreign_aside, record
+from leanloop.run.progress import Progress
 from leanloop.saved import Damaged, read_saved
 from leanloop.upgrade import upgrade
 
@@ -46,6 +48,7 @@ class Checkpoints:
         self.last, self.previous = self.folder / "last.pt", self.folder / "previous.pt"
         self.best = self.folder / "best.pt"
         self._last_is_damaged = False
+        self._written: dict[Path, object] = {}  # their stamps, which spare a search of the record
 
     def existing(self) -> list[Path]:
         return [path for path in (self.last, self.previous, self.best) if path.exists()]
@@ -69,11 +72,15 @@ class Checkpoints:
             raise UserError(f"{problems[0]} No earlier one is usable. Start a new run_dir.")
         return None
 
-    def of_step(self, step: int | None) -> Checkpoint:
+    def of_best(self, progress: Progress) -> Checkpoint:
         """The best weights, from whichever checkpoint has them undamaged."""
+        step = progress.best_step
         for path in reversed(self.existing()):
             with suppress(Damaged):
-                if (checkpoint := read_checkpoint(path))["step"] == step:
+                checkpoint = read_checkpoint(path)
+                # Another run's may be of the same step. As texts, scores that are NaN are equal.
+                scores = str(checkpoint["training"]["progress"]["best"])
+                if checkpoint["step"] == step and scores == str(progress.best):
                     return checkpoint
         raise UserError(
             f"The test needs the best weights, of step {step}, but {self.best} is missing, damaged "
@@ -98,9 +105,25 @@ class Checkpoints:
                         f"A state_dict() holds {first_few(unsafe)}, which cannot be loaded safely. "
                         "Return only tensors, and Python's numbers, strings, lists and dicts."
                     )
+                self._make_way(path)
+                if keep_old_as and path.exists():
+                    self._make_way(keep_old_as)
+                    record(keep_old_as, path)
+                    self._written[keep_old_as] = _stamp(path)
+                record(path, Path(file.name))
+            self._written[path] = _stamp(path)
         except (OSError, RuntimeError) as error:
             cause = error if isinstance(error, OSError) else error.__context__
             if not isinstance(cause, OSError):  # torch's zip writer hides the real error
                 raise
             fix = explain_system_error(cause) or f"{cause.strerror}. Fix that, then resume."
             raise Failure(f"{path} was not saved. {fix}") from None
+
+    def _make_way(self, path: Path) -> None:
+        if path.exists() and _stamp(path) != self._written.get(path):
+            move_foreign_aside(path)
+
+
+def _stamp(path: Path) -> tuple[int, int, int]:
+    about = path.stat()
+    return about.st_ino, about.st_size, about.st_mtime_ns

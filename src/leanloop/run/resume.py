@@ -11,28 +11,43 @@ import numpy as np
 import psutil
 
 from leanloop import signals
-from leanloop.config import Config, Pluggable, settings
+from leanloop.composing import as_override_value
+from leanloop.config import Config, Pluggable, leaves, settings
 from leanloop.console import first_few, for_shell, log
 from leanloop.data.source import Data, SupportsContents
 from leanloop.errors import UserError
-from leanloop.masking import comparable, masked, masked_command
-from leanloop.references import concealed
+from leanloop.masking import comparable, masked, masked_command, slow_digest
+from leanloop.references import concealed, essential
 from leanloop.run.checkpoints import Checkpoint
 
 
 class CannotResume(UserError):
-    """Its argument says what has changed."""
+    """Its argument says what has changed. A second one offers a way to go on."""
 
     def __str__(self) -> str:
         return (
             f"This run cannot resume: {self.args[0]}. Undo that, or start a new run_dir "
             "(model.weights=RUN starts from these weights)."
-        )
+        ) + "".join(self.args[1:])
 
 
 def fixed_settings(cfg: Config) -> dict[str, Any]:
     """As a checkpoint stores them, without secrets."""
     return {name: concealed(cfg, key, value) for name, key, value in _fixed(cfg)}
+
+
+def secret_digests(cfg: Config, salt: str) -> dict[str, str]:
+    """For each fixed value that `fixed_settings` conceals, unless it is plainly a credential."""
+    stored = dict(leaves({key: concealed(cfg, key, value) for _, key, value in _fixed(cfg)}))
+    return {
+        key: slow_digest(ascii(value), salt)
+        for key, value in _essentials(cfg).items()
+        if value != comparable({key: stored.get(key)})[key]
+    }
+
+
+def _essentials(cfg: Config) -> dict[str, Any]:
+    return dict(leaves({key: essential(cfg, key, value) for _, key, value in _fixed(cfg)}))
 
 
 def _fixed(cfg: Config) -> Iterator[tuple[str, str, Any]]:
@@ -67,7 +82,7 @@ def contents(data: Data) -> dict[str, str]:
 
 
 def check_settings(saved: Checkpoint, cfg: Config, ranks: int) -> None:
-    """A secret may change, and may move into the environment."""
+    """A credential may change, and a secret may move into the environment."""
     before, stored = saved["training"]["settings"], fixed_settings(cfg)
     changed = [
         f"{name} was {masked(before[name])} and is now {stored[name]}"
@@ -81,6 +96,18 @@ def check_settings(saved: Checkpoint, cfg: Config, ranks: int) -> None:
         changed.append(f"the global batch ({product}) was {was} and is now {now}")
     if changed:
         raise CannotResume("; ".join(changed))
+    if "changed_secrets" not in cfg.data.as_is:
+        _check_secrets(cfg, **saved["training"]["secrets"])
+
+
+def _check_secrets(cfg: Config, salt: str, digests: dict[str, str]) -> None:
+    now = _essentials(cfg)
+    if changed := [k for k in digests if slow_digest(ascii(now.get(k)), salt) != digests[k]]:
+        as_is = as_override_value([*cfg.data.as_is, "changed_secrets"])
+        raise CannotResume(
+            f"the concealed value of {first_few(changed)} changed",
+            f"\nIf that does not affect what is learned, add: {for_shell(f'data.as_is={as_is}')}",
+        )
 
 
 def check_data(saved: Checkpoint, data: Data, digests: dict[str, str]) -> None:

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -43,7 +44,7 @@ _READ_TRULY = ("workers", "first_batch")
 _SETTLING_STEPS = 20
 _OWN_ENTRIES = (
     *("progress", "total_steps", "global_batch", "settings", "former_defaults"),
-    *("fingerprints", "contents"),
+    *("fingerprints", "contents", "secrets"),
 )
 
 
@@ -68,6 +69,7 @@ class Session:
         self._checkpoints = Checkpoints(folder)
         self._kept: dict[str, Stateful] = {}
         self._former_defaults: dict[str, Any] = {}
+        self._salt = os.urandom(16).hex()
         self.metadata: dict[str, Any] = {}
         self.best_metric, self.higher_is_better = "loss", False  # which score picks best.pt
         stop.can_wait = lambda: self.phase not in (Phase.CHECKING, Phase.SETTING_UP)
@@ -94,6 +96,7 @@ class Session:
         if self._resumed:
             self.progress = Progress(**self._resumed["training"]["progress"])
             self._former_defaults = self._resumed["training"]["former_defaults"]
+            self._salt = self._resumed["training"]["secrets"]["salt"]
             self._asked = resume.with_former_defaults(self._asked, self._former_defaults)
             self.cfg = self._asked.replace(self.settled | self.fitted)
             resume.check_settings(self._resumed, self.cfg, self.world.size)
@@ -249,7 +252,7 @@ class Session:
         names.remove("scaler")
 
         def best_states() -> dict[str, Any]:
-            best = self._checkpoints.of_step(self.progress.best_step)
+            best = self._checkpoints.of_best(self.progress)
             return {name: state_in(best, name) for name in names}
 
         for name, state in self.world.from_main(best_states).items():
@@ -319,6 +322,10 @@ class Session:
                 "total_steps": self.total_steps,
                 "global_batch": self.global_batch,
                 "settings": resume.fixed_settings(self.cfg),
+                "secrets": {
+                    "salt": self._salt,
+                    "digests": resume.secret_digests(self.cfg, self._salt),
+                },
                 "former_defaults": {
                     key: value
                     for key, value in self._former_defaults.items()

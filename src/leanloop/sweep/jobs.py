@@ -2,19 +2,21 @@
 
 import hashlib
 import os
-import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from leanloop.composing import Arguments, as_dict, literal, quoted
 from leanloop.config import leaves
 from leanloop.errors import Failure
-from leanloop.masking import is_secret_name, masked, masked_command
+from leanloop.masking import masked, masked_command, slow_digest, without_credentials
+from leanloop.outputs import digest_of
 from leanloop.processes import run_module
+from leanloop.references import variables_in
 from leanloop.sweep.ledger import Entry, Ledger
 
 
@@ -42,7 +44,10 @@ class JobRunner:
             " ".join(masked_command([*swept.values()])),
             os.path.relpath(offered, ledger.folder),
         )
-        entry = Entry(ledger.start, hydra.job.num, own, [*swept], _digests(cfg), run_dir)
+        salt = ledger.salt
+        digests = _digests(cfg, salt) | _digests_of_model_files(cfg)
+        entry = Entry(ledger.start, hydra.job.num, own, [*swept], digests, run_dir)
+        entry.as_typed = slow_digest(ascii(swept), salt)
         _remove_if_empty(offered)
         print(f"\nJob {entry.job}: {own}", flush=True)
         command = ["train", *self.words, *overrides, f"++hydra.job.num={entry.job}"]
@@ -77,17 +82,35 @@ class JobRunner:
         ledger.write(entry)
 
 
-def _digests(cfg: DictConfig) -> dict[str, str]:
+def _digests(cfg: DictConfig, salt: str) -> dict[str, str]:
     """Unresolved, since `${now:...}` differs at each start, but with the variables it reads.
 
-    What is plainly a secret is left out, so that a new token does not make a new job.
+    What is plainly a credential is left out, so that a new token does not make a new job.
     """
     digests = {}
-    for key, value in leaves(masked(as_dict(cfg, resolve=False))):
-        names = re.findall(r"oc\.env:\s*(\w+)", str(value))
-        read = [name for name in names if not (is_secret_name(name) or is_secret_name(key))]
-        variables = masked([os.environ.get(name) for name in read])
-        digests[key] = hashlib.sha256(ascii([value, variables]).encode()).hexdigest()[:12]
+    for key, value in leaves(without_credentials(as_dict(cfg, resolve=False))):
+        variables = without_credentials([*without_credentials(variables_in(value)).values()], key)
+        text = ascii([value, variables])
+        if variables or masked(value, key) != value:
+            text = slow_digest(text, salt)
+        digests[key] = hashlib.sha256(text.encode()).hexdigest()[:12]
+    return digests
+
+
+def _digests_of_model_files(cfg: DictConfig) -> dict[str, str]:
+    """Only a first start reads initial weights, so the job cannot tell that they were replaced."""
+    digests = {}
+    for key, _ in leaves({"model": as_dict(cfg, resolve=False).get("model")}):
+        with suppress(
+            OmegaConfBaseException, OSError, ValueError
+        ):  # the job will say what is wrong
+            path = Path(os.path.expanduser(str(OmegaConf.select(cfg, key))))
+            if path.is_file():
+                digests[f"the file in {key}"] = digest_of(path)
+            elif key == "model.weights":  # a run
+                digests |= {
+                    f"{f.name} in {key}": digest_of(f) for f in path.glob("checkpoints/*.pt")
+                }
     return digests
 
 

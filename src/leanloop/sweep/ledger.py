@@ -21,7 +21,8 @@ FOLD_COLUMNS = ("overrides", "folds", "metric", "mean", "std", "min", "max")
 _FOLD = "data.fold"
 # A job goes on from an earlier one that differs only in its length or in how it is carried out.
 _SAME_JOB = re.compile(
-    r"memory\.|logger\b|data\.(storage|cache)|trainer\.(?!precision|ema|accumulate_steps)"
+    r"memory\.|logger\b|data\.(storage|cache)|trainer\.(epochs|max_steps|stop_after)"
+    r"|trainer\.(log_every|checkpoint_|report|device|deterministic|threads|compile)"
     r"|loader\.(num_workers|prefetch_factor|start_method|pin_memory|timeout)"
 )
 
@@ -35,6 +36,7 @@ class Entry:
     digests: dict[str, str]  # of each setting
     run_dir: str  # from the sweep's folder
     exit_status: int | None = None
+    as_typed: str = ""  # a digest of `overrides` before they were masked
 
     def differences(self, other: "Entry") -> list[str]:
         return sorted({key for key, _ in self.digests.items() ^ other.digests.items()})
@@ -53,6 +55,11 @@ class Ledger:
     def stop_marker(self) -> Path:
         """While this file exists, no further job starts. Any text in it is a refusal."""
         return self.folder / ".jobs" / f"{self.start}.stop"
+
+    @property
+    def salt(self) -> str:
+        """The sweep's first start, so that digests of secrets can be compared between starts."""
+        return min((entry.start for entry in self.entries()), default=self.start)
 
     def write(self, entry: Entry) -> None:
         self.stop_marker.parent.mkdir(exist_ok=True)
@@ -76,10 +83,13 @@ class Ledger:
         for each in self.entries():
             latest.setdefault(each.run_dir, each)
         usable = [e for e in latest.values() if e.run_dir not in outdated and self._can_check(e)]
+        # Digests leave out credentials, so only what was typed tells some jobs apart.
+        usable = [e for e in usable if e.start != self.start or e.as_typed == entry.as_typed]
         # Another job of this start may still be using its folder.
         earlier = [e for e in usable if e.start != self.start or e.job == entry.job]
         done = [e for e in usable if e.exit_status == 0]
         same = [e for e in done + earlier if e.digests == entry.digests]
+        same.sort(key=lambda e: e.as_typed != entry.as_typed)
         if known := same or [e for e in earlier if entry.may_continue(e)]:
             entry.run_dir = known[0].run_dir
         else:
@@ -126,9 +136,11 @@ class Ledger:
         groups = defaultdict(list)
         for row in rows:
             others = re.sub(rf"\+*{re.escape(_FOLD)}=\S+ ?", "", row["overrides"]).strip()
-            groups[others].append(row["metric"])
+            # Jobs whose overrides are masked look alike.
+            digests = frozenset(item for item in row["digests"].items() if item[0] != _FOLD)
+            groups[others, digests].append(row["metric"])
         lines = []
-        for others, values in groups.items():
+        for (others, _), values in groups.items():
             if known := [value for value in values if value is not None]:
                 average, spread = mean(known), stdev(known) if len(known) > 1 else 0.0
                 lines.append((others, len(known), metric, average, spread, min(known), max(known)))

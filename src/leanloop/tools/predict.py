@@ -19,7 +19,7 @@ from leanloop.images.walk import Exclusions, images_under
 from leanloop.memory.budget import START
 from leanloop.memory.buffers import OverBudget, allocate, require_room
 from leanloop.models.heads import head_names, last_layer
-from leanloop.outputs import record, refuse_foreign
+from leanloop.outputs import record, refuse_foreign, remove_own
 from leanloop.overrides import load_config
 from leanloop.run.run_dir import choose_run_dir
 from leanloop.tools.trained import load_trained
@@ -53,6 +53,7 @@ def main(overrides: list[str]) -> None:
             labelled += batch.size
 
     write_csv(out / "predictions.csv", header, rows())
+    remove_own(out, "logits.npy", "embeddings.npy")
     if not labelled:
         raise UserError(f"No image under {cfg.data.root} can be read. Fix the files named above.")
     left_out = f"; {len(index) - labelled:,} unreadable left out" if labelled < len(index) else ""
