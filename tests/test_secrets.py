@@ -151,6 +151,7 @@ def test_a_secret_may_move_into_the_environment_but_a_host_may_not_change():
         (["x --authorization Bearer ab c"], ["x --authorization Bearer *** c"]),
         (["+a.auth=[bob, ab]", "+b={c:1,password:12}"], ["+a.auth=***", "+b={c:1,password:***"]),
         (["python", "-u", "x.py", "--max_tokens", "512", "+model.pool_token=mean,max"], None),
+        (["+dsn='host=db password=ab'"], ["+dsn='host=db password=***'"]),
         (["-t", SECRET], ["-t", "***"]),
         (["+hub.token=${oc.env:T}", "class_token=false", "--use-token", "--max-tokens", "9"], None),
     ],

@@ -200,8 +200,11 @@ def _masked_pairs(text: str, pattern: re.Pattern[str], hides: Callable[[str, Any
     """The pattern only looks ahead at a value, since an ordinary one may hold further pairs."""
     kept, end = "", 0
     for match in pattern.finditer(text):
-        if match.start() >= end and hides(match["name"], match["value"]):
-            kept, end = kept + text[end : match.end()] + _mask(match["value"]), match.end("value")
+        value = match["value"]
+        if value[0] not in "'\"":  # a quote at its end belongs to the text around the pair
+            value = value.rstrip("'\"")
+        if match.start() >= end and hides(match["name"], value):
+            kept, end = kept + text[end : match.end()] + _mask(value), match.end() + len(value)
     return kept + text[end:]
 
 
