@@ -137,7 +137,8 @@ class Ledger:
         for row in rows:
             others = re.sub(rf"\+*{re.escape(_FOLD)}=\S+ ?", "", row["overrides"]).strip()
             # Jobs whose overrides are masked look alike.
-            digests = frozenset(item for item in row["digests"].items() if item[0] != _FOLD)
+            swept = tuple(key for key in row["swept"] if key != _FOLD)
+            digests = tuple(v for key, v in row["digests"].items() if key.startswith(swept))
             groups[others, digests].append(row["metric"])
         lines = []
         for (others, _), values in groups.items():
