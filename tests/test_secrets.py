@@ -18,6 +18,7 @@ from leanloop import train as train_in_python
 from leanloop.masking import comparable, is_masked, masked, masked_command
 from leanloop.overrides import to_yaml
 from leanloop.run.resume import secret_digests
+from leanloop.tools.trained import load_trained
 
 SECRET = "s3cr3tVALUE"
 PARTS = """
@@ -127,6 +128,8 @@ def test_a_changed_concealed_value_is_asked_about(monkeypatch):
     monkeypatch.setenv("POOL", "average")
     with pytest.raises(ValueError, match=r"model\.hub changed") as asked:
         train_in_python(load_config("resume=run"))
+    with pytest.raises(ValueError, match=r"model\.hub has another value"):
+        load_trained(load_config(*words, "checkpoint=run"))
     override = str(asked.value).split()[-1].strip("'")
     assert train_in_python(load_config("resume=run", override)).summary["status"] == "finished"
 

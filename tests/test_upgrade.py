@@ -29,7 +29,9 @@ def make_earliest(run):
         torch.save(saved | {"format_version": 1}, path)
 
 
-def test_a_format_1_run_opens_whole(stored):
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_stored_run_opens_whole(version, tmp_path):
+    stored = shutil.copytree(ROOT / "tests/stored" / version, tmp_path / "run")
     command("report", stored)
     assert "densenet_small" in (stored / "report.html").read_text()
     scores = command("evaluate", "scores", f"checkpoint={stored}").json("evaluation.json")

@@ -215,6 +215,8 @@ def _former_defaults(settings: Stored, new: Stored, training: Stored) -> Stored:
         keys += ["data.image_size", "data.num_classes", "task.label_smoothing", *rates]
     if settings["data.datasets"]:
         keys += ["augment.resize", "augment.flip"]
+    if settings["schedule._target_"]:
+        keys += ["schedule.warmup"]
     if settings["model._target_"]:
         keys += ["model.dropout"]
     if settings["model.builder"] == "timm":

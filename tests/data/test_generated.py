@@ -58,3 +58,9 @@ def test_stop_iteration_in_sample_code_is_not_the_end_of_the_data():
     cfg = load_config("data=stream", "data.function=plants.stops_iteration", "data.num_classes=4")
     with pytest.raises(RuntimeError, match="StopIteration"), open_batches(cfg):
         pass
+
+
+def test_a_stream_does_not_pass_over_a_folder(photos):
+    cfg = load_config("data=stream", f"data.root={photos}")
+    with pytest.raises(ValueError, match=r"data\.root has no effect"), open_batches(cfg):
+        pass

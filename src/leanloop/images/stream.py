@@ -5,6 +5,7 @@ from functools import partial
 from leanloop.config import Config
 from leanloop.data.generated import Stream, taking_rng
 from leanloop.data.source import Data
+from leanloop.data.unread import refuse_unread
 from leanloop.errors import UserError
 from leanloop.images import demo
 from leanloop.images.framing import Framing
@@ -15,6 +16,7 @@ def open_stream(cfg: Config) -> Data:
     data = cfg.data
     if not data.num_classes:
         raise UserError("data=stream needs data.num_classes.")
+    refuse_unread(cfg, ["data.root"], "data=stream")
     classes = [str(number) for number in range(data.num_classes)]
     if data.function != "demo":
         make = taking_rng(locate("data.function", data.function, "demo"))

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 
 from leanloop import signals
-from leanloop.composing import as_override_value
+from leanloop.composing import as_dict, as_override_value
 from leanloop.config import Config, Pluggable, leaves, settings
 from leanloop.console import first_few, for_shell, log
 from leanloop.data.source import Data, SupportsContents
@@ -60,7 +60,10 @@ def _fixed(cfg: Config) -> Iterator[tuple[str, str, Any]]:
 
 def with_former_defaults(cfg: Config, former: dict[str, Any]) -> Config:
     """A run keeps the defaults that it began with, so that its command still resumes it."""
-    kept = {k: v for k, v in former.items() if not cfg.is_set(k) and cfg.value_of(k) != v}
+    # A preset's value that depends on whose part it is for counts as a default too.
+    written = dict(leaves(as_dict(cfg.origin.composed, False))) if cfg.origin.composed else {}
+    unset = [k for k in former if not cfg.is_set(k) or "${if_own:" in str(written.get(k))]
+    kept = {k: former[k] for k in unset if cfg.value_of(k) != former[k]}
     if kept:
         log.info(f"This run keeps the values that it began with for {', '.join(kept)}.")
     return cfg.replace(kept)
@@ -96,18 +99,22 @@ def check_settings(saved: Checkpoint, cfg: Config, ranks: int) -> None:
         changed.append(f"the global batch ({product}) was {was} and is now {now}")
     if changed:
         raise CannotResume("; ".join(changed))
-    if "changed_secrets" not in cfg.data.as_is:
-        _check_secrets(cfg, **saved["training"]["secrets"])
-
-
-def _check_secrets(cfg: Config, salt: str, digests: dict[str, str]) -> None:
-    now = _essentials(cfg)
-    if changed := [k for k in digests if slow_digest(ascii(now.get(k)), salt) != digests[k]]:
+    if changed := changed_secrets(saved, cfg):
         as_is = as_override_value([*cfg.data.as_is, "changed_secrets"])
         raise CannotResume(
             f"the concealed value of {first_few(changed)} changed",
             f"\nIf that does not affect what is learned, add: {for_shell(f'data.as_is={as_is}')}",
         )
+
+
+def changed_secrets(saved: Checkpoint, cfg: Config) -> list[str]:
+    """An argument is the same whether it stands in its section or under `options`."""
+    salt, digests = (saved["training"]["secrets"][key] for key in ("salt", "digests"))
+    if not digests or "changed_secrets" in cfg.data.as_is:
+        return []
+    now = {key.replace(".options.", "."): value for key, value in _essentials(cfg).items()}
+    given = {key: now[name] for key in digests if (name := key.replace(".options.", ".")) in now}
+    return [key for key, value in given.items() if slow_digest(ascii(value), salt) != digests[key]]
 
 
 def check_data(saved: Checkpoint, data: Data, digests: dict[str, str]) -> None:

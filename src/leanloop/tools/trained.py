@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from leanloop.config import GIVEN, Config, Pluggable, TaskKind
-from leanloop.console import for_shell, progress_bar
+from leanloop.console import first_few, for_shell, progress_bar
 from leanloop.data.batch import Batch
 from leanloop.data.loader import Loader, first_sample
 from leanloop.data.order import one_pass
@@ -25,6 +25,7 @@ from leanloop.fit.passes import fitted_pass
 from leanloop.images.colour import PixelRules
 from leanloop.images.folder import ImageFiles, Index
 from leanloop.images.normalize import Normalize
+from leanloop.images.notes import Reading, as_is, with_readings
 from leanloop.images.questions.pixels import ask_about_pixels
 from leanloop.masking import comparable
 from leanloop.memory.allocator import reuse_freed_memory
@@ -43,6 +44,7 @@ from leanloop.references import concealed, given_again, overrides_for, with_path
 from leanloop.run.checkpoints import Checkpoint, read_checkpoint, state_in
 from leanloop.run.devices import on_mps
 from leanloop.run.hardware import DTYPES, Hardware, best_precision, set_up_hardware
+from leanloop.run.resume import changed_secrets
 from leanloop.run.states import Stateful, load_state
 from leanloop.saved import checkpoint_in
 from leanloop.tools.preparing import PreparedFiles, preparation
@@ -162,6 +164,10 @@ def load_trained(cfg: Config, any_task: bool = False) -> Trained:
     path = checkpoint_in(cfg.checkpoint)
     saved = read_checkpoint(path)
     saved["data"] = with_paths_from_environment(saved["data"])
+    if changed := [k for k in changed_secrets(saved, cfg) if k.startswith(("model.", "task."))]:
+        text = f"{first_few(changed)} has another value than in the run. Give the run's own."
+        reading = Reading("If it does not affect the model", as_is(cfg.data, "changed_secrets"))
+        raise UserError(with_readings(text, [reading]))
     if not any_task:
         _with_task(cfg, saved, path)
     preprocessing, layout = saved["preprocessing"], cfg.model.channels_last
