@@ -35,8 +35,8 @@ _ASKING_FOR_NOTHING = (None, False, "none")  # which is just what an unread sett
 def watching(cfg: Config, *sections: str) -> Iterator[Callable[[], list[str]]]:
     """Gives a function that lists the changed settings which nothing has read in this block."""
     keys = [f"{section}.{name}" for section in sections for name, _ in getattr(cfg, section)]
-    changed = _changed(cfg, keys, _ASKING_FOR_NOTHING)
     read = {*READ_ELSEWHERE, *cfg.origin.from_model}
+    changed = _changed(cfg, (key for key in keys if key not in read), _ASKING_FOR_NOTHING)
 
     def reader(section: str) -> Callable[[Section, str], Any]:
         def note(self: Section, name: str) -> Any:

@@ -30,7 +30,7 @@ from leanloop.images.questions import tables as table_questions
 from leanloop.images.splits import LEAKING, SPLITS, UNUSED, assign_splits, portable
 from leanloop.images.walk import Exclusions
 
-SAMPLED_PATHS = 1000  # for the questions and suggestions
+SAMPLED_PATHS = 500  # for the questions and suggestions
 
 
 @dataclass

@@ -2,20 +2,23 @@
 
 import hashlib
 import os
+import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import compress, count
+from itertools import count
+from typing import TypeVar
 
 import numpy as np
 
 from leanloop.images.found import FoundFiles
 from leanloop.images.overlap import BATCH, overlapped
 
+T = TypeVar("T")
 SMALL, PIECE, LONG_PIECE = 2**16, 2**10, 2**20  # bytes
 # In a large data set almost every size occurs twice. Beyond this many files, only those with the
 # same label are compared, since a copy under another label cannot raise a score.
-MOST_COMPARED = 10_000
+MOST_COMPARED = 5_000
 MOST_MARKED = 50_000  # files of a split, since each start of a run reads a part of them
 
 
@@ -64,11 +67,10 @@ def find_twins(base: str, files: FoundFiles, sides: np.ndarray | None) -> list[l
     if not is_suspect.any():
         return []
     places = np.flatnonzero(is_suspect)
-    keys = np.concatenate([marks(base, paths) for paths in _paths(files, is_suspect)])
-    keys = np.where(keys == 0, -1, keys & (2**63 - 1))
+    middles = _each(lambda path, size: _middle(f"{base}/{path}", size), files, is_suspect)
+    keys = np.fromiter(middles, np.int64, len(places))
     is_suspect[places[~_is_shared(keys, None if sides is None else sides[places])]] = False
-    paths = [path for some in _paths(files, is_suspect) for path in some]
-    digests = overlapped(lambda path: _digest(f"{base}/{path}"), paths)
+    digests = _each(lambda path, _: _digest(f"{base}/{path}"), files, is_suspect)
     return [*_sets(np.flatnonzero(is_suspect).tolist(), digests)]
 
 
@@ -86,10 +88,25 @@ def _is_shared(keys: np.ndarray, sides: np.ndarray | None) -> np.ndarray:
     return is_shared
 
 
-def _paths(files: FoundFiles, is_chosen: np.ndarray) -> Iterator[list[str]]:
+def _each(read: Callable[[str, int], T], files: FoundFiles, is_chosen: np.ndarray) -> Iterator[T]:
+    """`read` gets each chosen file's path and size."""
     for number, start in enumerate(range(0, len(is_chosen), BATCH)):
-        if (chosen := is_chosen[start : start + BATCH]).any():
-            yield [*compress(files.batches[number].paths, chosen.tolist())]
+        if places := np.flatnonzero(is_chosen[start : start + BATCH]).tolist():
+            batch = files.batches[number]
+            chosen = [(batch.paths[n], batch.sizes[n]) for n in places]
+            yield from overlapped(lambda file: read(*file), chosen)
+
+
+def _middle(path: str, size: int) -> int:
+    """A checksum of one piece. `open` would take as long again as reading that."""
+    with suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        try:
+            os.lseek(descriptor, max(0, size - PIECE) // 2, os.SEEK_SET)
+            return zlib.crc32(os.read(descriptor, PIECE))
+        finally:
+            os.close(descriptor)
+    return 0
 
 
 def _digest(path: str) -> bytes:
