@@ -103,6 +103,14 @@ def test_a_column_of_patients_groups_unasked(tmp_path, patients):
     assert "each path" in read(tmp_path, group_column=False)[1].origin
 
 
+def test_a_class_is_never_held_out_altogether(tmp_path):
+    write(tmp_path, "a" * 40 + "bbcd", [f"P{n // 2}" for n in range(44)])
+    for seed in range(8):
+        files, _ = read(tmp_path, val_fraction=0.5, split_seed=seed)
+        assert {file.label for file in files if file.split == "train"} == set("abcd")
+        assert sides(files, lambda file: file.group) == (1, True)
+
+
 def test_people_who_are_the_classes_are_no_groups(tmp_path):
     write(tmp_path, "abc" * 20, "xyz" * 20)
     assert "each path" in read(tmp_path)[1].origin

@@ -17,6 +17,7 @@ from leanloop.errors import UserError
 from leanloop.images.found import Batch, FoundFiles
 from leanloop.images.labels import classes_in, target_of
 from leanloop.images.notes import Notes, Reading, Unclear, as_is
+from leanloop.images.overlap import BATCH
 from leanloop.images.twins import find_twins
 from leanloop.images.walk import nfc
 from leanloop.images.words import GROUP_WORDS
@@ -64,9 +65,22 @@ def assign_splits(
         if limit and notes.grouped_by and "held_out" not in data.as_is and pool.size:
             limit = max(limit, hashes[pool].min() + np.uint64(1))  # few groups could leave none
         codes[pool[hashes[pool] < limit]] = VAL
+        if kind == "classification" and "held_out" not in data.as_is:
+            _keep_every_class(files, codes, hashes)
         unit, share = notes.grouped_by or "path", 100 * data.val_fraction
         notes.split_from.append(f"a hash of each {unit} holds out {share:g}% as val")
     return bytes(splits)
+
+
+def _keep_every_class(files: FoundFiles, codes: np.ndarray, hashes: np.ndarray) -> None:
+    """A class that the hash holds out altogether could never be learned, so it goes back."""
+    trained, held_out = set[str](), set[str]()
+    for start, batch in zip(range(0, len(codes), BATCH), files.batches, strict=True):
+        for labels, code in ((trained, TRAIN), (held_out, VAL)):
+            labels.update(compress(batch.labels, (codes[start : start + BATCH] == code).tolist()))
+    if lost := held_out - trained:
+        is_lost = np.fromiter((file[1] in lost for file in files), bool) & (codes == VAL)
+        codes[np.isin(hashes, hashes[is_lost]) & (codes == VAL)] = TRAIN
 
 
 def _group_word_in_paths(files: FoundFiles) -> str:
