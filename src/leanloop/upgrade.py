@@ -53,6 +53,11 @@ _NEW_IN_FORMAT_1: Stored = {
     "trainer.deterministic": False,
 }
 _RULES_NEW_IN_FORMAT_1 = ["other_tables", "split_flags"]
+_HOW_TO_READ = (
+    *("file_column", "label_column", "split_column", "group_column", "label_separator"),
+    *("label_pattern", "exclude", "exact_names", "encoding", "na_values", "merge_lookalikes"),
+    "as_is",
+)
 # Format 1 kept no record of its files. Each of these tells by how it starts that leanloop wrote
 # it, and the files that are listed with it too. Those that people edit, such as predictions.csv,
 # are left out, since nothing shows whether they did.
@@ -154,11 +159,6 @@ def _checkpoint(stored: Stored) -> Stored:
     arguments: Stored = {
         f"{part} arguments": {} for part in ("model", "task", "optimizer", "schedule")
     }
-    reading: tuple[str, ...] = tuple(
-        f"{name}_column" for name in ("file", "label", "split", "group")
-    )
-    reading += ("label_pattern", "exclude", "exact_names", "encoding", "as_is")
-    reading += ("label_separator", "na_values", "merge_lookalikes")
     is_plain = settings["task.name"] == "classification"
     return {
         "input": {
@@ -171,7 +171,7 @@ def _checkpoint(stored: Stored) -> Stored:
         **stored,
         "trained_on": None,
         "precision": "fp32",  # it was not recorded, and fp32 is right for any weights
-        "data": stored["data"] | {key: settings[f"data.{key}"] for key in reading},
+        "data": stored["data"] | {key: settings[f"data.{key}"] for key in _HOW_TO_READ},
         "preprocessing": {
             "channels": 3,
             "resize_mode": "crop",
@@ -195,10 +195,8 @@ def _checkpoint(stored: Stored) -> Stored:
 
 def _secrets(settings: Stored) -> Stored:
     """Format 1 stored every value, so the digests of those that are now concealed can be made."""
-    salt, by_key = (
-        os.urandom(16).hex(),
-        {k.removesuffix(" arguments"): v for k, v in settings.items()},
-    )
+    salt = os.urandom(16).hex()
+    by_key = {key.removesuffix(" arguments"): value for key, value in settings.items()}
     values = leaves(without_credentials(by_key))
     digests = {k: slow_digest(ascii(v), salt) for k, v in values if masked(v, k) != v}
     return {"salt": salt, "digests": digests}

@@ -33,12 +33,13 @@ def with_clean_labels(
     problems, reader = Tally(), LabelReader(kind)
 
     def cleaned() -> Iterator[Row]:
-        for path, label, *rest in files:
+        for path, label, split, group, size in files:
             names = classes_in(kind, label)
             if marks := unknown.intersection(names):
                 problems.add(f"images are labelled {min(marks)!r} and are left out", path)
             else:
-                yield path, reader.text(tuple(renaming.get(n, n) for n in names)), *rest  # type: ignore[misc]
+                label = reader.text(tuple(renaming.get(name, name) for name in names))
+                yield path, label, split, group, size
 
     clean = FoundFiles(in_batches(cleaned()))
     notes.warnings += problems.sentences()

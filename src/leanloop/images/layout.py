@@ -236,9 +236,8 @@ def _add_inner_splits(layout: Layout, level: Level, data: DataConfig) -> None:
     layout.class_folders, strays = [], list[str]()
     for name, folders in inside.items():
         splits = {each: its for each in folders if (its := named(each))}
-        if (split := any_split_named(name) or "train") != "train" and set() < {*folders} < {
-            *inside
-        }:
+        split, holds_classes = any_split_named(name) or "", folders and {*folders} < inside.keys()
+        if split in ("val", "test") and holds_classes:
             layout.class_folders += [Labelled(f"{name}/{f}", nfc(f), split) for f in folders]
             continue
         if are_inside:

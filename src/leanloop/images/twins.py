@@ -36,9 +36,8 @@ def mark(path: str) -> int:
                     # Compressed bytes are as good as random. Plain pixels may be a blank margin.
                     if length == PIECE and len(set(piece)) > 200:
                         break
-            return int.from_bytes(
-                hashlib.sha256(b"%d %b" % (size, piece)).digest()[:8], signed=True
-            )
+            digest = hashlib.sha256(b"%d %b" % (size, piece)).digest()
+            return int.from_bytes(digest[:8], signed=True)
     return 0
 
 
@@ -47,9 +46,9 @@ def marks(base: str, paths: Sequence[str]) -> np.ndarray:
     return np.fromiter(found, np.int64, len(paths))
 
 
-def step_for(count: int) -> int:
+def step_for(files: int) -> int:
     """The step at which to go through so many files, so as to mark at most `MOST_MARKED`."""
-    return max(1, -(-count // MOST_MARKED))
+    return max(1, -(-files // MOST_MARKED))
 
 
 def find_twins(base: str, files: FoundFiles, sides: np.ndarray | None) -> list[list[int]]:
