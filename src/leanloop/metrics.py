@@ -91,8 +91,11 @@ class Ranking:
     @classmethod
     def of(cls, logits: Tensor, actual: Tensor) -> Self:
         """Both are samples x classes."""
-        block = np.empty(logits.T.shape, _ENTRY)
-        block["score"], block["actual"] = logits.T.float().numpy(force=True), actual.T.cpu().numpy()
+        block = np.empty(logits.shape[::-1], _ENTRY)
+        block["score"], block["actual"] = (
+            logits.detach().float().cpu().numpy().T,
+            actual.cpu().numpy().T,
+        )
         return cls(block)
 
     def __add__(self, other: Self) -> Self:

@@ -143,7 +143,12 @@ assert not gpu.api().is_initialized()
     [
         [*LAMPS["multilabel"], "task.class_weights=balanced"],
         [*LAMPS["regression"], "data.channels=1"],
-        ["data.label_column=tags", "task.class_weights=balanced", "task.metric=auroc"],
+        [
+            "data.label_column=tags",
+            "data.as_is=[joined_labels]",
+            "task.class_weights=balanced",
+            "task.metric=auroc",
+        ],
     ],
 )
 def test_the_other_tasks_do_not_wait_for_the_device_either(lamps, task):
