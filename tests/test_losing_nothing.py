@@ -46,7 +46,7 @@ def arguments(verb, photos, reference):
     if verb == "compare":
         return settings(photos, "compare.steps=1", "seed=0,1")
     trained = [f"checkpoint={reference.folder / 'checkpoints/best.pt'}", "export.onnx=false"]
-    return [*trained, f"data.root={photos / 'train'}", "predict.save=logits"]
+    return [*trained, f"data.root={photos / 'train'}", "evaluate.split=all", "predict.save=logits"]
 
 
 @pytest.mark.slow

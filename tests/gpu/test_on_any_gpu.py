@@ -31,7 +31,7 @@ def last_weights(run):
                 "trainer.accumulate_steps=2 loader.batch_size=4 loader.balanced=true",
                 "model.channels_last=false data.cache=ram schedule=onecycle",
                 "optimizer._target_=torch.optim.Adam schedule=plateau trainer.checkpoint_every=3",
-                "model._target_=own.Net data.image_size=8 trainer.precision=auto",
+                "model._target_=own.Net model.dropout=0 data.image_size=8 trainer.precision=auto",
             )
         ),
     ],

@@ -196,7 +196,11 @@ def test_a_dead_worker_is_named_and_the_run_saved(photos, death, status):
     ],
 )
 def test_a_worker_lost_in_the_middle_of_a_message_does_not_hang_the_run(blow, then, status):
-    ragged = ["data.source=plants.open_ragged", "task.name=plants.WaitsOnRequest"]
+    ragged = [
+        "data.source=plants.open_ragged",
+        "task.name=plants.WaitsOnRequest",
+        "augment.color_jitter=0",
+    ]
     Path("hang").touch()
     job = Job("train", *settings(None, *ragged, *[then] * ("=" in then), "run_dir=run"))
     assert job.wait_for(Path("stepping").exists), job.output
