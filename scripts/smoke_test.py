@@ -36,7 +36,7 @@ OWN_RESULT = [
     "data.cache=ram",
     "data.cache=disk",
     "loader.sampling=infinite",
-    "data=stream",
+    "data=stream augment.color_jitter=0",
     "model.activations=checkpoint",
     "model.activations=standard trainer.report=true",
 ]

@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ CONFIG_DIR = (
 )
 _ONE_FOLDER = ("run_dir", "hydra.run.dir", "hydra.sweep.dir")  # a comma in these starts no sweep
 TEXT_KEYS = ("data.label_separator", "data.label_pattern")  # these are taken as they are typed
+_RESOLVING = threading.RLock()  # Hydra's node is one for the whole process
 _NO_LOGGER = re.compile(r"^(logger=)(null|false)$", re.IGNORECASE)
 
 register_resolvers()
@@ -125,7 +127,7 @@ def lenient_argparse() -> Iterator[None]:
 @contextmanager
 def resolving(composed: DictConfig) -> Iterator[None]:
     """In this block, `${hydra:...}` refers to this config's `hydra` node as it is now."""
-    with patched(HydraConfig.instance(), "cfg", None):
+    with _RESOLVING, patched(HydraConfig.instance(), "cfg", None):
         HydraConfig.instance().set_config(composed)
         OmegaConf.set_readonly(composed.hydra, False)
         yield
