@@ -70,7 +70,13 @@ def test_a_signal_saves_the_running_jobs_and_a_repeat_resumes_them(launcher):
     assert Path("sweep/0/checkpoints/last.pt").exists()
 
     steps = json.loads(Path("sweep/0/summary.json").read_text())["steps"]
-    output = python(ROOT / "train.py", *words, "seed=1,1", "trainer.eval_every=100000", f"trainer.max_steps={steps + 1}")
+    output = python(
+        ROOT / "train.py",
+        *words,
+        "seed=1,1",
+        "trainer.eval_every=100000",
+        f"trainer.max_steps={steps + 1}",
+    )
     assert f"Resuming at step {steps:,}" in output
 
 
