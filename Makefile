@@ -6,7 +6,7 @@ ifeq ($(origin PYTHON),undefined)
 endif
 PYTEST = $(PYTHON) -m pytest
 
-.PHONY: help install train test test-all smoke-test gpu-test gpu-check lint format benchmark traps faults oversized rename
+.PHONY: help install train test test-all smoke-test gpu-test gpu-check lint format benchmark traps faults oversized
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "  make %-11s %s\n", $$1, $$2}'
@@ -52,9 +52,6 @@ faults: install ## Kill a run at 30 random moments and check that nothing is los
 
 oversized: install ## Run 30 settings that are too large, under a watchdog that kills at the limit
 	$(PYTHON) scripts/oversized.py $(ARGS)
-
-rename: ## Make this fork your own: make rename NAME=myproject
-	python3 scripts/rename.py "$(NAME)"
 
 .venv/bin/python:
 	python3 -m venv .venv

@@ -7,9 +7,10 @@ src/leanloop/recipe/loop.py.
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parent / "src"))  # this clone, installed or not
+HERE = Path(__file__).resolve().parent
+sys.path.insert(0, str(HERE / "src"))  # this clone, installed or not
 
-from leanloop.cli import main
+from leanloop import main
 
 if __name__ == "__main__":
-    sys.exit(main(["train", *sys.argv[1:]]))
+    sys.exit(main(["train", *sys.argv[1:]], project=HERE))

@@ -21,9 +21,9 @@ from benchmarks.device import WAYS, Workload
 from benchmarks.harness import MIB, fresh
 from tabulate import tabulate
 
-from leanloop.files import read_json, read_rows
 from leanloop.memory import gpu
 from leanloop.memory.sizes import GIB
+from leanloop.store.files import read_json, read_rows
 
 SCRIPTS = Path(__file__).resolve().parent
 SMALL = Workload("densenet_small", side=32, batch=32, timed_steps=1)

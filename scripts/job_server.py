@@ -5,10 +5,11 @@ import gc
 import matplotlib.figure  # noqa: F401
 from PIL import Image
 
-import leanloop.cli
-import leanloop.job
-import leanloop.overrides
+import leanloop.cli.commands
+import leanloop.config.overrides
+import leanloop.recipe
+import leanloop.training.job
 
 Image.init()
-leanloop.overrides.default_settings()
+leanloop.config.overrides.default_settings()
 gc.freeze()  # or a job's first full collection would copy the server's objects

@@ -94,7 +94,7 @@ def weights_digest(run_dir: Path, name: str = "last.pt") -> str:
 
 
 def _run(words: list[str], log: str, environment: dict[str, str], cwd: str) -> None:
-    from leanloop.cli import main
+    from leanloop import main
 
     if hasattr(os, "setsid"):
         os.setsid()

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from leanloop.data.source import Data
-from leanloop.images.folder import open_folder
 from leanloop.memory import budget
 from leanloop.recipe.tasks import Classification
+from leanloop.vision.images.folder import open_folder
 
 
 class Counting(Classification):

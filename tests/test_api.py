@@ -16,7 +16,7 @@ from PIL import Image
 from running import command, put_text, python, settings
 
 import leanloop
-from leanloop.errors import OutOfMemory
+from leanloop.system.errors import OutOfMemory
 
 
 def process_state():

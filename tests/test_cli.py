@@ -42,6 +42,6 @@ def test_the_demos_settings_are_for_the_demo_alone():
 )
 def test_idle_threads_soon_sleep_unless_the_user_has_chosen(own, spins):
     others = {key: value for key, value in os.environ.items() if "OMP_" not in key}
-    script = "from leanloop.cli import main; main(['train', '--cfg', 'job']); import torch"
+    script = "from leanloop import main; main(['train', '--cfg', 'job']); import torch"
     output = python("-c", script, env=others | own | {"OMP_DISPLAY_ENV": "VERBOSE"})
     assert f"GOMP_SPINCOUNT = '{spins}'" in output

@@ -48,22 +48,6 @@ def test_the_guides_edits_work_and_resume_exactly(fork, photos, tmp_path):
     assert "It fits" in plan
 
 
-@pytest.mark.slow
-def test_the_optional_files_can_be_deleted_as_the_guide_says(fork, photos):
-    package = fork / "src/leanloop"
-    for name in ("models/lean.py", "models/folded.py", "auto_rate.py"):
-        (package / name).unlink()
-    for name, pattern, replacement in [
-        ("models/densenet.py", r".*(models\.lean|can_fold|folded_features).*\n", ""),
-        ("models/densenet.py", r"(?s)class LeanFeatures.*?\n\n\n", ""),
-        ("models/densenet.py", "LeanFeatures", "CheckpointedFeatures"),
-        ("recipe/loop.py", r".*with_auto_rate.*\n", ""),
-    ]:
-        (package / name).write_text(re.sub(pattern, replacement, (package / name).read_text()))
-    output = python(fork / "train.py", *settings(photos, "run_dir=run"))
-    assert "Best weights: test" in output
-
-
 ALONE = {
     "data/packed.py": """
 from packed import PackedList
@@ -77,7 +61,7 @@ from itertools import islice
 from sampler import InfiniteSampler
 assert sorted(islice(InfiniteSampler(50, seed=3), 50)) == list(range(50))
 """,
-    "models/lean.py": """
+    "vision/models/lean.py": """
 import torch, torchvision
 from lean import lean_block
 features = torchvision.models.DenseNet(4, (3,), 8).double().features
@@ -106,7 +90,3 @@ def test_a_part_works_alone_in_an_empty_project(part, tmp_path):
     (tmp_path / "leanloop.py").write_text("raise ImportError('this project has no leanloop')")
     (tmp_path / "main.py").write_text(f"{ALONE[part]}\nprint('it works')")
     assert "it works" in python("main.py")
-
-
-def test_the_recipe_stays_small():
-    assert sum(len(file.read_text().splitlines()) for file in PACKAGE.glob("recipe/*.py")) <= 800

@@ -11,7 +11,7 @@ import yaml
 from running import ROOT, Result, command, finish, launch, leanloop, put_text, python, snapshot
 
 from leanloop import load_config
-from leanloop.overrides import in_run_dir
+from leanloop.config.overrides import in_run_dir
 
 pytestmark = pytest.mark.slow
 

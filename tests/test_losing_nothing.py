@@ -24,10 +24,10 @@ from running import (
     train,
 )
 
-from leanloop.files import write_bytes, write_text
-from leanloop.images.walk import images_under
-from leanloop.outputs import RECORD, is_foreign, record
 from leanloop.run.checkpoints import Checkpoints
+from leanloop.store.files import write_bytes, write_text
+from leanloop.store.outputs import RECORD, is_foreign, record
+from leanloop.vision.images.walk import images_under
 
 OUTPUTS = {
     "train": "config.yaml summary.json metrics.jsonl memory.jsonl skipped.csv",

@@ -13,12 +13,14 @@ from sklearn import metrics as reference
 from sklearn.utils.class_weight import compute_class_weight
 from torch.nn import functional as F
 
-from leanloop import load_config, metrics
-from leanloop.best_metric import choose_metric, is_higher_better
+from leanloop import load_config
+from leanloop.cli.verbs.scoring import Scored, Worst, classification
+from leanloop.parts.task import choose_metric
 from leanloop.recipe.data import build_data
 from leanloop.recipe.tasks import Classification, build_task
+from leanloop.run.directions import is_higher_better
 from leanloop.run.world import add_totals
-from leanloop.tools.scoring import Scored, Worst, classification
+from leanloop.vision import metrics
 
 CPU, CLASSES = torch.device("cpu"), list("abcd")
 

@@ -2,8 +2,8 @@ import pytest
 from hydra import compose, initialize_config_dir
 
 from leanloop import load_config
-from leanloop.composing import CONFIG_DIR
-from leanloop.overrides import sweep_choices, to_yaml
+from leanloop.config.composing import CONFIG_DIR
+from leanloop.config.overrides import sweep_choices, to_yaml
 
 
 def test_a_real_folder_changes_the_demo_defaults(tmp_path):

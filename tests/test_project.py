@@ -12,33 +12,49 @@ import pytest
 from running import ROOT, command, python, settings
 
 import leanloop
-from leanloop.config import settings as schema
+from leanloop.config.schema import settings as schema
 
 PACKAGE = ROOT / "src" / "leanloop"
-MAY_IMPORT = {
-    "memory": set(),
-    "data": {"memory"},
-    "images": {"memory", "data"},
-    "models": {"memory"},
-    "run": {"memory", "data"},
-    "recipe": {"memory", "data", "images", "models", "run"},
-    "fit": {"memory", "data", "images", "models", "run", "recipe"},
-    "tools": {"memory", "data", "images", "models", "run", "recipe", "fit"},
-}
+# Each folder imports only from those before it.
+LAYERS = [
+    *("memory", "system", "store", "data", "run", "trackers", "callbacks"),
+    *("config", "vision", "parts", "training", "cli", "recipe"),
+]
 
 
-@pytest.mark.parametrize("layer", MAY_IMPORT)
+def imports(*files):
+    """Each module with a name that is taken from it, also inside a function."""
+    for node in (node for file in files for node in ast.walk(ast.parse(file.read_text()))):
+        if isinstance(node, ast.Import):
+            yield from ((alias.name, None) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield from ((node.module, alias.name) for alias in node.names)
+
+
+def test_the_root_holds_only_the_entry_points():
+    folders = {file.parent.name for file in PACKAGE.glob("*/__init__.py")}
+    assert folders <= set(LAYERS)
+    assert {file.stem for file in PACKAGE.glob("*.py")} == {"__init__", "__main__", "api"}
+    naming = {file.name for file in PACKAGE.rglob("*.py") if "leanloop.recipe" in file.read_text()}
+    assert naming == {"__main__.py", "api.py"}
+
+
+@pytest.mark.parametrize("layer", LAYERS)
 def test_imports_point_down(layer):
-    imported = {
-        node.module.split(".")[1]
-        for file in (PACKAGE / layer).glob("*.py")
-        for node in ast.walk(ast.parse(file.read_text()))
-        if isinstance(node, ast.ImportFrom)
-        and not node.level
-        and node.module.startswith("leanloop.")
-    } - {layer}
-    assert imported & {*MAY_IMPORT, "cli"} <= MAY_IMPORT[layer]
-    assert layer != "memory" or not imported
+    used = set(imports(*(PACKAGE / layer).rglob("*.py")))
+    modules = {module for module, _ in used}
+    ours = {module.split(".")[1] for module in modules if module.startswith("leanloop.")}
+    assert ours <= set(LAYERS[: LAYERS.index(layer) + 1])
+    if layer != "recipe":  # the root's names come from any layer
+        assert {name for module, name in used if module == "leanloop"} <= {"__version__"}
+    if LAYERS.index(layer) < LAYERS.index("config"):
+        assert not {module.split(".")[0] for module in modules} & {"hydra", "omegaconf"}
+
+
+def test_the_recipe_takes_few_names_from_the_library():
+    used = {each for each in imports(*PACKAGE.glob("recipe/*.py")) if "leanloop" in each[0]}
+    assert len(used) <= 30
+    assert len({module for module, _ in used}) <= 6
 
 
 def test_every_public_name_exists():
@@ -79,28 +95,6 @@ def test_the_segmentation_example_learns_and_resumes(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_fork_without_its_optional_parts_trains(fork, photos):
-    for folder in ("tools", "fit", "memory/leaks"):
-        shutil.rmtree(fork / "src/leanloop" / folder)
-        (fork / "src/leanloop" / folder / "__pycache__").mkdir(parents=True)  # as git rm leaves it
-    python(fork / "train.py", *settings(photos, "trainer.report=true", "run_dir=run"))
-    assert os.path.exists("run/checkpoints/best.pt")
-    assert not os.path.exists("run/report.html")
-
-
-@pytest.mark.slow
-def test_a_renamed_fork_passes_its_smoke_test(fork):
-    assert "already" in python(fork / "scripts/rename.py", "torch", status=1)
-    subprocess.run(["make", "rename", "NAME=my_longer_project"], cwd=fork, check=True)
-    for words in ("check --fix --select I", "format", "check"):  # as make format and make lint do
-        python("-m", "ruff", *words.split(), ".", cwd=fork)
-    texts = [f for f in fork.rglob("*") if f.suffix in (".py", ".md", ".toml", ".yaml", ".jinja")]
-    assert not [file for file in texts if re.search(r"\bleanloop\b", file.read_text())]
-    by_name = ["start_method", "stream", "report"]  # these find a module or a file by its name
-    assert "The smoke test passed" in python(fork / "scripts/smoke_test.py", *by_name)
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_an_installed_copy_trains_with_its_configs(fork, photos, tmp_path, origin):
     pip = ["-m", "pip", "-q"]
@@ -117,7 +111,9 @@ def test_an_installed_copy_trains_with_its_configs(fork, photos, tmp_path, origi
     python(*pip, "install", *offline, "--target", "site", source)
     shutil.rmtree(fork)
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    where = python("-c", "import leanloop.composing as o; print(o.CONFIG_DIR)", env=environment)
+    where = python(
+        "-c", "import leanloop.config.composing as o; print(o.CONFIG_DIR)", env=environment
+    )
     assert where.startswith(str(tmp_path / "site"))
     arguments = settings(photos, "trainer.report=true", "run_dir=run")
     python("site/bin/leanloop", "train", *arguments, env=environment)

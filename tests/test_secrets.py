@@ -15,10 +15,10 @@ from running import command, leanloop, put_text, python, train
 
 from leanloop import load_config
 from leanloop import train as train_in_python
-from leanloop.masking import comparable, is_masked, masked, masked_command
-from leanloop.overrides import to_yaml
-from leanloop.run.resume import secret_digests
-from leanloop.tools.trained import load_trained
+from leanloop.cli.verbs.trained import load_trained
+from leanloop.config.overrides import to_yaml
+from leanloop.system.masking import comparable, is_masked, masked, masked_command
+from leanloop.training.resume import secret_digests
 
 SECRET = "s3cr3tVALUE"
 PARTS = """

@@ -9,8 +9,8 @@ import yaml
 from running import ROOT, command, put_image, put_text, train
 
 from leanloop import load_config
-from leanloop.images.walk import images_under
-from leanloop.upgrade import upgrade
+from leanloop.store.upgrade import upgrade
+from leanloop.vision.images.walk import images_under
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 from running import python
 
 from leanloop import PackedList
-from leanloop.console import for_shell
+from leanloop.system.console import for_shell
 
 
 @pytest.fixture
@@ -52,6 +52,6 @@ def test_a_job_gets_to_save_after_ctrl_c():
         "time.sleep(1)\n"
         "open('saved', 'w')\n"
     )
-    script = "import sys, leanloop.processes as p; sys.platform = 'win32'; p.run_module('job', [])"
+    script = "import sys, leanloop.system.processes as p; sys.platform = 'win32'; p.run_module('job', [])"
     assert "KeyboardInterrupt" in python("-c", script, status=None)
     assert os.path.exists("saved")

@@ -10,9 +10,9 @@ import torch
 from benchmarks.harness import MIB
 from leanloop import load_config
 from leanloop.memory import gpu
-from leanloop.models.densenet import densenet
+from leanloop.parts.hardware import Hardware, set_up_hardware
 from leanloop.recipe.tasks import Classification
-from leanloop.run.hardware import Hardware, set_up_hardware
+from leanloop.vision.models.densenet import densenet
 
 WAYS = ("standard", "lean", "checkpoint")
 

@@ -12,7 +12,7 @@ def allocated(way: str, batch: int) -> int:
     """The peak by torch's profiler. Like a GPU's figure, it leaves out the holes in the heap."""
     import torch
 
-    from leanloop.models.densenet import densenet
+    from leanloop.vision.models.densenet import densenet
 
     model = densenet(6, "densenet121", way).to(memory_format=torch.channels_last)
     with torch.profiler.profile(profile_memory=True) as profile:

@@ -1,7 +1,7 @@
 """Healthy runs get no growth finding, and a long run stays flat. The tests plant the faults."""
 
 from benchmarks.harness import MIB, Options, finish
-from leanloop.files import read_rows
+from leanloop.store.files import read_rows
 
 SMALL = "model=densenet_small trainer.max_steps=120 trainer.log_every=2"
 HEALTHY = (

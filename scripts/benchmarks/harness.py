@@ -87,7 +87,7 @@ def describe_hardware() -> str:
     import torch
 
     from leanloop import load_config
-    from leanloop.run.hardware import set_up_hardware
+    from leanloop.parts.hardware import set_up_hardware
 
     hardware = set_up_hardware(load_config())
     about = hardware.describe()

@@ -13,7 +13,7 @@ def seconds(activations: str, precision: str, keep_freed: bool) -> float:
     prefer_huge_pages()
     import torch
 
-    from leanloop.models.densenet import densenet
+    from leanloop.vision.models.densenet import densenet
 
     model = densenet(6, "densenet121", activations).eval().to(memory_format=torch.channels_last)
     reuse_freed_memory(keep_freed)

@@ -57,14 +57,15 @@ def ours(root: Path, training: bool) -> Pass:
     """As the trainer does it. Evaluation is from the RAM cache."""
     from leanloop import load_config
     from leanloop.data.order import one_pass
-    from leanloop.images.normalize import Normalize
     from leanloop.memory.allocator import reuse_freed_memory
-    from leanloop.recipe.data import build_data, build_loader
+    from leanloop.parts.data import open_loader
+    from leanloop.recipe.data import build_data
+    from leanloop.vision.images.normalize import Normalize
 
     cache, split = ("none", "train") if training else ("ram", "val")
     cfg = load_config(f"data.root={root}", f"loader.num_workers={WORKERS}", f"data.cache={cache}")
     data = build_data(cfg)
-    loader, normalize = build_loader(cfg, data), Normalize(MEAN, STD, "zeros")
+    loader, normalize = open_loader(cfg, data), Normalize(MEAN, STD, "zeros")
     _CLEAN_UP.append(loader.close)
     reuse_freed_memory(False)
     size = len(data.splits[split])
@@ -91,7 +92,7 @@ def rate(name: str, root: Path, training: bool) -> float:
 
 
 def run(options: Options) -> None:
-    from leanloop.images.walk import images_under
+    from leanloop.vision.images.walk import images_under
 
     if options.data:
         found = [options.data.resolve() / name for name in images_under(options.data)]

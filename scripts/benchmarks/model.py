@@ -25,9 +25,9 @@ def step(contender: str, batch: int, precision: str, keep_freed: bool) -> Step:
 
     from leanloop import load_config
     from leanloop.memory import gpu
-    from leanloop.models.densenet import densenet
-    from leanloop.models.recompute import recompute_blocks
-    from leanloop.run.hardware import set_up_hardware
+    from leanloop.parts.hardware import set_up_hardware
+    from leanloop.vision.models.densenet import densenet
+    from leanloop.vision.models.recompute import recompute_blocks
 
     hardware = set_up_hardware(load_config(f"trainer.precision={precision if tuned else 'fp32'}"))
     device, on_gpu = hardware.device, gpu.is_gpu(hardware.device)

@@ -4,7 +4,7 @@ import json
 import time
 
 from benchmarks.harness import MIB, Options, start, tree_held
-from leanloop.files import read_rows
+from leanloop.store.files import read_rows
 
 RUNS = (
     "data.image_size=128 trainer.max_steps=12 trainer.log_every=1",

@@ -8,7 +8,7 @@ from pathlib import Path
 from observer import large_photos
 
 from benchmarks.harness import MIB, Options, finish
-from leanloop.files import read_rows
+from leanloop.store.files import read_rows
 
 SMALL, TIMM = "model=densenet_small", "model=timm model.name"
 SETTINGS = (

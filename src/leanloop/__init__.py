@@ -1,21 +1,23 @@
-"""A PyTorch training template that shows where its memory goes."""
+"""A memory guard and exact resuming for any PyTorch loop, and a training template on top."""
 
-import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from leanloop.__main__ import main as main
+    from leanloop.api import build_model as build_model
+    from leanloop.api import load_config as load_config
     from leanloop.api import load_model as load_model
+    from leanloop.api import open_batches as open_batches
     from leanloop.api import train as train
     from leanloop.data.generated import GeneratedDataset as GeneratedDataset
     from leanloop.data.packed import PackedList as PackedList
     from leanloop.data.sampler import InfiniteSampler as InfiniteSampler
-    from leanloop.images.decode import read_image as read_image
     from leanloop.memory.buffers import allocate as allocate
     from leanloop.memory.monitor import MemoryMonitor as MemoryMonitor
-    from leanloop.overrides import load_config as load_config
-    from leanloop.preview import open_batches as open_batches
-    from leanloop.recipe.model import build_model as build_model
+    from leanloop.run.run import Run as Run
+    from leanloop.system.errors import UserError as UserError
+    from leanloop.vision.images.decode import read_image as read_image
 
 __version__ = "0.2.0"
 
@@ -25,20 +27,18 @@ _MODULES = {
     "InfiniteSampler": "data.sampler",
     "MemoryMonitor": "memory.monitor",
     "PackedList": "data.packed",
+    "Run": "run.run",
+    "UserError": "system.errors",
     "allocate": "memory.buffers",
-    "build_model": "recipe.model",
-    "load_config": "overrides",
+    "build_model": "api",
+    "load_config": "api",
     "load_model": "api",
-    "open_batches": "preview",
-    "read_image": "images.decode",
+    "main": "__main__",
+    "open_batches": "api",
+    "read_image": "vision.images.decode",
     "train": "api",
 }
 __all__ = list(_MODULES)
-
-
-def has_part(folder: str) -> bool:
-    """False once a fork has deleted that folder, even if git has left its __pycache__."""
-    return os.path.exists(os.path.join(__path__[0], folder, "__init__.py"))
 
 
 def __getattr__(name: str) -> Any:

@@ -9,31 +9,34 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from omegaconf import DictConfig
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from leanloop.config import GIVEN, Config, settings
-from leanloop.console import log, showing_log
+from leanloop.cli.project import Project, find_project
+from leanloop.cli.verbs.loaded import LoadedModel
+from leanloop.cli.verbs.trained import load_trained
+from leanloop.config import overrides
+from leanloop.config.overrides import defaults_for, from_hydra, from_values
+from leanloop.config.references import recognized_references
+from leanloop.config.schema import GIVEN, TERMS, Config, settings
 from leanloop.data.seeding import keeping_threads_and_generators
-from leanloop.errors import Interrupted, UserError
-from leanloop.files import read_json
-from leanloop.job import claiming, train_in
-from leanloop.overrides import defaults_for, from_hydra, from_values, load_config
-from leanloop.references import recognized_references
+from leanloop.data.source import Data
+from leanloop.memory.terms import using_terms
 from leanloop.run.checkpoints import read_checkpoint
+from leanloop.run.lifetime import as_a_guest
 from leanloop.run.progress import Phase
 from leanloop.run.states import load_state
-from leanloop.signals import is_main_thread
-from leanloop.transcript import transcript
-
-if TYPE_CHECKING:
-    from leanloop.tools.loaded import LoadedModel
+from leanloop.store.files import read_json
+from leanloop.system.console import log
+from leanloop.system.errors import Interrupted, UserError
+from leanloop.system.signals import is_main_thread
+from leanloop.training import preview
+from leanloop.training.job import claiming, train_in
 
 Settings = Config | DictConfig | Mapping[str, Any]
 # The seeds, the thread count and the memory figures belong to the whole process.
@@ -50,6 +53,33 @@ class Result:
     model: nn.Module | None = field(default=None, repr=False)  # the one that was given, if any
 
 
+def load_config(*words: str) -> Config:
+    """The settings that `leanloop train WORDS...` would use. Bad ones raise `ValueError`.
+
+    Hydra's `--config-name`, `--config-path` and `--config-dir` may be among them.
+    """
+    path = _project().config_path
+    return overrides.load_config(*([f"--config-path={path}"] if path else []), *words)
+
+
+def build_model(
+    cfg: Config, num_classes: int, classes: list[str] | None = None, data: Data | None = None
+) -> nn.Module:
+    """The model that training starts from, on the CPU."""
+    return _project().recipe().build_model(cfg, num_classes, classes, data)
+
+
+@contextmanager
+def open_batches(cfg: Config, split: str = "train") -> Iterator[Iterator[Any]]:
+    """(normalised images, labels) on the CPU, as the model gets them. The caller owns them.
+
+    "train" gives the first epoch, or never ends under `loader.sampling=infinite`. "val" and "test"
+    give one pass. Leaving the block ends the workers.
+    """
+    with using_terms(TERMS), preview.open_batches(cfg, _project().recipe(), split) as batches:
+        yield batches
+
+
 def train(
     cfg: Settings | None = None,
     model: nn.Module | None = None,
@@ -64,7 +94,7 @@ def train(
         cfg = _with_parts(_checked(cfg), model, datasets, resources)
         with claiming(cfg) as claim:
             try:
-                run = train_in(claim, cfg)
+                run = train_in(claim, cfg, _project().recipe())
                 if model is not None and run.phase is Phase.CHECKING:  # it had finished before
                     saved = read_checkpoint(claim.folder / "checkpoints/last.pt")
                     load_state("model", model, saved["model"])
@@ -86,7 +116,7 @@ def load_model(
     cfg: Settings | None = None,
     model: nn.Module | None = None,
     transform: Callable[[Any], Any] | None = None,
-) -> "LoadedModel":
+) -> LoadedModel:
     """A run's best weights, or a checkpoint's, ready to predict.
 
     Code that a checkpoint names is never imported. So unless this process has trained the run,
@@ -102,21 +132,22 @@ def load_model(
     if model is not None:
         cfg = cfg.replace({"model.target": GIVEN})
         cfg._origin = replace(cfg.origin, given={"model": lambda: model})
-    # Imported here, since a fork may delete tools/.
-    loaded = import_module("leanloop.tools.trained").load_trained(cfg, any_task=True)
-    return import_module("leanloop.tools.loaded").LoadedModel(loaded, transform)  # type: ignore[no-any-return]
+    return LoadedModel(load_trained(cfg, _project().recipe(), any_task=True), transform)
+
+
+def _project() -> Project:
+    return find_project("leanloop.recipe")
 
 
 @contextmanager
 def _as_a_guest() -> Iterator[ExitStack]:
     """Puts back the caller's logging, thread count, random generators and grad mode."""
     with (
-        showing_log(),
+        as_a_guest(),
         keeping_threads_and_generators(),
         torch.enable_grad(),
         ExitStack() as resources,
     ):
-        resources.callback(transcript.stop)
         yield resources
 
 

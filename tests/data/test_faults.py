@@ -14,8 +14,8 @@ from running import command, put_text
 
 from leanloop import load_config
 from leanloop.data.source import Unreadable
-from leanloop.errors import Failure
-from leanloop.images.datasets import DatasetSource
+from leanloop.system.errors import Failure
+from leanloop.vision.images.datasets import DatasetSource
 
 
 class ClientError(OSError):

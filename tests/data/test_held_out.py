@@ -13,9 +13,9 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 import leanloop
+from leanloop.cli.verbs import evaluate
 from leanloop.data.probes import contents, overlap
 from leanloop.recipe.data import build_data
-from leanloop.tools import evaluate
 
 ORDERS = {
     "torch": lambda: torch.randperm(60).tolist(),

@@ -12,8 +12,9 @@ from running import put_image, python, settings, snapshot
 
 from leanloop import load_config, open_batches
 from leanloop.data.order import one_pass
-from leanloop.images import folder
-from leanloop.recipe.data import build_data, build_loader
+from leanloop.parts.data import open_loader
+from leanloop.recipe.data import build_data
+from leanloop.vision.images import folder
 
 
 def images(root, split, *overrides):
@@ -94,7 +95,7 @@ def test_both_caches_hold_the_same_pixels(photos):
 
 def test_the_ram_cache_is_filled_once_for_all_workers(own_photos):
     cfg = load_config(*settings(own_photos, "data.cache=ram", "loader.num_workers=2"))
-    with closing(build_loader(cfg, build_data(cfg))) as loader:
+    with closing(open_loader(cfg, build_data(cfg))) as loader:
 
         def one_pass_of(split, size, batch_size):
             batches = loader.batches(split, one_pass(size, batch_size))
@@ -164,7 +165,7 @@ def test_failed_pinning_costs_one_line_and_no_batch(photos, monkeypatch, caplog,
 
     monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
     cfg = load_config(*settings(photos, "loader.pin_memory=true"))
-    with closing(build_loader(cfg, build_data(cfg), torch.device("cuda"))) as loader:
+    with closing(open_loader(cfg, build_data(cfg), torch.device("cuda"))) as loader:
         indices = [n for batch in loader.batches("val", one_pass(15, 2)) for n in batch.indices]
     assert indices == list(range(15))
     assert len(calls) == fails_at + 1
@@ -177,7 +178,7 @@ def test_failed_pinning_costs_one_line_and_no_batch(photos, monkeypatch, caplog,
 def test_a_dead_pin_thread_is_reported_as_that(photos, monkeypatch):
     cfg = load_config(*settings(photos, "loader.pin_memory=true"))
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
-    with closing(build_loader(cfg, build_data(cfg), torch.device("cuda"))) as loader:
+    with closing(open_loader(cfg, build_data(cfg), torch.device("cuda"))) as loader:
         monkeypatch.setattr(torch.Tensor, "pin_memory", sys.exit)
         with pytest.raises(Exception, match="The pin thread has died"):
             list(loader.batches("val", one_pass(15, 2)))

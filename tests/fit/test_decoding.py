@@ -2,19 +2,19 @@ import pytest
 from observer import large_photos
 from running import python
 
-from leanloop.fit.decoding import sample_decoding
+from leanloop.training.fit.decoding import sample_decoding
 
 MEASURE = """
 import os, sys, numpy, leanloop
-from leanloop.images.decode import Picture
-from leanloop.images.framing import Framing
-from leanloop.memory.measure import glance
+from leanloop.vision.images.decode import Picture
+from leanloop.vision.images.framing import Framing
+from leanloop.memory.measure import read_rss
 framing = Framing((64, 64), "crop", 0.875, is_draft=sys.argv[3] == "True")
 framing(Picture(sys.argv[1]))
 if not os.fork():
-    before = glance(os.getpid()).rss
+    before = read_rss(os.getpid()).rss
     framing(Picture(sys.argv[2]))
-    print(glance(os.getpid()).highest_rss - before, flush=True)
+    print(read_rss(os.getpid()).highest_rss - before, flush=True)
     os._exit(0)
 os.wait()
 """

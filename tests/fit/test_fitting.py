@@ -9,7 +9,7 @@ from observer import MIB, large_photos, leaking, watched
 from running import command, exhaustive, finish, launch, settings, train
 
 from leanloop.data.batch import Batch
-from leanloop.fit.activations import PeakOfTensors, trace
+from leanloop.run.tracing import PeakOfTensors, trace
 
 HUGE = ["data.image_size=128", "loader.batch_size=65536", "memory.limit=1GiB"]
 UNFORESEEN = "task.name=plants.NeedsMoreThanPredicted"

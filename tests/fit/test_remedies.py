@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from leanloop import load_config
-from leanloop.fit import remedies
-from leanloop.fit.footprint import Footprint
-from leanloop.memory.budget import Room
+from leanloop.memory.budget import MemoryBudget
+from leanloop.training.fit import remedies
+from leanloop.training.fit.footprint import Footprint
 
 MIB, GIB = 2**20, 2**30
 BASE = load_config("trainer.device=cpu", "loader.num_workers=8", "model.activations=standard")
@@ -16,7 +16,7 @@ WAYS = {"standard": 4 * MIB, "checkpoint": 2 * MIB, "lean": MIB}
 
 
 def footprint(limit=2 * GIB, available=100 * GIB, **parts):
-    room = Room(400 * MIB, limit, 100 * GIB, available)
+    room = MemoryBudget(400 * MIB, limit, 100 * GIB, available)
     parts = {"sample": 1024, "activations": WAYS.get, "training_state": 1} | parts
     return Footprint(room, 400 * MIB, 300 * MIB, {"train": 10**6}, {}, **parts)
 

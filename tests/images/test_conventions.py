@@ -8,10 +8,10 @@ import pytest
 from running import put_text
 
 from leanloop import load_config
-from leanloop.errors import UserError
-from leanloop.images.notes import Notes, as_typed
-from leanloop.images.reading import Reader, read_for_training
 from leanloop.recipe.data import build_data
+from leanloop.system.errors import UserError
+from leanloop.vision.images.notes import Notes, as_typed
+from leanloop.vision.images.reading import Reader, read_for_training
 
 DATA = load_config("data.val_fraction=0").data
 KINDS = ("ant", "bee", "fly")

@@ -12,7 +12,7 @@ from running import ROOT, command, put_text, settings
 from torchvision.datasets import ImageFolder
 
 from leanloop import load_config, open_batches, train
-from leanloop.config import GIVEN, Origin
+from leanloop.config.schema import GIVEN, Origin
 from leanloop.recipe.data import build_data
 
 EXAMPLES = ["--config-dir", str(ROOT / "examples"), *own.QUICK, "data.image_size=16"]

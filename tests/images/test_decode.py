@@ -14,9 +14,9 @@ from PIL import Image, PngImagePlugin
 
 from leanloop import read_image
 from leanloop.data.source import Unreadable
-from leanloop.errors import Failure, UserError
-from leanloop.images import decode
-from leanloop.images.colour import PixelRules
+from leanloop.system.errors import Failure, UserError
+from leanloop.vision.images import decode
+from leanloop.vision.images.colour import PixelRules
 
 ROWS, COLUMNS = np.mgrid[:40, :56]
 PICTURE = np.dstack([20 + 4 * COLUMNS, 30 + 5 * ROWS, 200 - ROWS - COLUMNS]).astype(np.uint8)

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from PIL import Image, ImageCms
 
 from leanloop import read_image
-from leanloop.images.colour import PixelRules
-from leanloop.images.decode import Picture
+from leanloop.vision.images.colour import PixelRules
+from leanloop.vision.images.decode import Picture
 
 ROWS, COLUMNS = np.mgrid[:48, :64]
 PICTURE = np.dstack([40 + 3 * COLUMNS, 30 + 4 * ROWS, 200 - ROWS - COLUMNS]).astype(np.uint8)

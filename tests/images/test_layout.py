@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from running import put_files, put_image
 
 from leanloop import load_config
-from leanloop.images.index import count_files, list_files
-from leanloop.images.notes import Notes
-from leanloop.images.reading import Reader, read_for_training
+from leanloop.vision.images.index import count_files, list_files
+from leanloop.vision.images.notes import Notes
+from leanloop.vision.images.reading import Reader, read_for_training
 
 DATA = load_config("data.val_fraction=0").data
 

@@ -8,10 +8,10 @@ import tifffile
 from PIL import Image
 
 from leanloop import load_config
-from leanloop.images.colour import PixelRules
-from leanloop.images.decode import Picture
-from leanloop.images.notes import Unclear, as_typed
-from leanloop.images.questions import pixels as survey
+from leanloop.vision.images.colour import PixelRules
+from leanloop.vision.images.decode import Picture
+from leanloop.vision.images.notes import Unclear, as_typed
+from leanloop.vision.images.questions import pixels as survey
 
 RAMP = np.linspace(0, 1, 16 * 24).reshape(16, 24)
 COLOUR = np.dstack([RAMP, RAMP[::-1], RAMP / 2])

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from leanloop import load_config
-from leanloop.images import twins
-from leanloop.images.index import list_files
-from leanloop.images.notes import Unclear
+from leanloop.vision.images import twins
+from leanloop.vision.images.index import list_files
+from leanloop.vision.images.notes import Unclear
 
 DATA = load_config().data
 

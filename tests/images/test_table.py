@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from leanloop import load_config
-from leanloop.images.index import list_files
-from leanloop.images.notes import Notes
-from leanloop.images.reading import Reader
+from leanloop.vision.images.index import list_files
+from leanloop.vision.images.notes import Notes
+from leanloop.vision.images.reading import Reader
 
 DATA = load_config("data.val_fraction=0").data
 

@@ -7,11 +7,11 @@ from PIL import Image, ImageOps
 from torchvision import transforms
 
 from leanloop import load_config
-from leanloop.images.decode import Picture
-from leanloop.images.framing import Framing
-from leanloop.images.normalize import Normalize
-from leanloop.images.transforms import TrainTransform
 from leanloop.recipe.data import build_data
+from leanloop.vision.images.decode import Picture
+from leanloop.vision.images.framing import Framing
+from leanloop.vision.images.normalize import Normalize
+from leanloop.vision.images.transforms import TrainTransform
 
 
 def textured(name, height, width):

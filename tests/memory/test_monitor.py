@@ -133,7 +133,7 @@ WORKER = """
 import json, os, time
 from leanloop.memory import sampler
 from leanloop import MemoryMonitor
-sampler.Sampler._is_older = lambda self, share: False  # no true reading is ever due
+sampler.Sampler._is_older = lambda self, share: False  # no PSS sample is ever due
 go, done = os.pipe(), os.pipe()
 if not (pid := os.fork()):
     spike = b"x" * (300 * 2**20)  # an earlier and higher one must not hide it

@@ -14,7 +14,7 @@ from running import python
 from safetensors.torch import save_file
 
 from leanloop import build_model, load_config
-from leanloop.models import zoo
+from leanloop.vision.models import zoo
 
 FILE = "densenet121-a639ec97.pth"
 
@@ -89,7 +89,7 @@ def test_a_run_that_gets_no_answer_says_only_that(photos):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"http://127.0.0.1:{silent.getsockname()[1]}"
         script = (
-            "import sys; from leanloop import cli; from leanloop.models import fetch, zoo; "
+            "import sys; from leanloop import cli; from leanloop.vision.models import fetch, zoo; "
             f"fetch.PATIENCE_SECONDS, zoo._torchvision_url = 1, lambda name: '{address}/{FILE}'; "
             "sys.exit(cli.main())"
         )

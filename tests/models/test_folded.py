@@ -5,9 +5,9 @@ from torchvision.models import DenseNet
 from torchvision.models.feature_extraction import create_feature_extractor
 
 from leanloop import build_model, load_config
-from leanloop.models import folded
-from leanloop.models.densenet import ARCHITECTURES, densenet
 from leanloop.recipe.model import start_training
+from leanloop.vision.models import folded
+from leanloop.vision.models.densenet import ARCHITECTURES, densenet
 
 IMAGES = torch.randn(5, 3, 45, 38, generator=torch.Generator().manual_seed(0))
 

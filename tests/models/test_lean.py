@@ -5,9 +5,9 @@ import torch
 from torch import nn
 from torchvision.models import DenseNet
 
-from leanloop.fit.activations import PeakOfTensors
-from leanloop.models import lean
-from leanloop.models.densenet import ARCHITECTURES, densenet
+from leanloop.run.tracing import PeakOfTensors
+from leanloop.vision.models import lean
+from leanloop.vision.models.densenet import ARCHITECTURES, densenet
 
 
 @pytest.fixture(params=[False, True], ids=["convolutions", "products"])

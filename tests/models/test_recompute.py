@@ -6,8 +6,8 @@ import torchvision
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
 
-from leanloop.fit.activations import PeakOfTensors
-from leanloop.models.recompute import recompute_blocks
+from leanloop.run.tracing import PeakOfTensors
+from leanloop.vision.models.recompute import recompute_blocks
 
 
 class Awkward(nn.Module):

@@ -1,6 +1,6 @@
 import pytest
 
-from leanloop.best_metric import is_higher_better
+from leanloop.run.directions import is_higher_better
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from leanloop import build_model, load_config
-from leanloop.recipe.model import input_statistics
+from leanloop.parts.model import input_statistics
 
 
 def small(*overrides, classes=("a", "b", "c")):

@@ -10,8 +10,8 @@ from torch import nn
 
 import leanloop
 from leanloop import load_config
-from leanloop.auto_rate import PLAIN_RATE, rate_for
-from leanloop.recipe.optimizer import build_optimizer, refuse_unused_settings, update_average
+from leanloop.parts.auto_rate import PLAIN_RATE, rate_for
+from leanloop.recipe.optimizer import build_optimizer, update_average
 
 
 def stack(*scales):
@@ -39,7 +39,7 @@ def test_an_optimizer_of_ones_own_steps_as_in_plain_torch(overrides):
     ours = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4))
     ours.head = nn.Linear(4, 2)
     theirs, inputs = copy.deepcopy(ours), torch.randn(8, 4)
-    built = build_optimizer(load_config("data.root=.", *overrides.split()).optimizer, ours, None)
+    built = build_optimizer(load_config("data.root=.", *overrides.split()), ours, None)
     for model, optimizer in ((ours, built), (theirs, PLAIN[overrides](theirs.parameters()))):
         for _ in range(5):
             optimizer.zero_grad()
@@ -78,7 +78,7 @@ def test_values_that_the_optimizer_has_are_accepted(target, values):
     given = dict(zip(("lr", "weight_decay", "momentum"), values, strict=True))
     words = [f"optimizer.{key}={value}" for key, value in given.items()]
     cfg = load_config(f"optimizer._target_={__name__}.{target}", *words)
-    refuse_unused_settings(cfg, optimizer := build_optimizer(cfg.optimizer, stack(1.0), None))
+    optimizer = build_optimizer(cfg, stack(1.0), None)
     assert given.items() <= optimizer.defaults.items()
 
 
@@ -96,13 +96,13 @@ def test_values_that_the_optimizer_has_are_accepted(target, values):
 def test_an_optimizer_that_cannot_do_as_asked_is_refused(overrides, said):
     cfg = load_config(*overrides.split())
     with pytest.raises(ValueError, match=said):
-        refuse_unused_settings(cfg, build_optimizer(cfg.optimizer, stack(1.0), None))
+        build_optimizer(cfg, stack(1.0), None)
 
 
 def test_each_quarter_of_the_body_trains_slower_than_the_next():
     words = ["optimizer.lr=0.8", "optimizer.layer_decay=0.5", "optimizer.head_lr_factor=10"]
     model = stack(*[1.0] * 8)
-    groups = build_optimizer(load_config(*words).optimizer, model, None).param_groups
+    groups = build_optimizer(load_config(*words), model, None).param_groups
     rates = {parameter: group["lr"] for group in groups for parameter in group["params"]}
     assert [rates[p] for p in model.parameters()] == [0.1, 0.1, 0.2, 0.2, 0.4, 0.4, 0.8, 0.8, 8, 8]
 

@@ -202,7 +202,7 @@ def test_torchvision_starts_from_its_own_cache_and_predicts(photos, tmp_path, mo
 
 def test_an_optimizers_options_reach_its_groups():
     spec = "+optimizer={_target_:torch.optim.SGD,options:{lr:0.3,weight_decay:0.2}}"
-    groups = build_optimizer(load_config(spec).optimizer, own.Net(3), None).param_groups
+    groups = build_optimizer(load_config(spec), own.Net(3), None).param_groups
     assert {(group["lr"], group["weight_decay"]) for group in groups} == {(0.3, 0.2)}
 
 

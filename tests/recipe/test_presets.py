@@ -6,11 +6,11 @@ import pytest
 from torch import nn
 
 from leanloop import load_config
-from leanloop.composing import CONFIG_DIR
+from leanloop.config.composing import CONFIG_DIR
 from leanloop.data.loader import CPU
 from leanloop.recipe.data import build_data
 from leanloop.recipe.model import build_model
-from leanloop.recipe.optimizer import build_optimizer, refuse_unused_settings
+from leanloop.recipe.optimizer import build_optimizer
 from leanloop.recipe.schedule import build_schedule
 from leanloop.recipe.tasks import build_task
 
@@ -26,8 +26,7 @@ def trashnet_folder(in_scratch_folder):
 
 def optimizer_for(*overrides):
     cfg = load_config(*overrides)
-    optimizer = build_optimizer(cfg.optimizer, nn.Linear(2, 2), None)
-    refuse_unused_settings(cfg, optimizer)
+    optimizer = build_optimizer(cfg, nn.Linear(2, 2), None)
     build_schedule(cfg, optimizer, 300, 50).set_rate(0)
     return optimizer
 

@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 from torchvision import transforms
 
 from leanloop import build_model, load_config
-from leanloop.models import zoo
-from leanloop.overrides import in_run_dir
+from leanloop.config.overrides import in_run_dir
 from leanloop.recipe.optimizer import build_optimizer
+from leanloop.vision.models import zoo
 
 timm = pytest.importorskip("timm")
 DISTILLED = ["model=timm", "model.name=deit_tiny_distilled_patch16_224", "model.pretrained=false"]
@@ -64,7 +64,7 @@ def test_both_heads_are_new():
     torch.save(build_model(load_config(*DISTILLED), 5).state_dict(), "five.pt")
     cfg = load_config(*DISTILLED, "model.weights=five.pt", "optimizer.head_lr_factor=10")
     model = build_model(cfg, 3)
-    optimizer = build_optimizer(cfg.optimizer, model, None)
+    optimizer = build_optimizer(cfg, model, None)
     fast = [p for g in optimizer.param_groups if g["lr"] > cfg.optimizer.lr for p in g["params"]]
     assert set(fast) == {*model.head.parameters(), *model.head_dist.parameters()}
 

@@ -97,7 +97,7 @@ def test_the_guard_stops_a_leak_and_its_advice_resumes(monkeypatch):
 WALKING_WORKER = """
 import mmap, os, signal, time, types
 from leanloop import MemoryMonitor
-from leanloop.memory.budget import Room
+from leanloop.memory.budget import MemoryBudget
 from leanloop.run.worker_watch import WorkerWatch
 MIB = 2**20
 tree = lambda depth: [tree(depth - 1) for _ in range(12)] if depth else bytes(4000)
@@ -108,7 +108,7 @@ def private(pid):
     return 1024 * next(int(line.split()[1]) for line in lines if "Private_Dirty" in line)
 
 with MemoryMonitor() as monitor:
-    monitor.sampler._is_older = lambda share: False  # as when true readings have used their share
+    monitor.sampler._is_older = lambda share: False  # as when PSS samples have used their share
     watch, pool = WorkerWatch(monitor, True), types.SimpleNamespace(pids=[], kill=lambda: None)
     watch.watch(pool)
     if not (pid := os.fork()):
@@ -127,11 +127,11 @@ with MemoryMonitor() as monitor:
                 break
             os.kill(pid, signal.SIGCONT)
             time.sleep(0.1)
-        now, little_room = monitor.sampler.estimate(), Room(0, 14 * MIB, 2**40, 2**40)
+        now, little_room = monitor.sampler.estimate(), MemoryBudget(0, 14 * MIB, 2**40, 2**40)
         hidden = private(pid) - now.workers.private
         assert 5 * MIB < hidden < monitor.unseen_copies([pid]), hidden / MIB
-        assert watch.relieve(now, little_room)
-        assert not watch.relieve(monitor.sampler.read(), little_room)
+        assert watch.kill_if_near_limit(now, little_room)
+        assert not watch.kill_if_near_limit(monitor.sampler.read(), little_room)
     finally:
         os.kill(pid, 9)
 """
@@ -150,6 +150,6 @@ def test_the_first_new_workers_that_last_a_step_get_a_true_reading(replacements)
     watch = WorkerWatch(monitor, may_replace=True)
     for _ in range(replacements):
         watch.approve(WorkerKilled("A worker was killed.", "workers"), 0, {})
-    before = monitor.sampler.true_as_of
+    before = monitor.sampler.pss_as_of
     watch.settled()
-    assert monitor.sampler.true_as_of > before
+    assert monitor.sampler.pss_as_of > before

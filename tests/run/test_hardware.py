@@ -12,11 +12,11 @@ from torch import nn
 
 from leanloop import build_model, load_config
 from leanloop.memory import gpu
-from leanloop.recipe.model import choose_activations
+from leanloop.parts.hardware import set_up_hardware
+from leanloop.parts.model import choose_activations
+from leanloop.parts.scaler import GradScaler
 from leanloop.recipe.optimizer import build_optimizer
 from leanloop.run import world
-from leanloop.run.hardware import set_up_hardware
-from leanloop.run.scaler import GradScaler
 
 TODAYS_KERNELS = ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100", "sm_120", "compute_120"]
 
@@ -132,7 +132,7 @@ def test_a_cpu_step_never_asks_a_visible_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", refuse)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", refuse)
     model, scaler = nn.Linear(2, 2), GradScaler(set_up("trainer.device=cpu"))
-    optimizer = build_optimizer(load_config().optimizer, model, None)
+    optimizer = build_optimizer(load_config(), model, None)
     scaler.scale(model(torch.ones(2)).sum()).backward()
     scaler.step(optimizer)
     assert optimizer.state
@@ -149,7 +149,7 @@ def test_a_cpu_step_never_asks_a_visible_gpu(monkeypatch):
 )
 def test_a_step_is_fused_only_where_torch_can(make, overrides, fused):
     cfg, model = load_config("optimizer.weight_decay=0", *overrides), make()
-    optimizer, before = build_optimizer(cfg.optimizer, model, None), model.weight.clone()
+    optimizer, before = build_optimizer(cfg, model, None), model.weight.clone()
     scaler = GradScaler(set_up("trainer.device=cpu"))
     sample = torch.tensor([1]) if isinstance(model, nn.Embedding) else model.weight.detach()
     scaler.scale(model(sample).sum().real).backward()
@@ -176,11 +176,10 @@ def test_nccl_is_asked_for_only_where_it_exists(cards, monkeypatch, has_nccl, ba
         "is_nccl_available": lambda: has_nccl,
         "rendezvous": lambda *_, **__: iter([(torch.distributed.HashStore(), 0, 2)]),
         "init_process_group": lambda backend, **_: calls.append(backend),
-        "all_gather_object": lambda *_: None,
         "destroy_process_group": lambda: calls.append("left"),
     }.items():
         monkeypatch.setattr(torch.distributed, name, answer)
-    with pytest.raises(KeyError), world.joined("auto"):
+    with pytest.raises(KeyError), world.process_group(on_gpu=True):
         raise KeyError
     assert calls == [backend] + ["left"] * (not has_nccl)
 

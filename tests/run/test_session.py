@@ -1,5 +1,7 @@
 """What a recipe can ask of the session, with a recipe of the tests' own."""
 
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 import torch
@@ -8,9 +10,16 @@ from PIL import Image
 from running import read_rows
 
 from leanloop import load_config
-from leanloop.errors import Interrupted
 from leanloop.recipe.loop import Trainer
-from leanloop.run.lifetime import open_session
+from leanloop.system.errors import Interrupted
+from leanloop.training.job import claiming
+from leanloop.training.run import TrainingRun
+
+
+@contextmanager
+def open_session(cfg):
+    with claiming(cfg) as claim, TrainingRun(cfg, claim) as run:
+        yield run
 
 
 def session(*overrides):

@@ -3,7 +3,7 @@ import csv
 import pytest
 from running import command, settings
 
-from leanloop.tools.compare import recommended
+from leanloop.cli.verbs.compare import recommended
 
 pytestmark = pytest.mark.slow
 

@@ -10,9 +10,9 @@ from PIL import Image
 from running import SMALL, command, put_image, train
 
 import leanloop
-from leanloop.images import twins
-from leanloop.run import hardware
-from leanloop.tools import trained
+from leanloop.cli.verbs import trained
+from leanloop.parts import hardware
+from leanloop.vision.images import twins
 
 
 @pytest.fixture

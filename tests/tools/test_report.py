@@ -6,7 +6,7 @@ import matplotlib
 import pytest
 from running import command, leanloop, train
 
-from leanloop.tools import report
+from leanloop.run import report
 
 
 def text_of(page):

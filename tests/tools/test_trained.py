@@ -16,7 +16,7 @@ from torchvision import transforms
 from torchvision.models import DenseNet
 
 from leanloop import load_model
-from leanloop.tools.scoring.classification import scores, wilson_interval
+from leanloop.cli.verbs.scoring.classification import scores, wilson_interval
 
 
 @pytest.fixture

@@ -14,9 +14,16 @@ from torch.utils.data import Dataset, get_worker_info
 
 from leanloop.data.seeding import like_a_worker, seed_position
 from leanloop.data.source import Data, SupportsIsRandom, Unreadable
-from leanloop.errors import Failure, OutOfMemory, TooManyFiles, UserError, explain_system_error
 from leanloop.memory import gpu
 from leanloop.memory.measure import open_file_limit, open_files
+from leanloop.memory.terms import term
+from leanloop.system.errors import (
+    Failure,
+    OutOfMemory,
+    TooManyFiles,
+    UserError,
+    explain_system_error,
+)
 
 # The threads that send a batch need a few, and could only print a traceback without them.
 SPARE_FILES = 10
@@ -106,7 +113,7 @@ class BatchMaker(Dataset[Batch]):
                 if not any(sign in str(error) for sign in ("shared memory", "No space left")):
                     raise explain_system_error(error) or error from None
                 raise OutOfMemory(
-                    "/dev/shm is full. Raise Docker's --shm-size, or lower loader.num_workers."
+                    f"/dev/shm is full. Raise Docker's --shm-size, or lower {term('num_workers')}."
                 ) from None
         return batch
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from PIL import Image, UnidentifiedImageError
 
 from leanloop.data.source import Unreadable
-from leanloop.errors import Failure, explain_system_error, first_line, wants_traceback
+from leanloop.system.errors import Failure, explain_system_error, first_line, wants_traceback
 
 # By exact type, since the errors of sockets, urllib and requests are all kinds of OSError.
 _LASTING = (FileNotFoundError, UnidentifiedImageError)

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
-from leanloop.console import first_few
-from leanloop.errors import UserError
+from leanloop.system.console import first_few
+from leanloop.system.errors import UserError
 
 INPUT_KEYS = ("pixel_values", "image", "img", "input", "inputs", "x", "features", "data")
 LABEL_KEYS = ("label", "labels", "target", "y", "class")

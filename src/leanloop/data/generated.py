@@ -11,7 +11,7 @@ import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
 from leanloop.data.seeding import like_a_worker, seed_position
-from leanloop.errors import UserError
+from leanloop.system.errors import UserError
 
 T = TypeVar("T")
 

@@ -1,23 +1,19 @@
 """Batches of any split of any data, from workers or from this process."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, cast
+from typing import cast
 
 import torch
-from torch.utils._pytree import tree_map_only
 
-from leanloop.config import LoaderConfig
-from leanloop.console import log
 from leanloop.data.batch import Batch, BatchMaker, Request
 from leanloop.data.order import Balanced
+from leanloop.data.pinning import Pinner
 from leanloop.data.renewal import RenewablePool, Supervisor
 from leanloop.data.sampler import Shuffled
 from leanloop.data.skipped import SkipLog
 from leanloop.data.source import Data, SupportsIsReady, SupportsLabels
-from leanloop.data.workers import choose_workers
-from leanloop.errors import UserError, first_line
-from leanloop.memory import gpu
-from leanloop.memory.sizes import MIB, format_size
+from leanloop.data.workers import WorkerSettings
+from leanloop.system.errors import UserError
 
 CPU = torch.device("cpu")
 
@@ -27,25 +23,24 @@ class Loader:
 
     def __init__(
         self,
-        cfg: LoaderConfig,
         data: Data,
         seed: int,
         skips: SkipLog,
-        device: torch.device = CPU,
-        ranks_on_machine: int = 1,
-        supervisor: Supervisor | None = None,
+        workers: WorkerSettings,
+        *,
+        balanced: bool,
+        timeout: float,
+        pinner: Pinner | None,
+        supervisor: Supervisor | None,
     ) -> None:
-        self._data, self._skips, self._device = data, skips, device
+        self._data, self._skips, self.workers, self._pinner = data, skips, workers, pinner
         self.example = first_sample(data, seed)
-        self.workers = choose_workers(cfg, self.example.nbytes * cfg.batch_size, ranks_on_machine)
-        self._warn_of_copies()
-        self.pinned = bool(cfg.pin_memory) and gpu.is_gpu(device)
-        if cfg.pin_memory is True and not self.pinned:
-            log.warning(f"loader.pin_memory=true does nothing on {device.type}, so it is off.")
-        self._pin(Batch(torch.zeros(1)))  # finds out now whether pinning works
-        self._maker = BatchMaker(data, seed, _choose_order(data, seed, cfg.balanced))
-        pin = self._pin if self.pinned else None
-        self.pool = RenewablePool(self._maker, self.workers, cfg.timeout, pin, supervisor)
+        maker = BatchMaker(data, seed, _choose_order(data, seed, balanced))
+        self.pool = RenewablePool(maker, workers, timeout, pinner, supervisor)
+
+    @property
+    def pinned(self) -> bool:
+        return bool(self._pinner and self._pinner.works)
 
     def batches(
         self, split: str, positions: Iterable[range], on_wait: Callable[[], None] = lambda: None
@@ -61,41 +56,8 @@ class Loader:
             self._skips.review(batch, split, len(source))
             yield batch
 
-    def resolved(self) -> dict[str, Any]:
-        """What the `auto` settings came to."""
-        return {
-            "loader.num_workers": self.workers.count,
-            "loader.prefetch_factor": self.workers.prefetch,
-            "loader.start_method": self.workers.start_method,
-            "loader.pin_memory": self.pinned,
-        }
-
     def close(self) -> None:
         self.pool.close()
-
-    def _pin(self, batch: Batch) -> Batch:
-        try:
-            if self.pinned:
-                # Each thread has its own current GPU, and pinning opens a context on that one.
-                with torch.accelerator.device_index(self._device.index):
-                    batch.data = tree_map_only(torch.Tensor, torch.Tensor.pin_memory, batch.data)
-        except Exception as error:
-            self.pinned = False
-            log.warning(
-                f"Pinning memory failed ({first_line(error)}), so the run goes on without "
-                "it. loader.pin_memory=false skips the attempt."
-            )
-        return batch
-
-    def _warn_of_copies(self) -> None:
-        indexes, count, method = self._data.indexes, self.workers.count, self.workers.start_method
-        each = sum(index.copy_per_worker(method == "fork") for index in indexes)
-        if each * count > 50 * MIB:
-            log.warning(
-                f"With data.storage={indexes[0].storage} and {method}, each worker copies the "
-                f"index: about {format_size(each)} each, {format_size(each * count)} in all. "
-                "Use data.storage=mmap."
-            )
 
 
 def first_sample(data: Data, seed: int) -> Batch:

@@ -6,10 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from leanloop.config import LoaderConfig
 from leanloop.data.packed import PackedList
 from leanloop.data.sampler import Shuffled
-from leanloop.data.source import Data
 
 
 class Balanced:
@@ -60,13 +58,6 @@ class StepPlan:
             positions = range(start, start + size)
             for n in range(self.rank, self.accumulate_steps * self.world_size, self.world_size):
                 yield positions[n * self.batch_size : (n + 1) * self.batch_size]
-
-
-def plan_steps(
-    cfg: LoaderConfig, data: Data, accumulate_steps: int, rank: int = 0, world_size: int = 1
-) -> StepPlan:
-    size, by_epoch = len(data.splits["train"]), cfg.sampling == "epoch"
-    return StepPlan(size, cfg.batch_size, accumulate_steps, by_epoch, rank, world_size)
 
 
 def one_pass(size: int, batch_size: int, rank: int = 0, world_size: int = 1) -> Iterator[range]:

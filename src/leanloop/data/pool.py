@@ -20,8 +20,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from leanloop.data.workers import WorkerSettings
-from leanloop.errors import Failure, OutOfMemory, UserError, first_line
-from leanloop.signals import STOP_SIGNALS, postponing_stop_signals
+from leanloop.memory.terms import term
+from leanloop.system.errors import Failure, OutOfMemory, UserError, first_line
+from leanloop.system.signals import STOP_SIGNALS, ignoring_child_exits, postponing_stop_signals
 
 POLL_SECONDS = 0.2
 
@@ -84,7 +85,7 @@ class WorkerPool:
             with (
                 postponing_stop_signals(),
                 _starting_workers(workers.start_method),
-                _ignoring_child_exits(),
+                ignoring_child_exits(),
             ):
                 iter(self._loader)
                 self._receiver.start()
@@ -93,7 +94,7 @@ class WorkerPool:
             if isinstance(error, Exception) and "pickle" in str(error):
                 raise UserError(
                     f"The data cannot be sent to a worker ({first_line(error)}). Use "
-                    "loader.start_method=fork or loader.num_workers=0."
+                    f"{term('multiprocessing_context')}=fork or {term('num_workers')}=0."
                 ) from None
             raise
         return self
@@ -122,7 +123,7 @@ class WorkerPool:
             gc.unfreeze()
         if not self.pids:
             return
-        with _ignoring_child_exits():
+        with ignoring_child_exits():
             self.kill()
             for process in self._context.processes:
                 if process.pid:
@@ -167,16 +168,16 @@ class WorkerPool:
             self._raise_if_one_died()
             if not self._receiver.is_alive():
                 raise Failure(
-                    "The pin thread has died. loader.pin_memory=false does without it."
+                    f"The pin thread has died. {term('pin_memory')}={term('False')} does without it."
                     if self._pin
-                    else "The thread that receives batches has died. Try loader.num_workers=0."
+                    else f"The thread that receives batches has died. Try {term('num_workers')}=0."
                 )
             on_wait()
             if time.monotonic() > deadline:
                 number %= len(processes)  # the workers take turns
                 raise Failure(
                     f"Worker {number} (pid {processes[number].pid}) hung: no batch for "
-                    f"{self._timeout:g} s. Check the storage, or raise loader.timeout."
+                    f"{self._timeout:g} s. Check the storage, or raise {term('timeout')}."
                 )
         if future.exception():
             # A dying worker's connection breaks before its exit shows.
@@ -192,7 +193,7 @@ class WorkerPool:
                 raise WorkerKilled(f"{name} was killed, most likely for memory.", "workers")
             if process.exitcode is not None:
                 raise Failure(
-                    f"{name} died with status {process.exitcode}. loader.num_workers=0 shows why."
+                    f"{name} died with status {process.exitcode}. {term('num_workers')}=0 shows why."
                 )
 
 
@@ -253,19 +254,6 @@ def _kill(processes: list[Any]) -> None:
 
 def _unchanged(batch: Any) -> Any:
     return batch
-
-
-@contextmanager
-def _ignoring_child_exits() -> Iterator[None]:
-    """torch's SIGCHLD handler would raise a worker's death at any line, even inside a save."""
-    if sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGCHLD, handler)
 
 
 @contextmanager

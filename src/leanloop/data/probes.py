@@ -18,8 +18,8 @@ from leanloop.data.broken import blaming_sample
 from leanloop.data.columns import cache_names, column_digest, columns, identifiers
 from leanloop.data.seeding import like_a_worker, reseed, seed_position, stored_generators
 from leanloop.data.source import Unreadable
-from leanloop.errors import Failure
-from leanloop.patching import patched
+from leanloop.system.errors import Failure
+from leanloop.system.patching import patched
 
 CONTENT_PROBES = 12
 LEAST_PROBES, SEARCHED_SAMPLES, SEARCH_SECONDS = 32, 1000, 1  # of each split, in a search for twins

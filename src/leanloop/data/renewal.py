@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 from leanloop.data.pool import WorkerKilled, WorkerPool
 from leanloop.data.workers import WorkerSettings
 from leanloop.memory.allocator import release_freed_memory
+from leanloop.memory.terms import term
 
 
 class Supervisor(Protocol):
@@ -80,10 +81,10 @@ class RenewablePool:
         if self._batches < workers.batches_in_flight:  # the same number would not get far either
             if workers.count > 1:
                 workers = replace(workers, count=workers.count // 2)
-                changes = {"loader.num_workers": workers.count}
+                changes = {term("num_workers"): workers.count}
             elif workers.prefetch > 1:
                 workers = replace(workers, prefetch=1)
-                changes = {"loader.prefetch_factor": 1}
+                changes = {term("prefetch_factor"): 1}
         is_stuck = not (self._batches or changes or self._is_first)
         self._supervisor.approve(loss, self._batches, None if is_stuck else changes)
         self._is_first = False

@@ -5,20 +5,19 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from leanloop.config import DataConfig
-from leanloop.console import log, plain
 from leanloop.data.batch import Batch
-from leanloop.errors import UserError
-from leanloop.files import csv_cell
-from leanloop.masking import scrubbed
+from leanloop.store.files import csv_cell
+from leanloop.system.console import log, plain
+from leanloop.system.errors import UserError
+from leanloop.system.masking import scrubbed
 
 NAMED_IN_LOG = 50
 ENOUGH_TO_JUDGE = 1000
 WARNINGS_PER_PLACE = 5  # one that names its sample would otherwise fill the log
 
 
-def refuse_many(data: DataConfig, broken: int, of: int, what: str) -> None:
-    if broken >= 3 and broken > data.max_skipped * of:  # one or two files prove nothing
+def refuse_many(max_skipped: float, broken: int, of: int, what: str) -> None:
+    if broken >= 3 and broken > max_skipped * of:  # one or two files prove nothing
         raise UserError(
             f"{broken:,} of {of:,} {what} are unreadable. Fix the files that leanloop check "
             "lists, or raise data.max_skipped."
@@ -26,8 +25,8 @@ def refuse_many(data: DataConfig, broken: int, of: int, what: str) -> None:
 
 
 class SkipLog:
-    def __init__(self, data: DataConfig, path: Path | None) -> None:
-        self._data, self._path = data, path
+    def __init__(self, path: Path | None, on_error: str, max_skipped: float) -> None:
+        self._path, self._on_error, self._max_skipped = path, on_error, max_skipped
         self._names: dict[str, set[str]] = defaultdict(set)  # by split, spelled as in the file
         self._bytes_read = 0
         self._warned: dict[str, set[str]] = defaultdict(set)  # by place, without their numbers
@@ -40,18 +39,20 @@ class SkipLog:
                 shown.add(wording)
                 log.warning(f"{text} ({place})")
         for problem in batch.skipped:
-            if self._data.on_error == "fail":
+            if self._on_error == "fail":
                 fix = "Fix it, or use data.on_error=skip."
                 raise UserError(f"Cannot read {plain(str(problem))}. {fix}")
             name, reason = (plain(scrubbed(text)) for text in (problem.name, problem.reason))
             self._record(name, split, reason)
         if batch.skipped:
-            refuse_many(self._data, len(self._names[split]), split_size, f"{split} samples")
+            refuse_many(self._max_skipped, len(self._names[split]), split_size, f"{split} samples")
         if split == "train":  # it is shuffled, so its first samples are typical of the rest
             self._drawn += batch.size + len(batch.skipped)
             self._drawn_broken += len(batch.skipped)
             if self._drawn >= ENOUGH_TO_JUDGE and len(self._names[split]) >= 3:
-                refuse_many(self._data, self._drawn_broken, self._drawn, "samples drawn so far")
+                refuse_many(
+                    self._max_skipped, self._drawn_broken, self._drawn, "samples drawn so far"
+                )
 
     def _record(self, name: str, split: str, reason: str) -> None:
         self._read_new_rows()

@@ -3,12 +3,13 @@
 import multiprocessing
 import sys
 from dataclasses import dataclass, replace
+from typing import Literal
 
-from leanloop.config import LoaderConfig
-from leanloop.console import log
-from leanloop.errors import UserError
 from leanloop.memory.machine import free_shared_memory, usable_cores
 from leanloop.memory.sizes import MIB, format_size
+from leanloop.memory.terms import term
+from leanloop.system.console import log
+from leanloop.system.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -23,13 +24,14 @@ class WorkerSettings:
         return self.count * self.prefetch + 2 if self.count else 0
 
 
-def wanted_workers(cfg: LoaderConfig, ranks: int = 1) -> WorkerSettings:
-    count, method = cfg.num_workers, cfg.start_method
+def wanted_workers(
+    count: int | Literal["auto"], prefetch: int, start_method: str, ranks: int = 1
+) -> WorkerSettings:
     if count == "auto":
         count = min(8, max(1, usable_cores() // ranks))
-    if method == "auto":
-        method = "fork" if sys.platform == "linux" else "spawn"
-    return WorkerSettings(count, cfg.prefetch_factor, method)
+    if start_method == "auto":
+        start_method = "fork" if sys.platform == "linux" else "spawn"
+    return WorkerSettings(count, prefetch, start_method)
 
 
 def fit_shared_memory(workers: WorkerSettings, batch_bytes: int, ranks: int = 1) -> WorkerSettings:
@@ -43,16 +45,18 @@ def fit_shared_memory(workers: WorkerSettings, batch_bytes: int, ranks: int = 1)
     return workers
 
 
-def choose_workers(cfg: LoaderConfig, batch_bytes: int, ranks: int) -> WorkerSettings:
-    wanted = wanted_workers(cfg, ranks)
+def choose_workers(wanted: WorkerSettings, batch_bytes: int, ranks: int = 1) -> WorkerSettings:
     if wanted.start_method not in multiprocessing.get_all_start_methods():
-        raise UserError(f"This system cannot {wanted.start_method}. Use loader.start_method=spawn.")
+        raise UserError(
+            f"This system cannot {wanted.start_method}. Use {term('multiprocessing_context')}=spawn."
+        )
     workers = fit_shared_memory(wanted, batch_bytes, ranks)
     if workers != wanted:
         needed = wanted.batches_in_flight * batch_bytes * ranks
         log.warning(
             f"The batches in flight need {format_size(needed)}, more than /dev/shm has, so this "
-            f"run uses loader.num_workers={workers.count} loader.prefetch_factor={workers.prefetch}"
-            f". To keep yours, give Docker --shm-size={int(needed * 1.25 / MIB) + 16}m."
+            f"run uses {term('num_workers')}={workers.count} {term('prefetch_factor')}="
+            f"{workers.prefetch}. To keep yours, give Docker "
+            f"--shm-size={int(needed * 1.25 / MIB) + 16}m."
         )
     return workers

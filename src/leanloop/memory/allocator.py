@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .measure import glance
+from .measure import read_rss
 from .sizes import MIB
 
 LARGE_BLOCK = 8 * MIB
@@ -43,7 +43,7 @@ def allocating_at_most(size: int) -> Iterator[None]:
 
     One operation can fill a gigabyte, and a thread that watches could not interrupt it.
     """
-    if sys.platform != "linux" or not (writable := glance(os.getpid()).writable):
+    if sys.platform != "linux" or not (writable := read_rss(os.getpid()).writable):
         yield
         return
     import resource

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from .machine import memory_room
 from .sizes import MIB, parse_size
 
-# A margin is a small share of each ceiling; see `Room`. With fewer than this many left, a run is
+# A margin is a small share of each ceiling; see `MemoryBudget`. With fewer than this many left, a run is
 # interrupted inside a step, is saved and stopped between two steps, or is not started as it is.
 INTERRUPT, STOP, START = 0.5, 1.0, 1.5
 
 
 @dataclass(frozen=True)
-class Room:
+class MemoryBudget:
     """There are two ceilings: `memory.limit`, and the machine or container."""
 
     held: int
@@ -21,14 +21,14 @@ class Room:
     available: int
 
     @classmethod
-    def now(cls, limit: str | int, held: int) -> "Room":
+    def now(cls, limit: str | int, held: int) -> "MemoryBudget":
         return cls(held, math.inf if limit == "auto" else parse_size(limit), *memory_room())
 
     @property
     def ceiling(self) -> int:
-        return self.held + self.left(0)
+        return self.held + self.headroom(0)
 
-    def left(self, margins: float, unmapped: int = 0) -> int:
+    def headroom(self, margins: float, unmapped: int = 0) -> int:
         """`unmapped` is shared memory in a queue. A container counts it, but it is not held."""
         return int(min(self.under_limit(margins), self._on_machine(margins) - unmapped))
 

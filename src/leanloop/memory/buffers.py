@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .budget import Room
+from .budget import MemoryBudget
 from .sizes import format_size
+from .terms import term
 from .tree import read_tree
 
 STRATEGIES = ("zeros", "empty", "none")
@@ -53,12 +54,12 @@ def allocate(
 
 def require_room(size: int, limit: str | int, what: str, fix: str, margins: float = 0) -> None:
     """Refuse early: the kernel grants almost any size, and kills the process that fills it."""
-    room = Room.now(limit, 0 if limit == "auto" else read_tree().held)
-    free = max(0, room.left(margins))
+    room = MemoryBudget.now(limit, 0 if limit == "auto" else read_tree().held)
+    free = max(0, room.headroom(margins))
     if limit != "auto":
         lead = f"{fix} Or raise" if room.held < room.limit else "Raise"
         held, budget = format_size(room.held), format_size(room.limit)
-        fix = f"{lead} memory.limit: {held} of its {budget} are held."
+        fix = f"{lead} {term('limit')}: {held} of its {budget} are held."
     if size > free:
         raise OverBudget(
             f"{what} needs {format_size(size)} but {format_size(free)} are free. {fix}"

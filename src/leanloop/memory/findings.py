@@ -8,6 +8,7 @@ from typing import TypedDict
 
 from .rows import Row, held_parts
 from .sizes import MIB, format_size
+from .terms import term
 
 WINDOWS = 5  # the history is cut into this many, and the first is warm-up
 LEAST_SAMPLES = 2 * WINDOWS
@@ -150,8 +151,8 @@ def starvation(waited: float, elapsed: float) -> list[Finding]:
     if waited < 1 or waited < 0.3 * elapsed:
         return []
     message = (
-        f"The model waits for data {waited / elapsed:.0%} of the time. Raise loader.num_workers, "
-        "set data.cache=ram or data.cache=disk, or look for a slow transform."
+        f"The model waits for data {waited / elapsed:.0%} of the time. Raise {term('num_workers')}, "
+        f"{term('cache the samples')}, or look for a slow transform."
     )
     return [unnamed("loader_starved", message)]
 

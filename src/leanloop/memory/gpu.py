@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from .sizes import MIB, format_size
+from .terms import term
 
 KIND = "cuda"  # the type of a GPU's `torch.device`
 CONTEXT = 600 * MIB  # assumed for each process: the driver's state and the loaded kernels
@@ -106,7 +107,7 @@ def holders() -> str | None:
         f"of {format_size(total(index))} are free."
     )
     if limit(index) < total(index):
-        text += f" memory.device_limit leaves it {format_size(limit(index))}."
+        text += f" {term('set_per_process_memory_fraction')} leaves it {format_size(limit(index))}."
     if outside > 2 * CONTEXT:
-        text += " nvidia-smi lists the others, and trainer.device chooses another GPU."
+        text += f" nvidia-smi lists the others, and {term('the device')} may name another GPU."
     return text

@@ -1,4 +1,4 @@
-"""What one process holds: a true reading, which is slow, and a glance, which is not.
+"""What one process holds: a PSS sample, which is slow, and an RSS sample, which is not.
 
 Held memory is `Pss_Anon + Pss_Shmem`. Summed RSS would count a shared page once for each worker,
 and the file part of PSS would make reading a mapped file look like a leak.
@@ -31,7 +31,7 @@ class Usage(NamedTuple):
     reserved: int = 0  # address space, resident or not
 
 
-class Glance(NamedTuple):
+class RssSample(NamedTuple):
     """What /proc/PID/status says. It cannot tell which pages other processes share."""
 
     reserved: int
@@ -42,14 +42,14 @@ class Glance(NamedTuple):
     writable: int  # private address space, which is what RLIMIT_DATA bounds
 
 
-def glance(pid: int) -> Glance:
+def read_rss(pid: int) -> RssSample:
     """Raises `psutil.Error` if the process is gone."""
     if sizes := _STATUS.search(read_proc(f"{pid}/status")):
-        return Glance(*(int(kib) * 1024 for kib in sizes.groups()))
+        return RssSample(*(int(kib) * 1024 for kib in sizes.groups()))
     info = psutil.Process(pid).memory_info()
     if not info.rss:
         raise psutil.ZombieProcess(pid)
-    return Glance(info.vms, getattr(info, "peak_wset", 0), info.rss, info.rss, 0, 0)
+    return RssSample(info.vms, getattr(info, "peak_wset", 0), info.rss, info.rss, 0, 0)
 
 
 def reset_high_water_mark(pid: int) -> bool:
@@ -59,10 +59,10 @@ def reset_high_water_mark(pid: int) -> bool:
     return False
 
 
-def read_process(pid: int) -> tuple[Usage, Glance, str]:
-    """The usage, a glance from the same moment, and the best measure that this system offers."""
+def read_process(pid: int) -> tuple[Usage, RssSample, str]:
+    """The usage, an RSS sample from the same moment, and the best measure that this system offers."""
     pages = {n: int(kib) * 1024 for n, kib in _SIZE.findall(read_proc(f"{pid}/smaps_rollup"))}
-    now, shared = glance(pid), 0
+    now, shared = read_rss(pid), 0
     now = now._replace(anonymous=pages.get(b"Anonymous", now.anonymous))
     if b"Pss_Anon" in pages:
         shared, measure = pages[b"Pss_Shmem"], "pss"

@@ -6,21 +6,18 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import Self, TypeVar
 
 from . import findings, gpu
-from .budget import Room
+from .budget import MemoryBudget
 from .findings import Finding, Sample
+from .leaks.diagnosis import Diagnosis, Explanation
 from .measure import open_file_limit, open_files
 from .rows import Row, add_to_stages, append_row, breakdown, stage_table
 from .sampler import FOR_A_ROW, Sampler
 from .sizes import parse_size
 from .tree import Reading
-
-if TYPE_CHECKING:
-    from .leaks.diagnosis import Diagnosis, Explanation
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -41,8 +38,8 @@ class MemoryMonitor:
                 monitor.mark("train", step)
         print(monitor.table(), monitor.findings)
 
-    A true reading is slow, so a repeated stage gets one only as often as the time budget allows.
-    In between, its rows come from a glance at each process and say `"estimated": true`.
+    A PSS sample is slow, so a repeated stage gets one only as often as the time budget allows.
+    In between, its rows come from each process's RSS and say `"estimated": true`.
     """
 
     def __init__(
@@ -55,10 +52,12 @@ class MemoryMonitor:
     ) -> None:
         """`pid` names another process to watch in place of this one."""
         self._pid, self.sampler = pid, Sampler(pid)
-        self.diagnosis = new_diagnosis(pid or os.getpid())
+        self.diagnosis = Diagnosis(pid or os.getpid())
         self.sampler.on_tick = self._tick
         self.sampler.limit = self.limit_bytes = (
-            Room.now(limit, self.held_bytes).ceiling if limit == "auto" else parse_size(limit)
+            MemoryBudget.now(limit, self.held_bytes).ceiling
+            if limit == "auto"
+            else parse_size(limit)
         )
         self.rank, self.step = rank, 0
         self.cache_bytes = 0  # shared memory may grow this far without it being a leak
@@ -86,14 +85,13 @@ class MemoryMonitor:
 
     def __enter__(self) -> Self:
         self.sampler.__enter__()
-        if self.diagnosis and not self._pid:
+        if not self._pid:
             self.diagnosis.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.sampler.__exit__()
-        if self.diagnosis:
-            self.diagnosis.stop()
+        self.diagnosis.stop()
         self.diagnose()
 
     @property
@@ -124,8 +122,7 @@ class MemoryMonitor:
     def mark(self, stage: str, step: int | None = None, *, may_estimate: bool = False) -> Row:
         """Log a row. Its `peak_bytes` is the most that was held since the row before."""
         self.step, self._gpu = self.step if step is None else step, gpu.current()
-        if self.diagnosis:
-            self.diagnosis.end_of_stage(stage)
+        self.diagnosis.end_of_stage(stage)
         self.sampler.has_cache, is_new = bool(self.cache_bytes), stage not in self.stages
         if is_new:
             exact = not (may_estimate and self.sampler.latest.worker_count)
@@ -169,11 +166,9 @@ class MemoryMonitor:
 
     def unseen_copies(self, pids: list[int]) -> int:
         """What an estimate misses of the pages that the search for leaks copies in these workers."""
-        if not self.diagnosis:
-            return 0
         with self._lock:
             self.diagnosis.read()
-            return self.diagnosis.copied_since(self.sampler.true_as_of, pids)
+            return self.diagnosis.copied_since(self.sampler.pss_as_of, pids)
 
     def forget_warm_up(self, until_step: int = 0) -> None:
         """Judge growth from here on. Before that step, announce only what a variable explains."""
@@ -232,14 +227,13 @@ class MemoryMonitor:
     def diagnose(self, is_final: bool = True) -> None:
         """Unless it is final, a finding is announced only once the growth has lasted."""
         with self._lock:
-            explanations, history = self._explanations(), self._history
-            if self.diagnosis:  # imports are no growth
-                settled = self.diagnosis.settled - time.time() + time.monotonic()
-                history = [sample for sample in history if sample.seconds >= settled]
+            explanations = self._explanations()
+            settled = self.diagnosis.settled - time.time() + time.monotonic()  # after the imports
+            history = [sample for sample in self._history if sample.seconds >= settled]
             seconds = history[-1].seconds - history[0].seconds if history else 0
             steady: list[Finding] = []
             if is_final or (seconds > SETTLING_SECONDS and self.step >= self._quiet_until_step):
-                cause = self.diagnosis.without_a_name if self.diagnosis else lambda part: None
+                cause = self.diagnosis.without_a_name
                 steady = findings.growth(history, self._room(), self.held_bytes, cause)
             if is_final or seconds > SETTLING_SECONDS:
                 steady += findings.starvation(self.waited_seconds, self._looped_seconds)
@@ -267,7 +261,7 @@ class MemoryMonitor:
                 self._announce(found[kind])
 
     def _is_harmless(self, finding: Finding, found: dict[str, Finding]) -> bool:
-        if finding["culprit"] or not self.diagnosis:
+        if finding["culprit"]:
             return False
         part, main = finding["kind"].removesuffix("_growth"), found.get("main_growth")
         # Each shared page that a growing main process writes to is left to its workers alone.
@@ -275,9 +269,7 @@ class MemoryMonitor:
             return not self.diagnosis.without_a_name(part)
         return self.diagnosis.will_level_off(part, self.limit_bytes - self.held_bytes)
 
-    def _explanations(self) -> list["Explanation"]:
-        if not self.diagnosis:
-            return []
+    def _explanations(self) -> list[Explanation]:
         self.diagnosis.read()
         return self.diagnosis.explanations(partial(findings.forecast, self._room()))
 
@@ -292,10 +284,3 @@ class MemoryMonitor:
         if (key := (finding["kind"], finding["culprit"])) not in self._announced:
             self._announced.add(key)
             log.warning(finding["message"])
-
-
-def new_diagnosis(pid: int) -> "Diagnosis | None":
-    """None in a copy that has deleted leaks/."""
-    if not (Path(__file__).parent / "leaks/__init__.py").exists():
-        return None
-    return import_module(".leaks.diagnosis", __package__).Diagnosis(pid)  # type: ignore[no-any-return]

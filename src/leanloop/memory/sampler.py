@@ -15,7 +15,7 @@ TICK_SECONDS, SHORTEST_TICK_SECONDS = 0.1, 0.02
 # Near the limit, a tick comes before the rest could be used up: at this much a second, or at
 # three times the growth that was lately seen.
 SUDDEN_GROWTH = GIB
-# Shares of the time that true readings may take: while nothing happens, while memory moves or the
+# Shares of the time that PSS samples may take: while nothing happens, while memory moves or the
 # limit is near, for a row of the log, and while copy-on-write may be nearing the limit.
 CALM, BUSY, FOR_A_ROW, URGENT = 0.005, 0.015, 0.02, 0.05
 FIRST_COPIES = 32 * MIB  # what a forked worker that was never read may have copied
@@ -23,12 +23,12 @@ WHOLE_SHARE = 0.024  # for all sampling together; readings that can wait do so a
 
 
 class Sampler:
-    """One thread glances at every process at each tick. Another takes the slow, true readings."""
+    """One thread reads every process's RSS at each tick. Another takes the slow, PSS samples."""
 
     def __init__(self, main: int | None = None) -> None:
         self._started = self._read_at = time.monotonic()
         began, self._tree = time.thread_time(), Tree(main)
-        self.true_as_of = time.time()  # when the latest true reading began
+        self.pss_as_of = time.time()  # when the latest PSS sample began
         self.seconds = self._cost = time.thread_time() - began
         self.latest = self._tree.estimate()
         self.peak = self._peak_since_asked = self._held_when_read = self.latest.held
@@ -38,7 +38,7 @@ class Sampler:
         self.whole_share, self.tick_seconds = WHOLE_SHARE, TICK_SECONDS
         self.on_tick: Callable[[], None] = lambda: None
         self._pause, self._growth_rate, self._at_last_tick = TICK_SECONDS, 0.0, self._growing()
-        self._unseen_rate = 0.0  # of copy-on-write, which only a true reading shows
+        self._unseen_rate = 0.0  # of copy-on-write, which only a PSS sample shows
         self._lock = threading.RLock()
         self._closing = threading.Event()
         self._threads = [
@@ -60,7 +60,7 @@ class Sampler:
         """Fast enough for every step."""
         with self._lock:
             began = time.thread_time()
-            # Each worker maps the same pages of a cache, so glances would count them many times.
+            # Each worker maps the same pages of a cache, so RSS samples would count them many times.
             self.latest = self._tree.estimate(with_shared=not self.has_cache)
             self._peak_since_asked = max(self._peak_since_asked, self.latest.peak)
             self.peak = max(self.peak, self.latest.peak)
@@ -69,11 +69,11 @@ class Sampler:
             return self.latest
 
     def read(self) -> Reading:
-        """A true reading. It takes about 30 ms for each GiB of each process."""
+        """A PSS sample. It takes about 30 ms for each GiB of each process."""
         began, moment = time.thread_time(), time.time()
         self._tree.read()
         with self._lock:
-            self._cost, self.true_as_of = time.thread_time() - began, moment
+            self._cost, self.pss_as_of = time.thread_time() - began, moment
             self.seconds += self._cost
             estimated, now = self.latest, time.monotonic()
             read = self.estimate()
@@ -85,10 +85,10 @@ class Sampler:
             return read
 
     def can_afford(self, share: float = float("inf")) -> bool:
-        """Whether a true reading now keeps to this share since the last, and to the whole share."""
+        """Whether a PSS sample now keeps to this share since the last, and to the whole share."""
         now = time.monotonic()
         is_within = self.seconds + self._cost < self.whole_share * (now - self._started)
-        # Copy-on-read is diagnosed from true readings alone, so they must not be rare meanwhile.
+        # Copy-on-read is diagnosed from PSS samples alone, so they must not be rare meanwhile.
         is_copying = share < 1 and self._unseen_rate > MIB / 2
         return self._is_older(CALM) or ((is_within or is_copying) and self._is_older(share))
 

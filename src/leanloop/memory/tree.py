@@ -1,4 +1,4 @@
-"""What this process and its descendants hold: a true reading, kept up to date by glances."""
+"""What this process and its descendants hold: a PSS sample, kept up to date by RSS samples."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from .measure import Glance, Usage, glance, read_proc, read_process, reset_high_water_mark
+from .measure import RssSample, Usage, read_proc, read_process, read_rss, reset_high_water_mark
 from .sizes import MIB
 
 
@@ -31,8 +31,8 @@ class Tree:
 
     def __init__(self, main: int | None = None) -> None:
         self._main = main or os.getpid()
-        self._glances: dict[int, Glance] = {}
-        self._unread: dict[int, Glance] = {}  # the first sight of those born since the reading
+        self._rss_samples: dict[int, RssSample] = {}
+        self._unread: dict[int, RssSample] = {}  # the first sight of those born since the reading
         self.has_changed = False  # whether a process has come or gone since the reading
         self._truth = self._read_all()
         # A main process that was itself forked shares some pages with its parent.
@@ -40,8 +40,8 @@ class Tree:
 
     @property
     def is_alone(self) -> bool:
-        """Whether a glance is as good as a reading, since no page is shared with anyone."""
-        known, now = self._truth[0], glance(self._main)
+        """Whether an RSS sample is as good as a reading, since no page is shared with anyone."""
+        known, now = self._truth[0], read_rss(self._main)
         usage, then = known[self._main]
         is_unshared = usage.held == usage.anonymous and not then.shared and not now.shared
         return is_unshared and len(known) == 1 and not psutil.Process(self._main).children()
@@ -57,19 +57,21 @@ class Tree:
                 return
 
     def estimate(self, with_shared: bool = True) -> Reading:
-        """The true reading, plus what each process has gained since. It misses copy-on-write."""
-        (known, measure, system_shared), before = self._truth, self._glances
-        self._glances = glances = {}
+        """The PSS sample, plus what each process has gained since. It misses copy-on-write."""
+        (known, measure, system_shared), before = self._truth, self._rss_samples
+        self._rss_samples = rss_samples = {}
         for pid in {*known, *self._descendants(self._main)}:
             with suppress(psutil.Error):  # it has just exited
-                glances[pid] = glance(pid)
-        self.has_changed = glances.keys() != known.keys()
+                rss_samples[pid] = read_rss(pid)
+        self.has_changed = rss_samples.keys() != known.keys()
         self._unread = {
-            pid: min(self._unread.get(pid, glances[pid]), glances[pid], key=lambda g: g.anonymous)
-            for pid in glances.keys() - known.keys()
+            pid: min(
+                self._unread.get(pid, rss_samples[pid]), rss_samples[pid], key=lambda g: g.anonymous
+            )
+            for pid in rss_samples.keys() - known.keys()
         }
         usages, mapped = {}, 0
-        for pid, now in glances.items():
+        for pid, now in rss_samples.items():
             usage, then = known.get(pid) or (Usage(), self._unread[pid])
             usages[pid] = _moved(usage, now.anonymous - then.anonymous, now)
             mapped += now.shared - then.shared
@@ -82,26 +84,26 @@ class Tree:
         shared = max(mapped, -main.shared - workers.shared) if with_shared else 0
         if shared > (slack := main.held // 10):
             shared = min(shared, slack + max(0, _system_shared() - system_shared))
-        gone = (usage for pid, (usage, _) in known.items() if pid not in glances)
+        gone = (usage for pid, (usage, _) in known.items() if pid not in rss_samples)
         inherited = sum(usage.held - usage.shared - usage.private for usage in gone)
         if measure == "pss":
             # An exiting process shows no memory, but keeps its share of the forked pages a while.
-            inherited = max(inherited, _uncounted(known, self._main, glances) - self._outside)
+            inherited = max(inherited, _uncounted(known, self._main, rss_samples) - self._outside)
         main = main._replace(held=main.held + shared + inherited, shared=main.shared + shared)
-        spikes = _spikes(before, glances)
+        spikes = _spikes(before, rss_samples)
         # What the other processes gained meanwhile may have come only after a spike.
-        gains = {pid: glances[pid].anonymous - before[pid].anonymous for pid in spikes}
+        gains = {pid: rss_samples[pid].anonymous - before[pid].anonymous for pid in spikes}
         extra = (spike - max(0, sum(gains.values()) - gains[pid]) for pid, spike in spikes.items())
         peak = main.held + workers.held + max([0, *extra])
         main_peak = main.anonymous + spikes.get(self._main, 0)
         # So that a worker's next spike shows too. The main process's mark is the user's ru_maxrss.
         for pid in usages:
-            now = glances[pid]
+            now = rss_samples[pid]
             if now.highest_rss - now.rss > 4 * MIB and reset_high_water_mark(pid):
-                glances[pid] = now._replace(highest_rss=now.rss)
+                rss_samples[pid] = now._replace(highest_rss=now.rss)
         return Reading(main, workers, len(usages), measure, peak, main_peak)
 
-    def _read_all(self) -> tuple[dict[int, tuple[Usage, Glance]], str, int]:
+    def _read_all(self) -> tuple[dict[int, tuple[Usage, RssSample]], str, int]:
         known = {}
         for child in psutil.Process(self._main).children(recursive=True):
             with suppress(psutil.Error):
@@ -119,20 +121,20 @@ def read_tree() -> Reading:
     return Tree().estimate()
 
 
-def _uncounted(known: dict[int, tuple[Usage, Glance]], main: int, living: Container[int]) -> int:
+def _uncounted(known: dict[int, tuple[Usage, RssSample]], main: int, living: Container[int]) -> int:
     """The least of the main process's own pages that a reading has not counted for the living."""
     counted = sum(usage.held - usage.shared for pid, (usage, _) in known.items() if pid in living)
     return known[main][0].anonymous - counted
 
 
-def _moved(usage: Usage, gain: int, now: Glance) -> Usage:
+def _moved(usage: Usage, gain: int, now: RssSample) -> Usage:
     gain = max(gain, usage.shared - usage.held)
     private = max(0, usage.private + gain)
     return Usage(usage.held + gain, usage.shared, private, now.anonymous, now.rss, now.reserved)
 
 
-def _spikes(before: dict[int, Glance], after: dict[int, Glance]) -> dict[int, int]:
-    """A new high-water mark reveals a spike that came and went between two glances."""
+def _spikes(before: dict[int, RssSample], after: dict[int, RssSample]) -> dict[int, int]:
+    """A new high-water mark reveals a spike that came and went between two RSS samples."""
     return {
         pid: now.highest_rss - now.rss if now.highest_rss > before[pid].highest_rss else 0
         for pid, now in after.items()

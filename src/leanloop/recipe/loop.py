@@ -7,30 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from leanloop.auto_rate import with_auto_rate
-from leanloop.best_metric import choose_metric
-from leanloop.data.batch import Batch
-from leanloop.data.unread import refuse_unread
-from leanloop.metadata import describe_run
-from leanloop.models.batchnorm import BatchNormGuard
-from leanloop.recipe.data import build_data, build_loader, build_normalize
-from leanloop.recipe.model import (
-    build_model,
-    choose_activations,
+from leanloop.parts import (
+    BatchNormGuard,
+    create_normalize,
     evaluating,
-    start_training,
-    without_weights,
+    split_loss,
+    with_auto_rate,
 )
-from leanloop.recipe.optimizer import build_optimizer, refuse_unused_settings, update_average
-from leanloop.recipe.schedule import build_schedule
-from leanloop.recipe.tasks import Supervised, Task, build_task, split_loss
-from leanloop.run.session import Session
-from leanloop.run.states import Stateful
-from leanloop.run.world import add_totals, no_sync
+from leanloop.training import Batch, TrainingRun, add_totals
+
+from .data import build_data
+from .model import build_model, start_training
+from .optimizer import build_optimizer, update_average
+from .schedule import build_schedule
+from .tasks import Task, build_task
 
 
-def train(run: Session) -> None:
-    """The session logs, saves and stops between steps, and never inside one."""
+def train(run: TrainingRun) -> None:
+    """The run logs, saves and stops between steps, and never inside one."""
     trainer = Trainer(run)
     while not run.finished:
         for batches in run.steps(trainer.loader):  # up to the next validation
@@ -44,38 +38,32 @@ def train(run: Session) -> None:
 
 
 class Trainer:
-    def __init__(self, run: Session) -> None:
+    def __init__(self, run: TrainingRun) -> None:
         """Each stage ends with a row in the memory log."""
         self.run, cfg = run, run.cfg
-        refuse_unread(cfg, ["checkpoint"], "training")
         with run.stage("index"):
             self.data = build_data(cfg, run.world.machine)
         run.begin(self.data)
 
         with run.stage("model"):
-            classes, start_from = self.data.classes, without_weights(cfg) if run.step else cfg
+            classes, start_from = self.data.classes, cfg.without_weights() if run.step else cfg
             self.model = build_model(start_from, len(classes), classes, self.data)
             start_training(self.model)
-        cfg = run.fit(self.data, self.model)  # with whatever memory.fit has changed
+        cfg = run.fit_to_memory(self.model)  # with whatever memory.fit has changed
 
         # Workers start before the big buffers exist, or they would keep an old copy of each page
         # that the trainer then writes.
         with run.stage("workers"):
-            self.loader = build_loader(
-                cfg, self.data, run.device, run.world.machine, run.folder, run.guard.workers
-            )
-            run.close_at_exit(self.loader)
+            self.loader = run.open_loader()
 
         with run.stage("buffers"):
             self.model.to(run.device)
-            self.normalize = build_normalize(cfg, self.model, self.loader.example, run.device)
+            self.normalize = create_normalize(cfg, self.model, self.loader.example, run.device)
             self.task = build_task(cfg, classes, self.normalize, run.device)
-            choose_metric(cfg.task, self.task)
-            if isinstance(self.task, Supervised):
+            if hasattr(self.task, "study_labels"):
                 self.task.study_labels(cfg, self.data, run.device)
             cfg = with_auto_rate(cfg, self.model, run)
-            self.optimizer = build_optimizer(cfg.optimizer, self.model, self.task)
-            refuse_unused_settings(cfg, self.optimizer)
+            self.optimizer = build_optimizer(cfg, self.model, self.task)
             lengths = run.total_steps, run.epoch_steps
             self.schedule = build_schedule(cfg, self.optimizer, *lengths, run.step)
             self.eval_model = copy.deepcopy(self.model) if cfg.trainer.ema else self.model
@@ -84,18 +72,20 @@ class Trainer:
             run.restore(model=self.eval_model, optimizer=self.optimizer)
             if cfg.trainer.ema:
                 run.restore(unaveraged=self.model)
-            if isinstance(self.task, Stateful):
+            if hasattr(self.task, "load_state_dict"):
                 run.restore(task=self.task)
-            if isinstance(self.schedule, Stateful):
+            if hasattr(self.schedule, "load_state_dict"):
                 run.restore(schedule=self.schedule)
 
             self.batch_norm = BatchNormGuard([self.model, self.task], cfg.loader.batch_size)
             model = torch.compile(self.model) if cfg.trainer.compile else self.model
-            self.objective = run.world.distribute(Objective(model, self.task, self.batch_norm))
-
-        run.best_metric, run.higher_is_better = self.task.best_metric, self.task.higher_is_better
-        resolved = {"model.activations": choose_activations(cfg), **self.loader.resolved()}
-        run.describe(describe_run(cfg, self.model, self.task, self.data), resolved)
+            # The keywords are DistributedDataParallel's. One rank gets the module back as it is.
+            self.objective = run.world.distribute(
+                Objective(model, self.task, self.batch_norm),
+                gradient_as_bucket_view=True,
+                find_unused_parameters=False,
+            )
+        run.describe(self.model, self.task)
 
     def train_step(self, batches: Iterator[tuple[Batch, bool]]) -> None:
         """One optimizer step, over `trainer.accumulate_steps` batches."""
@@ -103,7 +93,7 @@ class Trainer:
         scaler = run.scaler  # a GradScaler that skips a non-finite step in every precision
 
         for batch, is_last in batches:
-            with no_sync(self.objective, unless=is_last):  # ranks exchange gradients once a step
+            with run.world.no_sync(self.objective, unless=is_last):  # one exchange a step
                 with run.stage("forward"), run.hardware.autocast():
                     inputs = batch.to(run.device)
                     loss, values = self.objective(inputs, batch.size)  # task.loss(model, inputs)

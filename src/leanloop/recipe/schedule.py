@@ -5,15 +5,14 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from leanloop.config import Config, ScheduleConfig
-from leanloop.data.unread import refuse_unread
-from leanloop.run.scheduler import TorchScheduler
+from leanloop.config import Config
+from leanloop.parts import TorchScheduler, refuse_unread
 
 
 class WarmupAndDecay:
     """A function of the step, so there is no state to save and a run can be extended."""
 
-    def __init__(self, cfg: ScheduleConfig, optimizer: Optimizer, total_steps: int) -> None:
+    def __init__(self, cfg: Config, optimizer: Optimizer, total_steps: int) -> None:
         self._cfg, self._optimizer, self._total = cfg, optimizer, total_steps
 
     def set_rate(self, step: int) -> None:
@@ -32,14 +31,15 @@ def build_schedule(
         return TorchScheduler(cfg.schedule, optimizer, total_steps, steps_per_epoch, step > 0)
     unread = ["schedule.options"] + ["schedule.interval"] * (cfg.schedule.interval == "epoch")
     refuse_unread(cfg, unread, f"schedule.name={cfg.schedule.name}")
-    return WarmupAndDecay(cfg.schedule, optimizer, total_steps)
+    return WarmupAndDecay(cfg, optimizer, total_steps)
 
 
-def rate_factor(cfg: ScheduleConfig, step: int, total: int) -> float:
+def rate_factor(cfg: Config, step: int, total: int) -> float:
     """The share of the peak rate at `step`, counted from 0."""
-    warmup = round(cfg.warmup * total)
+    warmup = round(cfg.schedule.warmup * total)
     if step < warmup:
         return (step + 1) / warmup
     done = (step - warmup) / max(1, total - warmup)
     left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}
-    return cfg.final_factor + (1 - cfg.final_factor) * left[cfg.name]
+    final = cfg.schedule.final_factor
+    return final + (1 - final) * left[cfg.schedule.name]

@@ -8,12 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.transforms.v2 import MixUp
 
-from leanloop.config import Config, TaskKind
+from leanloop import UserError
+from leanloop.config import Config
 from leanloop.data.source import Data
-from leanloop.data.targets import class_weights, mean_and_std
-from leanloop.data.unread import refuse_unread
-from leanloop.errors import UserError
-from leanloop.metrics import (
+from leanloop.parts import class_weights, create_task, mean_and_std, refuse_unread, task_class
+from leanloop.vision.metrics import (
     Ranking,
     error_sums,
     errors,
@@ -22,7 +21,6 @@ from leanloop.metrics import (
     macro,
     precision_recall_f1,
 )
-from leanloop.plugins import build, locate, parameters
 
 
 class Task(Protocol):
@@ -47,7 +45,7 @@ class Task(Protocol):
 class Supervised:
     """A task on (input, label), whose model gives an output for each class or target."""
 
-    label_kind: TaskKind = "classification"  # how an image folder's labels are read
+    label_kind = "classification"  # how an image folder's labels are read
     metric_names: tuple[str, ...]
     weights: Tensor | None = None
 
@@ -66,6 +64,10 @@ class Supervised:
 
     def logits(self, model: nn.Module, batch: Any) -> Tensor:
         return self._scores(model(self._normalize(batch[0])))
+
+    def checkpoint_entry(self) -> dict[str, Any]:
+        """For `evaluate` and `predict`. With "plain" logits, they need not import a subclass."""
+        return {"logits": "plain" if type(self).logits is Supervised.logits else "own"}
 
     def _scores(self, output: Any) -> Tensor:
         logits: Tensor = getattr(output, "logits", output)  # as Hugging Face's models name them
@@ -164,6 +166,9 @@ class Regression(Supervised):
         refuse_unread(cfg, ["task.class_weights", "task.label_smoothing"], "regression")
         self.mean, self.std = (each.to(device) for each in mean_and_std(data))
 
+    def checkpoint_entry(self) -> dict[str, Any]:
+        return super().checkpoint_entry() | {"mean": self.mean.tolist(), "std": self.std.tolist()}
+
     def loss(self, model: nn.Module, batch: Any) -> Tensor | dict[str, Any]:
         return self._squared_errors(*self._vectors(model, batch, self._mixup)).mean()
 
@@ -187,47 +192,10 @@ TASKS = {"classification": Classification, "multilabel": Multilabel, "regression
 def build_task(
     cfg: Config, classes: list[str], normalize: Callable[[Tensor], Tensor], device: torch.device
 ) -> Task:
-    make = _task_class(cfg)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(cfg.seed + 1)  # not the draws that made the model
-        if cfg.task.target:
-            task = _target_task(cfg, classes, normalize)
-        else:
-            task = make(cfg, classes, normalize)
-    if lacking := [name for name in ("loss", "best_metric") if not hasattr(task, name)]:
-        raise UserError(f"{cfg.task.maker} has no {lacking[0]}. See Task in recipe/tasks.py.")
-    if cfg.task.maker in TASKS and cfg.task.metric not in ("auto", *make.metric_names):
-        raise UserError(f"task.metric={cfg.task.metric}: use auto, {', '.join(make.metric_names)}.")
-    if isinstance(task, nn.Module):
-        task.to(device)
+    task: Task = create_task(cfg, TASKS, classes, normalize, device)
     return task
 
 
-def _target_task(cfg: Config, classes: list[str], normalize: Callable[[Tensor], Tensor]) -> Task:
-    offered = {"cfg": cfg, "classes": classes, "normalize": normalize, "num_classes": len(classes)}
-    if cfg.task.label_smoothing is not None:
-        offered["label_smoothing"] = cfg.task.label_smoothing
-    task: Task = build("task", cfg.task.spec, offered=offered)
-    if "cfg" not in (takes := parameters(_task_class(cfg))):
-        unread = ["task.class_weights", "augment.mixup"]
-        unread += [] if "label_smoothing" in takes else ["task.label_smoothing"]
-        refuse_unread(cfg, unread, cfg.task.maker)
-    return task
-
-
-def label_kind(cfg: Config) -> TaskKind | None:
+def label_kind(cfg: Config) -> str | None:
     """None unless the task reads a batch as (inputs, labels)."""
-    return getattr(_task_class(cfg), "label_kind", None)
-
-
-def _task_class(cfg: Config) -> Any:
-    setting = "task._target_" if cfg.task.target else "task.name"
-    return TASKS.get(cfg.task.maker) or locate(setting, cfg.task.maker, ", ".join(TASKS))
-
-
-def split_loss(result: Tensor | dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
-    """What a task's `loss` returned, as the loss itself and all the values to log."""
-    values = result if isinstance(result, dict) else {"loss": result}
-    if not isinstance(values.get("loss"), Tensor):
-        raise UserError('A task\'s loss() must return a tensor, or a dict with one as "loss".')
-    return values["loss"], values
+    return getattr(task_class(cfg, TASKS), "label_kind", None)

@@ -1,1 +1,1 @@
-"""The machinery around a training loop, behind `Session`. It never imports the recipe."""
+"""`Run` and its parts: the directory, checkpoints, logs, trackers, the guard and the ranks."""

@@ -6,14 +6,13 @@ from typing import Any
 
 import torch
 
-from leanloop.config import FORMAT_VERSION
-from leanloop.console import first_few, log
-from leanloop.errors import Failure, UserError, explain_system_error
-from leanloop.files import replacing
-from leanloop.outputs import move_foreign_aside, record
 from leanloop.run.progress import Progress
-from leanloop.saved import Damaged, read_saved
-from leanloop.upgrade import upgrade
+from leanloop.store.files import replacing
+from leanloop.store.outputs import move_foreign_aside, record
+from leanloop.store.saved import Damaged, read_saved
+from leanloop.store.upgrade import FORMAT_VERSION, upgrade
+from leanloop.system.console import first_few, log
+from leanloop.system.errors import Failure, UserError, explain_system_error
 
 Checkpoint = dict[str, Any]
 
@@ -53,6 +52,9 @@ class Checkpoints:
     def existing(self) -> list[Path]:
         return [path for path in (self.last, self.previous, self.best) if path.exists()]
 
+    def has_more_than_best(self) -> bool:
+        return self.last.exists() or self.previous.exists()
+
     def latest(self) -> Checkpoint | None:
         """The newest undamaged one. None if the run has not saved yet."""
         problems = []
@@ -90,9 +92,12 @@ class Checkpoints:
     def save(self, checkpoint: Checkpoint, is_best: bool) -> None:
         # Best first: if last.pt never follows, the resumed run arrives at the same best again.
         if is_best:
-            self._write(checkpoint, self.best, None)
+            self.save_best(checkpoint)
         self._write(checkpoint, self.last, None if self._last_is_damaged else self.previous)
         self._last_is_damaged = False
+
+    def save_best(self, checkpoint: Checkpoint) -> None:
+        self._write(checkpoint, self.best, None)
 
     def _write(self, checkpoint: Checkpoint, path: Path, keep_old_as: Path | None) -> None:
         try:

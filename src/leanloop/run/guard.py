@@ -10,21 +10,21 @@ from itertools import pairwise
 
 import torch
 
-from leanloop.config import Config
-from leanloop.console import log
-from leanloop.errors import Aborted, OutOfMemory, device_shortage
 from leanloop.memory import gpu
 from leanloop.memory.allocator import allocating_at_most
-from leanloop.memory.budget import INTERRUPT, STOP, Room
+from leanloop.memory.budget import INTERRUPT, STOP, MemoryBudget
 from leanloop.memory.buffers import OverBudget
 from leanloop.memory.findings import PARTS
 from leanloop.memory.monitor import MemoryMonitor
 from leanloop.memory.rows import added_parts, breakdown
 from leanloop.memory.sizes import MIB, format_size
+from leanloop.memory.terms import term
 from leanloop.memory.tree import Reading
 from leanloop.run.worker_watch import LEAST_GROWTH, WorkerWatch
 from leanloop.run.world import World
-from leanloop.signals import StopRequests
+from leanloop.system.console import log
+from leanloop.system.errors import Aborted, OutOfMemory, device_shortage
+from leanloop.system.signals import StopRequests
 
 THREAD_STACK = 8 * MIB  # reserved when a compute thread starts, and hardly used
 _ALLOCATION_FAILURE = re.compile(
@@ -34,12 +34,16 @@ _ALLOCATION_FAILURE = re.compile(
 
 class Guard:
     def __init__(
-        self, cfg: Config, monitor: MemoryMonitor, stop: StopRequests, world: World
+        self,
+        limit: str | int,
+        monitor: MemoryMonitor,
+        stop: StopRequests,
+        world: World,
+        may_replace_workers: bool = True,
     ) -> None:
-        self._limit, self._is_compiled = cfg.memory.limit, cfg.trainer.compile
-        self._monitor, self._stop, self._world = monitor, stop, world
+        self._limit, self._monitor, self._stop, self._world = limit, monitor, stop, world
         self._may_abort, self._lock = False, threading.Lock()
-        self.workers = WorkerWatch(monitor, may_replace=cfg.memory.fit != "off")
+        self.workers = WorkerWatch(monitor, may_replace_workers)
         self.stage = "start"  # named if memory runs out
         self._peaks: deque[int] = deque(maxlen=3)  # at the last checks, without the workers
         self._other_ranks: int | None = None  # what they hold on this machine
@@ -48,32 +52,32 @@ class Guard:
 
     def announce(self) -> None:
         limit, measure = self._monitor.limit_bytes, self._monitor.sampler.latest.measure
-        log.info(f"Memory limit: {format_size(limit)} (memory.limit={self._limit}).")
+        log.info(f"Memory limit: {format_size(limit)} ({term('memory_limit')}={self._limit}).")
         if measure != "pss":
             log.warning(f"This system only tells memory as {measure.upper()}, which is rougher.")
         if self._limit != "auto" and limit > self.room().total:
-            log.warning("memory.limit is more than this machine has, so the machine is the limit.")
+            log.warning("That is more than this machine has, so the machine is the limit.")
 
     def start_watching(self) -> None:
         self._may_abort, self._monitor.on_tick = True, self._watch
-        self._set_setting_up(True)
+        self._monitor.diagnosis.set_setting_up(True)
 
     def stop_watching(self) -> None:
         with self._lock:
             self._may_abort, self._monitor.on_tick = False, lambda: None
             self._stop.withdraw_abort()
 
-    def room(self, held: int | None = None) -> Room:
+    def room(self, held: int | None = None) -> MemoryBudget:
         """For all ranks on this machine. Until the first check, they are taken to be alike."""
         held = self._monitor.held_bytes if held is None else held
         alike = held * (self._world.machine.ranks - 1)
-        return Room.now(self._limit, held + (self._other_ranks or alike))
+        return MemoryBudget.now(self._limit, held + (self._other_ranks or alike))
 
-    def bounding(self, device: torch.device) -> AbstractContextManager[None]:
+    def limit_allocations(self, device: torch.device) -> AbstractContextManager[None]:
         """In this block, an allocation that would pass the limit fails before it is written to."""
-        if device.type != "cpu" or self._is_compiled:  # drivers and compilers reserve far more
+        if device.type != "cpu":  # a driver reserves far more than it uses
             return nullcontext()
-        left = max(0, self.room(self._monitor.held_now()).left(INTERRUPT))
+        left = max(0, self.room(self._monitor.held_now()).headroom(INTERRUPT))
         stacks = 1 if self._warm else max(1, torch.get_num_threads() - 1)
         return allocating_at_most(left + stacks * THREAD_STACK)
 
@@ -82,11 +86,14 @@ class Guard:
         now = self.workers.settled()
         self._between = added_parts(breakdown(now))
         self._warm = self._warm or self._between
-        self._set_setting_up(False)
+        self._monitor.diagnosis.set_setting_up(False)
         expected = self._next_peak(now)
-        if self.workers.relieve(now, self.room(now.held)):
+        if self.workers.kill_if_near_limit(now, self.room(now.held)):
             expected -= now.workers.private
-        world, is_full = self._world, Room.now("auto", 0).left(STOP) < expected - now.held
+        world, is_full = (
+            self._world,
+            MemoryBudget.now("auto", 0).headroom(STOP) < expected - now.held,
+        )
         gathered = world.gather_numbers((self.signalled, expected, is_full))
         signalled, helds, full = zip(*gathered, strict=True)
         if any(signalled):
@@ -97,7 +104,7 @@ class Guard:
         for leader, held in zip(world.leaders, helds, strict=True):
             by_machine[leader] += int(held)
         self._other_ranks = by_machine[world.leaders[world.rank]] - expected
-        if (room := Room.now(self._limit, max(by_machine.values()))).under_limit(STOP) < 0:
+        if (room := MemoryBudget.now(self._limit, max(by_machine.values()))).under_limit(STOP) < 0:
             raise self._between_steps(self._describe(room, STOP))
 
     @property
@@ -127,7 +134,7 @@ class Guard:
         """Runs on the monitor's thread, since a single step can use up all the memory."""
         now = self._monitor.sampler.latest
         room = self.room(now.held)
-        if not self.workers.relieve(now, room) and room.left(INTERRUPT) < 0:
+        if not self.workers.kill_if_near_limit(now, room) and room.headroom(INTERRUPT) < 0:
             with self._lock:
                 if self._may_abort:
                     self._may_abort = False
@@ -140,18 +147,13 @@ class Guard:
         rises = [after - before for before, after in pairwise(self._peaks)]
         return peak + (max(0, min(rises)) if len(rises) > 1 else 0)
 
-    def _describe(self, room: Room, margins: float) -> str:
+    def _describe(self, room: MemoryBudget, margins: float) -> str:
         if room.under_limit(margins) < 0:
-            return f"A peak of {format_size(room.held)} is too near memory.limit={self._limit}"
+            return f"A peak of {format_size(room.held)} is too near {term('memory_limit')}={self._limit}"
         return f"Only {format_size(room.available)} were left"
 
-    def _set_setting_up(self, is_setting_up: bool) -> None:
-        if self._monitor.diagnosis:
-            self._monitor.diagnosis.set_setting_up(is_setting_up)
-
     def _between_steps(self, what: str) -> OutOfMemory:
-        if self._monitor.diagnosis:  # nothing grows meanwhile, so there is time for a last census
-            self._monitor.diagnosis.look_now()
+        self._monitor.diagnosis.look_now()  # nothing grows meanwhile, so there is time for it
         return self._shortage(what)
 
     def _shortage(self, what: str) -> OutOfMemory:
@@ -177,10 +179,10 @@ class Guard:
 
 
 @contextmanager
-def guarded(cfg: Config, stage: str) -> Iterator[Guard]:
-    """Keeps a verb that has no session within `memory.limit`."""
-    with StopRequests().listening() as stop, MemoryMonitor(limit=cfg.memory.limit) as monitor:
-        guard = Guard(cfg, monitor, stop, World())
+def guarded(limit: str | int, stage: str, may_replace_workers: bool) -> Iterator[Guard]:
+    """Keeps work that is no run within the limit."""
+    with StopRequests().listening() as stop, MemoryMonitor(limit=limit) as monitor:
+        guard = Guard(limit, monitor, stop, World(), may_replace_workers)
         guard.stage = stage
         guard.start_watching()
         try:

@@ -1,14 +1,24 @@
-"""Opening a session, and recording how it ends."""
+"""Claiming a run's directory, opening the run, and recording how it ends."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from leanloop.config import Config, as_overrides
-from leanloop.console import log
-from leanloop.errors import (
+from leanloop import UserError
+from leanloop.memory import gpu
+from leanloop.memory.allocator import release_freed_memory
+from leanloop.memory.budget import MemoryBudget
+from leanloop.memory.sizes import MIB
+from leanloop.memory.tree import read_tree
+from leanloop.run.progress import Phase
+from leanloop.run.provenance import command_line, git_state
+from leanloop.run.records import refuse_foreign_files
+from leanloop.run.run_dir import claimed
+from leanloop.run.world import World, find_world
+from leanloop.store.outputs import own_names
+from leanloop.system.console import log, showing_log
+from leanloop.system.errors import (
     AlreadyFinished,
     Diverged,
     Failure,
@@ -16,21 +26,17 @@ from leanloop.errors import (
     OutOfMemory,
     RankLost,
     Stop,
-    UserError,
     explain_system_error,
     first_line,
 )
-from leanloop.masking import scrubbed
-from leanloop.memory import gpu
-from leanloop.memory.allocator import release_freed_memory
-from leanloop.overrides import in_run_dir
-from leanloop.run.progress import Phase
-from leanloop.run.records import refuse_foreign_files
-from leanloop.run.resume import resume_command
-from leanloop.run.run_dir import claimed
-from leanloop.run.session import Session
-from leanloop.run.world import World, joined
-from leanloop.signals import StopRequests
+from leanloop.system.masking import scrubbed
+from leanloop.system.signals import StopRequests
+from leanloop.system.transcript import transcript
+
+if TYPE_CHECKING:
+    from leanloop.run.run import Run
+
+REPORT_BYTES = 64 * MIB  # matplotlib and its pictures
 
 
 class Claim(NamedTuple):
@@ -42,42 +48,54 @@ class Claim(NamedTuple):
 
 
 @contextmanager
-def open_session(cfg: Config) -> Iterator[Session]:
-    with claim_run(cfg) as claim, session_in(claim, cfg) as run:
-        yield run
+def claim_run(run_dir: str | None, *further_files: str) -> Iterator[Claim]:
+    with StopRequests().listening() as stop:
+        world = find_world()
+        with claimed(run_dir, world) as folder:
+            world.from_main(lambda: refuse_foreign_files(folder, *further_files))
+            _keep_transcript(folder / "train.log", world)
+            yield Claim(folder, world, stop)
 
 
 @contextmanager
-def claim_run(cfg: Config) -> Iterator[Claim]:
-    with (
-        StopRequests().listening() as stop,
-        joined(cfg.trainer.device) as world,
-        claimed(cfg.run_dir, world) as folder,
-    ):
-        world.from_main(lambda: refuse_foreign_files(folder))
-        yield Claim(folder, world, stop)
+def as_a_guest() -> Iterator[None]:
+    """For a run inside someone's program, whose logging stays as it was."""
+    with showing_log():
+        try:
+            yield
+        finally:
+            transcript.stop()
 
 
 @contextmanager
-def session_in(
-    claim: Claim, cfg: Config, afterwards: Callable[[Path], None] = lambda run_dir: None
-) -> Iterator[Session]:
-    """`afterwards` follows the summary."""
-    folder, world, stop = claim
-    log.info(f"Run directory: {folder}")
-    run, is_refused = Session(in_run_dir(cfg, folder), folder, world, stop), False
+def exiting_on_stop() -> Iterator[None]:
+    """A scheduler tells from the exit status whether to start the script again."""
+    try:
+        yield
+    except (Interrupted, OutOfMemory) as stop:
+        log.error(stop)
+        raise SystemExit(stop.exit_code) from None
+
+
+@contextmanager
+def running(run: "Run") -> Iterator[None]:
+    log.info(f"Run directory: {run.folder}")
+    is_refused = False
     try:
         with run.monitor, run.resources:
             try:
                 run.open()
-                yield run
+                yield
                 _finish(run)
-            except AlreadyFinished:
+            except AlreadyFinished as notice:
                 run.guard.stop_watching()
-                log.info(f"This run has finished. {_how_to_extend(run)}")
-            except (Stop, Exception) as error:
+                log.info(notice)
+            except BaseException as error:
                 run.guard.stop_watching()
-                reason = stop.raised or run.guard.explain(error) or _explain(run, error) or error
+                if isinstance(error, SystemExit) and not error.code:
+                    _finish(run)
+                    raise
+                reason = run.stop.raised or run.explain(error) or _explain(run, error) or error
                 is_refused = _is_refusal(run, reason)
                 _stop_early(run, reason)
                 if reason is error:
@@ -86,41 +104,42 @@ def session_in(
     finally:
         run.records.close()
         # A table and a report would only bury the reason for a refusal.
-        if run.phase is not Phase.CHECKING and not is_refused and world.is_main:
+        if run.phase is not Phase.CHECKING and not is_refused and run.world.is_main:
             log.info(f"\n{run.monitor.table()}\n")
             release_freed_memory()
-            afterwards(folder)
+            if run.wants_report:
+                _write_report(run)
 
 
-def _finish(run: Session) -> None:
+def _keep_transcript(path: Path, world: World) -> None:
+    git = git_state()
+    about = f"# git {git['commit']}{', with changes' if git['dirty'] else ''}\n" if git else ""
+    header = f"$ {command_line()}\n{about}" if world.is_main else ""
+    is_foreign = path.exists() and path.name not in own_names(path.parent)
+    if (is_foreign or not transcript.keep_for(path, header)) and world.is_main:
+        log.warning("Something else writes the run's train.log, so leanloop leaves it alone.")
+
+
+def _finish(run: "Run") -> None:
     run.guard.stop_watching()
-    run.phase, progress = Phase.ENDING, run.progress
-    best = (progress.best or {}).get(run.best_metric)
-    # An early score may be undefined by chance, but if all of them are, nothing chose best.pt.
-    if best is not None and math.isnan(best):
-        raise UserError(
-            f"{run.best_metric} was not defined at any validation, so best.pt only has the last "
-            "weights. Start a new run with task.metric=loss."
-        )
-    if progress.step < run.total_steps:
-        log.info(f"Stopped early: no better in {progress.stale} validations (trainer.patience).")
-    run.scaler.announce_skips(run.step)
+    run.finish()
+    run.phase = Phase.ENDING
     run.monitor.mark("end", may_estimate=True)
-    findings = [found for each in run.world.gather(run.monitor.findings) for found in each]
-    metric = {"metric": run.best_metric, "higher_is_better": run.higher_is_better}
-    _write_summary(run, "finished", best_metric=best, **metric, findings=findings)
+    run.records.write_summary(
+        "finished",
+        run.progress,
+        best_metric=run.best_score,
+        metric=run.best_metric,
+        higher_is_better=run.higher_is_better,
+        findings=[found for each in run.world.gather(run.monitor.findings) for found in each],
+    )
 
 
-def _write_summary(run: Session, status: str, **results: object) -> None:
-    fitted = as_overrides(run.fitted)
-    run.records.write_summary(status, run.progress, **results, fitted=fitted)
-
-
-def _is_refusal(run: Session, reason: BaseException) -> bool:
+def _is_refusal(run: "Run", reason: BaseException) -> bool:
     return isinstance(reason, UserError) and run.phase in (Phase.CHECKING, Phase.SETTING_UP)
 
 
-def _stop_early(run: Session, reason: BaseException) -> None:
+def _stop_early(run: "Run", reason: BaseException) -> None:
     """Save if the state is consistent, record why the run ended, and say how to resume."""
     phase, diverged, refused = run.phase, isinstance(reason, Diverged), _is_refusal(run, reason)
     if phase is Phase.CHECKING and (refused or run.records.status() == "finished"):
@@ -132,10 +151,7 @@ def _stop_early(run: Session, reason: BaseException) -> None:
     stuck = isinstance(reason, RankLost) and gpu.current() is not None
     if phase is Phase.BETWEEN_STEPS and run.step > run.saved_step and not (diverged or stuck):
         try:
-            run.save()
-            log.info(f"Saved a checkpoint at step {run.step:,}.")
-            if run.count_skipped():
-                run.scaler.announce_skips(run.step)
+            run.save_before_stopping()
         except (Failure, OSError) as problem:
             log.error(problem)
         except RuntimeError as problem:  # a GPU that has failed refuses every further call
@@ -147,33 +163,35 @@ def _stop_early(run: Session, reason: BaseException) -> None:
     with suppress(OSError):  # a full disk must not hide the reason
         run.monitor.mark("end", may_estimate=True)
         status = reason.status if isinstance(reason, Stop) else "failed"
-        _write_summary(run, status, message=scrubbed(str(reason)))
+        run.records.write_summary(status, run.progress, message=scrubbed(str(reason)))
     if not run.folder.exists():
         return
     if isinstance(reason, Interrupted) or (run.saved_step and not (diverged or refused)):
-        log.info(f"To resume: {resume_command(run.folder)}")
+        log.info(f"To resume: {run.how_to_resume()}")
     elif run.saved_step and diverged:
         log.info(f"The checkpoint of step {run.saved_step:,} is kept.")
 
 
-def _how_to_extend(run: Session) -> str:
-    trainer = run.cfg.trainer
-    limits = ["trainer.max_steps" if trainer.max_steps else "trainer.epochs"]
-    if run.progress.validated_step < run.total_steps:
-        limits = []
-    if trainer.patience and run.progress.stale >= trainer.patience:
-        limits.append("trainer.patience")
-    return f"To extend it, raise {' and '.join(limits)}."
-
-
-def _explain(run: Session, error: BaseException) -> Stop | None:
+def _explain(run: "Run", error: BaseException) -> Stop | None:
     """A short message for the errors that are not bugs."""
     if isinstance(error, OSError | Failure) and not run.folder.exists():
         return Failure(
-            f"{run.folder} was moved or deleted while the run was using it. If it was moved, use "
-            "resume= with its new path."
+            f"{run.folder} was moved or deleted while the run was using it. If it was moved, "
+            "resume it at its new path."
         )
     if isinstance(error, RuntimeError) and "gloo" in str(error) and "onnection" in str(error):
         # Ranks agree on a signal before they exit, so a rank that vanished has crashed.
         return RankLost("Another rank has stopped. Its own message says why.")
     return None if isinstance(error, Stop) else explain_system_error(error)
+
+
+def _write_report(run: "Run") -> None:
+    try:
+        # A process that is past its limit already is evidently not killed for that.
+        if 0 <= MemoryBudget.now(run.memory_limit, read_tree().held).headroom(0) < REPORT_BYTES:
+            raise UserError("too little memory is left. leanloop report writes it.")
+        from leanloop.run.report import write_report  # matplotlib would count toward the run
+
+        write_report(run.folder)
+    except (OSError, UserError) as problem:  # this must not change the run's exit status
+        log.warning(f"No report was written: {problem}")

@@ -1,25 +1,25 @@
 """Handing a run's numbers to its trackers, in a way that none of them can stop or slow it."""
 
+import inspect
 import threading
 import time
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from pathlib import Path
+from functools import partial
 from queue import Full, Queue
 from typing import Any, Protocol
 
-from leanloop.config import Config, Target, leaves
-from leanloop.console import log
-from leanloop.errors import UserError, first_line
-from leanloop.plugins import build, locate_target
-from leanloop.references import concealed
+from leanloop.system.console import log
+from leanloop.system.errors import UserError, first_line
 
 PATIENCE_SECONDS = 20  # for the trackers to start, and again to send what is left at the end
 LONGEST_QUEUE = 10_000
 
 
 class Logger(Protocol):
-    """Built from its entry under `logger`, on rank 0. It may ask for `run_dir` and `step`, which
-    is 0 unless the run resumes. Only `log_metrics` is required.
+    """Built on rank 0. It may ask for `run_dir` and `step`, which is 0 unless the run resumes.
+
+    Only `log_metrics` is required.
     """
 
     def log_metrics(self, metrics: dict[str, float], step: int) -> None:
@@ -35,23 +35,22 @@ class Logger(Protocol):
         """With the status that summary.json has."""
 
 
-def chosen_loggers(cfg: Config) -> dict[str, Target]:
-    """Their code is imported now, so that a missing extra is an error before the run starts."""
-    specs = {name: spec for name, spec in cfg.logger.items() if spec}
-    if "_target_" in specs:  # a file in configs/logger/ that gives its logger no name
-        specs = {"own": specs}
-    for name, spec in specs.items():
-        if not isinstance(spec, dict):
-            raise UserError(f"logger.{name} needs a _target_. Choose one with logger=NAME.")
-        locate_target(f"logger.{name}", spec)
-    return specs
+def makers_for(loggers: Iterable[Any], **known: Any) -> dict[str, Callable[[], Logger]]:
+    """Each is a logger, or a class or a function that makes one from some of what is `known`."""
+
+    def make(logger: Any) -> Any:
+        if hasattr(logger, "log_metrics") and not isinstance(logger, type):
+            return logger
+        takes = inspect.signature(logger).parameters
+        return logger(**{name: value for name, value in known.items() if name in takes})
+
+    return {f"loggers[{n}]": partial(make, logger) for n, logger in enumerate(loggers)}
 
 
 class Loggers:
-    def __init__(self, specs: dict[str, Target], cfg: Config, run_dir: Path, step: int) -> None:
-        offered = {"run_dir": run_dir, "step": step}
-        self._lines = [_Line(name, spec, offered) for name, spec in specs.items()]
-        self.send("log_hyperparams", dict(leaves(concealed(cfg, "", cfg.as_dict()))))
+    def __init__(self, makers: Mapping[str, Callable[[], Logger]], params: dict[str, Any]) -> None:
+        self._lines = [_Line(name, make) for name, make in makers.items()]
+        self.send("log_hyperparams", params)
         self._wait("is slow to start")
 
     def send(self, method: str, *arguments: Any) -> None:
@@ -70,21 +69,21 @@ class Loggers:
             while line.calls.unfinished_tasks and time.monotonic() < deadline:
                 time.sleep(0.01)
             if line.calls.unfinished_tasks:
-                log.warning(f"logger.{line.name} {complaint}. The run directory has every number.")
+                log.warning(f"{line.name} {complaint}. The run directory has every number.")
 
 
 class _Line:
     """One logger on a thread of its own."""
 
-    def __init__(self, name: str, spec: Target, offered: dict[str, Any]) -> None:
+    def __init__(self, name: str, make: Callable[[], Logger]) -> None:
         self.name, self._has_failed = name, False
         self.calls: Queue[tuple[str, tuple[Any, ...]]] = Queue(LONGEST_QUEUE)
-        threading.Thread(target=self._serve, args=(spec, offered), name=name, daemon=True).start()
+        threading.Thread(target=self._serve, args=(make,), name=name, daemon=True).start()
 
-    def _serve(self, spec: Target, offered: dict[str, Any]) -> None:
-        logger = self._attempt(build, f"logger.{self.name}", spec, offered=offered)
+    def _serve(self, make: Callable[[], Logger]) -> None:
+        logger = self._attempt(make)
         if logger and not hasattr(logger, "log_metrics"):
-            log.warning(f"logger.{self.name} has no log_metrics(metrics, step), so it gets none.")
+            log.warning(f"{self.name} has no log_metrics(metrics, step), so it gets none.")
         method = ""
         while method != "finalize":
             method, arguments = self.calls.get()
@@ -92,12 +91,12 @@ class _Line:
                 self._attempt(call, *arguments)
             self.calls.task_done()
 
-    def _attempt(self, call: Any, *arguments: Any, **keywords: Any) -> Any:
+    def _attempt(self, call: Any, *arguments: Any) -> Any:
         try:
-            return call(*arguments, **keywords)
+            return call(*arguments)
         except (Exception, SystemExit) as error:
             if not self._has_failed:
                 reason = error if isinstance(error, UserError) else first_line(error)
-                log.warning(f"logger.{self.name} failed, and training goes on: {reason}")
+                log.warning(f"{self.name} failed, and training goes on: {reason}")
             self._has_failed = True
             return None

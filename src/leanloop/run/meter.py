@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanloop.errors import UserError
 from leanloop.memory.monitor import MemoryMonitor
 from leanloop.run.world import World
+from leanloop.system.errors import UserError
 
 
 class Meter:

@@ -1,19 +1,20 @@
-"""Writing what `Session.log_image` is given as a PNG."""
+"""Writing what `Run.log_image` is given as a PNG."""
 
 import re
 from pathlib import Path
 from typing import Any
 
 import torch
-from torchvision.utils import make_grid, save_image
 
-from leanloop.errors import UserError
-from leanloop.files import writing
-from leanloop.outputs import copy_foreign_aside
+from leanloop.store.files import writing
+from leanloop.store.outputs import copy_foreign_aside
+from leanloop.system.errors import UserError
 
 
 def save_picture(images: Any, folder: Path, name: str) -> torch.Tensor:
     """Channels may come first or last. uint8 is shown as it is, and other types are stretched."""
+    from torchvision.utils import make_grid, save_image  # slow, and few runs log pictures
+
     batch = torch.as_tensor(images).detach().cpu()
     shape, is_bytes = tuple(batch.shape), batch.dtype == torch.uint8
     if batch.dim() > 2 and shape[-3] not in (1, 3) and shape[-1] in (1, 3):

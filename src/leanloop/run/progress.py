@@ -10,14 +10,13 @@ class Phase(Enum):
     SETTING_UP = auto()  # up to here, a signal stops the run at once
     BETWEEN_STEPS = auto()  # the only phase whose state is consistent and may be saved
     IN_STEP = auto()
+    OUTSIDE_STEPS = auto()  # in the rest of someone's own loop, such as its validation
     SAVING = auto()
     ENDING = auto()
 
 
 @dataclass
 class Progress:
-    """The position in the data and all random state follow from `step`."""
-
     step: int = 0
     validated_step: int = 0
     best_step: int | None = None

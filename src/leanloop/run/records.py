@@ -1,23 +1,26 @@
-"""What a run writes besides checkpoints: its settings, its logs and its summary."""
+"""What a run writes besides checkpoints: its logs and its summary."""
 
 import json
 import platform
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from leanloop import __version__
-from leanloop.config import FORMAT_VERSION, Config, as_overrides
-from leanloop.console import log
-from leanloop.errors import UserError
-from leanloop.files import read_json, read_rows, to_json, write_json, write_text, writing
 from leanloop.memory import gpu
 from leanloop.memory.monitor import MemoryMonitor
 from leanloop.memory.rows import Row, added_parts, append_row, breakdown, device_peak
-from leanloop.outputs import (
+from leanloop.run.checkpoints import Checkpoints
+from leanloop.run.loggers import Logger, Loggers
+from leanloop.run.pictures import save_picture
+from leanloop.run.progress import Progress
+from leanloop.run.provenance import command_line, git_state
+from leanloop.run.world import World
+from leanloop.store.files import read_json, read_rows, to_json, write_json, writing
+from leanloop.store.outputs import (
     PICTURES,
     copy_foreign_aside,
     own_names,
@@ -25,18 +28,13 @@ from leanloop.outputs import (
     refuse_foreign,
     start_log,
 )
-from leanloop.overrides import to_yaml
-from leanloop.run.checkpoints import Checkpoints
-from leanloop.run.hardware import Hardware
-from leanloop.run.loggers import Loggers, chosen_loggers
-from leanloop.run.pictures import save_picture
-from leanloop.run.progress import Progress
-from leanloop.run.provenance import command_line, git_state, write_hydra_record
-from leanloop.run.world import World
-from leanloop.transcript import transcript
+from leanloop.store.upgrade import FORMAT_VERSION
+from leanloop.system.errors import UserError
+from leanloop.system.nested import as_overrides
+from leanloop.system.transcript import transcript
 
 _LOGS = ("memory.jsonl", "metrics.jsonl", "skipped.csv")
-_FILES = ("config.yaml", "summary.json", *_LOGS)
+_FILES = ("summary.json", *_LOGS)
 
 
 class Records:
@@ -45,6 +43,7 @@ class Records:
     def __init__(self, folder: Path, monitor: MemoryMonitor, world: World) -> None:
         self.folder, self.monitor, self._world = folder, monitor, world
         self.facts: dict[str, Any] = {}  # for the summary
+        self.fitted: Mapping[str, Any] = {}  # the settings that were changed to fit the memory
         self._loggers: Loggers | None = None
         self._has_started = False
         self._git = git_state() if world.is_main else None
@@ -54,20 +53,17 @@ class Records:
         """How the run last ended."""
         return read_json(self.folder / "summary.json").get("status")
 
-    def start(self, cfg: Config, progress: Progress) -> None:
-        self._world.from_main(lambda: self._reset_files(cfg, progress))
+    def start(self, progress: Progress, write_settings: Callable[[], None]) -> None:
+        """Drop what was logged after the checkpoint: those steps are about to happen again."""
+        self._world.from_main(lambda: self._reset_files(progress, write_settings))
         self._has_started = True
         transcript.start()
         self.monitor.step = progress.step
         self.monitor.write_to(self.folder / "memory.jsonl")
 
-    def announce(self, hardware: Hardware, resolved: dict[str, Any]) -> None:
-        """Say once what each `auto` came to."""
-        about = hardware.describe()
-        chosen = {f"trainer.{key}": about[key] for key in ("device", "precision", "threads")}
-        chosen |= resolved
-        self.facts |= {"ranks": self._world.size, "resolved": chosen, "hardware": about}
-        log.info(f"Using {' '.join(as_overrides(chosen))}")
+    def start_loggers(self, makers: Mapping[str, Callable[[], Logger]], params: Row) -> None:
+        if makers and not self._loggers:  # a run that starts over keeps its trackers
+            self._loggers = Loggers(makers, params)
 
     def log(self, split: str, step: int, values: dict[str, float]) -> None:
         if self._world.is_main:
@@ -76,20 +72,6 @@ class Records:
             if self._loggers:
                 metrics = {f"{split}/{name}": float(value) for name, value in values.items()}
                 self._loggers.send("log_metrics", metrics | self._memory_by_part(), step)
-
-    def log_scores(
-        self, split: str, step: int, scores: dict[str, float], size: int, when: str
-    ) -> dict[str, float]:
-        """Returns them as they were logged, or nothing if none of `size` samples was scored."""
-        if not (samples := scores["samples"]):
-            log.warning(f"None of the {size} {split} samples can be read, so there is no score.")
-            return {}
-        shown = ", ".join(f"{k} {v:.4f}" for k, v in scores.items() if k != "samples")
-        left_out = f"; {size - samples:,} unreadable left out" if samples < size else ""
-        log.info(f"{when}: {split} {shown} ({samples:,} samples{left_out})")
-        scores = scores | {"skipped": size - samples}
-        self.log(split, step, scores)
-        return scores
 
     def log_image(self, name: str, step: int, images: Any) -> None:
         if self._world.is_main and len(images):
@@ -116,6 +98,8 @@ class Records:
             "device_peak_bytes": on_device or None,
             "findings": self.monitor.findings,
             **results,
+            "fitted": as_overrides(self.fitted),
+            "ranks": self._world.size,
             "seconds": time.monotonic() - self._started,
             "sampling_seconds": self.monitor.sampling_seconds,
             **self.facts,
@@ -143,17 +127,14 @@ class Records:
             sizes["device"] = device["allocated_bytes"]
         return {f"memory/{part}_bytes": size for part, size in sizes.items()}
 
-    def _reset_files(self, cfg: Config, progress: Progress) -> None:
-        """Drop what was logged after the checkpoint: those steps are about to happen again."""
-
+    def _reset_files(self, progress: Progress, write_settings: Callable[[], None]) -> None:
         def is_kept(row: Row) -> bool:
             is_score = row.get("split") == "val" or row.get("stage") == "validation"
             last = progress.validated_step if is_score else progress.step
             return progress.step > 0 and row.get("split") != "test" and row["step"] <= last
 
-        trackers = chosen_loggers(cfg)
+        write_settings()
         copy_foreign_aside(self.folder, *_FILES)
-        write_text(self.folder / "config.yaml", to_yaml(cfg))
         (self.folder / "summary.json").unlink(missing_ok=True)  # it describes an ended run
         if not progress.step:  # starting over, perhaps on repaired data
             (self.folder / "skipped.csv").unlink(missing_ok=True)
@@ -161,16 +142,13 @@ class Records:
             _keep_rows(self.folder / name, is_kept)
         for path in filter(None, (transcript.path, *(self.folder / name for name in _LOGS))):
             start_log(path)
-        write_hydra_record(cfg, self.folder, is_first_start=not progress.step)
-        if trackers and not self._loggers:  # a run that starts over keeps its trackers
-            self._loggers = Loggers(trackers, cfg, self.folder, progress.step)
 
 
-def refuse_foreign_files(folder: Path) -> None:
+def refuse_foreign_files(folder: Path, *more: str) -> None:
     if Checkpoints(folder).existing():  # reading them shows whose they are
         return
-    refuse_foreign(folder, *_FILES)
-    if own_names(folder) & {"memory.jsonl", "config.yaml"} == {"memory.jsonl"}:
+    refuse_foreign(folder, *more, *_FILES)
+    if own_names(folder) & {"memory.jsonl", "metrics.jsonl"} == {"memory.jsonl"}:
         raise UserError(f"{folder} holds the log of leanloop watch. Choose another run_dir.")
 
 

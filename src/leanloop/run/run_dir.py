@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 import psutil
 from filelock import FileLock, Timeout
 
-from leanloop.errors import UserError
-from leanloop.files import make_folder
+from leanloop.store.files import make_folder
+from leanloop.system.errors import UserError
 
 if TYPE_CHECKING:  # `leanloop watch` chooses its folder here, and must not import torch
     from leanloop.run.world import World

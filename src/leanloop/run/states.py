@@ -1,4 +1,4 @@
-"""The objects that a checkpoint holds, each under the name that the recipe gave it."""
+"""The objects that a checkpoint holds, each under the name that `Run.restore` got it by."""
 
 import copy
 from typing import Any, Protocol, runtime_checkable
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from leanloop.errors import UserError
+from leanloop.system.errors import UserError
 
 
 @runtime_checkable

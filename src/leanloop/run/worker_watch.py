@@ -2,14 +2,15 @@
 
 from typing import Any
 
-from leanloop.console import log
 from leanloop.data.pool import WorkerKilled, WorkerPool
-from leanloop.errors import OutOfMemory
-from leanloop.memory.budget import STOP, Room
+from leanloop.memory.budget import STOP, MemoryBudget
 from leanloop.memory.findings import unnamed
 from leanloop.memory.monitor import MemoryMonitor
 from leanloop.memory.sizes import MIB, format_size
+from leanloop.memory.terms import term
 from leanloop.memory.tree import Reading
+from leanloop.system.console import log
+from leanloop.system.errors import OutOfMemory
 
 LEAST_GROWTH = 16 * MIB
 USUAL_CAUSES = (
@@ -46,7 +47,7 @@ class WorkerWatch:
             return sampler.estimate()
         now = sampler.estimate()
         if self._replacements and self._copies is None:
-            # Only a true reading shows the old copies that they keep of what the step has changed.
+            # Only a PSS sample shows the old copies that they keep of what the step has changed.
             estimated, now = now, sampler.read()
             self._copies = max(0, now.held - estimated.held)
         self._usual, self._is_settled = now.workers.private, True
@@ -54,7 +55,7 @@ class WorkerWatch:
             self._main_usual = sampler.main_peak
         return now
 
-    def relieve(self, now: Reading, room: Room) -> bool:
+    def kill_if_near_limit(self, now: Reading, room: MemoryBudget) -> bool:
         """Kill the workers, if they have grown most and the next step might not fit beside them."""
         if not self._pool:
             return False
@@ -68,7 +69,7 @@ class WorkerWatch:
         growth, others = size - self._usual, main_peak - self._main_usual
         if growth < max(others, LEAST_GROWTH) or not (pids := self._pool.pids):
             return False
-        if needed + self._monitor.unseen_copies(pids) < room.left(STOP):
+        if needed + self._monitor.unseen_copies(pids) < room.headroom(STOP):
             return False
         self._killed_for = max(self._killed_for, growth)
         self._pool.kill()
@@ -86,7 +87,7 @@ class WorkerWatch:
         if changes is None:
             raise OutOfMemory(
                 f"{cause} One worker alone cannot make the batch at step {self._monitor.step}. "
-                "Shrink the largest images, repair the source, or raise memory.limit."
+                f"Shrink the largest images, repair the source, or raise {term('memory_limit')}."
             ) from None
         self._replacements += 1
         times = f" ({self._replacements:,} times in all)" if self._replacements > 1 else ""
@@ -97,4 +98,6 @@ class WorkerWatch:
         self._monitor.report(finding)
         self.changes.update(changes)
         for key, value in changes.items():
-            log.warning(f"memory.fit: {key}={value}, since the workers lasted {batches} batches.")
+            log.warning(
+                f"The run goes on with {key}={value}, since the workers lasted {batches} batches."
+            )

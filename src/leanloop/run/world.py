@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import reduce
+from itertools import count
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, TypeVar
 
@@ -17,13 +18,14 @@ from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
-from leanloop import signals
 from leanloop.data.source import Machine
-from leanloop.errors import Failure
 from leanloop.memory import gpu
-from leanloop.run.devices import on_gpu
+from leanloop.system import signals
+from leanloop.system.errors import Failure
 
 T = TypeVar("T")
+PATIENCE = timedelta(hours=2)  # the others wait while one rank indexes
+_GROUP_NUMBERS = count()
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,11 @@ class World:
     rank: int = 0
     # For each rank, the first rank on its machine.
     leaders: tuple[int, ...] = (0,)
+    # A gloo group beside the caller's, so that the host never waits for a GPU to agree on a stop.
+    group: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return World, (self.rank, self.leaders)  # a spawned worker takes no part in the group
 
     @property
     def size(self) -> int:
@@ -48,38 +55,48 @@ class World:
     def gather(self, value: T) -> list[T]:
         if self.size == 1:
             return [value]
-        values: list[Any] = [None] * self.size
-        distributed.all_gather_object(values, value)
-        return values
+        content = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        longest = int(max(self.gather_numbers([len(content)]))[0])
+        padded = nn.functional.pad(content, (0, longest - len(content)))
+        received = [torch.empty_like(padded) for _ in range(self.size)]
+        self.group.allgather([received], [padded]).wait()
+        return [pickle.loads(each.numpy().data) for each in received]
 
     def gather_numbers(self, numbers: Sequence[float]) -> list[list[float]]:
-        """Cheap enough for every step, and on the CPU, so that the host never waits for a GPU."""
+        """Cheap enough for every step."""
         if self.size == 1:
             return [list(numbers)]
         rows = torch.zeros(self.size, len(numbers), dtype=torch.float64)
         rows[self.rank] = torch.tensor(numbers, dtype=torch.float64)
-        distributed.all_reduce(rows)
+        self.group.allreduce([rows]).wait()
         return rows.tolist()
 
     def from_main(self, build: Callable[[], T]) -> T:
         """Run `build` on rank 0. Every rank gets its result, or its failure."""
         if self.size == 1:
             return build()
-        outcome = [_attempt(build) if self.is_main else None]
-        distributed.broadcast_object_list(outcome)
-        result: T = _unwrap(outcome[0])
+        content = bytearray(pickle.dumps(_attempt(build)) if self.is_main else b"")
+        length = int(self.gather_numbers([len(content)])[0][0])
+        content = content or bytearray(length)
+        self.group.broadcast(torch.frombuffer(content, dtype=torch.uint8), 0).wait()
+        result: T = _unwrap(pickle.loads(content))
         return result
 
     def sum_totals(self, totals: dict[str, Any]) -> dict[str, Any]:
         """Over all ranks, on the CPU. A rank that had no samples may lack some of the names."""
         return reduce(add_totals, self.gather(tree_map_only(Tensor, Tensor.cpu, totals)))
 
-    def distribute(self, module: nn.Module) -> nn.Module:
+    def distribute(self, module: nn.Module, **options: Any) -> nn.Module:
+        """`DistributedDataParallel(module, **options)`, in which each rank keeps its own buffers."""
         if self.size == 1:
             return module
         is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-        own_buffers: Any = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
-        return DistributedDataParallel(module, gradient_as_bucket_view=True, **own_buffers)
+        defaults: Any = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
+        return DistributedDataParallel(module, **defaults | options)
+
+    def no_sync(self, module: Any, unless: bool) -> AbstractContextManager[None]:
+        """DDP's `no_sync()`, for what `distribute` returned."""
+        return nullcontext() if unless or self.size == 1 else module.no_sync()
 
     def share_buffers(self, *parts: object) -> None:
         """Each rank has its own BatchNorm statistics. Rank 0's are the ones that are saved."""
@@ -113,31 +130,36 @@ def add_totals(totals: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
     return totals | first | {name: totals[name] + more[name] for name in more if name in totals}
 
 
-def no_sync(module: nn.Module, unless: bool) -> AbstractContextManager[None]:
-    """DDP's `no_sync()`, which does nothing on a single rank."""
-    is_distributed = isinstance(module, DistributedDataParallel)
-    return module.no_sync() if is_distributed and not unless else nullcontext()  # type: ignore[operator]
+def find_world() -> World:
+    """The ranks of the caller's process group, or else of torchrun. Every rank must call this."""
+    if distributed.is_available() and distributed.is_initialized():
+        store = distributed.distributed_c10d._get_default_store()
+        rank, size = distributed.get_rank(), distributed.get_world_size()
+    elif _is_launched():
+        store, rank, size = _rendezvous()
+    else:
+        return World()
+    store = distributed.PrefixStore(f"leanloop{next(_GROUP_NUMBERS)}", store)
+    group = distributed.ProcessGroupGloo(store, rank, size, PATIENCE)
+    machines = World(rank, (0,) * size, group).gather(_machine_name())
+    return World(rank, tuple(machines.index(name) for name in machines), group)
 
 
 @contextmanager
-def joined(device: str) -> Iterator[World]:
-    size = int(os.environ.get("WORLD_SIZE", 1))
-    if size == 1 or "RANK" not in os.environ:
-        yield World()
+def process_group(on_gpu: bool) -> Iterator[None]:
+    """Under torchrun, torch's default group, which DDP uses."""
+    if not _is_launched():
+        yield
         return
     # Windows has no NCCL. gloo can also exchange a GPU's tensors, more slowly.
-    uses_nccl = on_gpu(device) and gpu.api().is_available() and distributed.is_nccl_available()
+    uses_nccl = on_gpu and gpu.api().is_available() and distributed.is_nccl_available()
     backend = "cpu:gloo,cuda:nccl" if uses_nccl else "gloo"
-    patience = timedelta(hours=2)  # the others wait while one rank indexes
-    store, rank, _ = next(distributed.rendezvous("env://", timeout=patience))
-    # torchrun's store outlives a restart, and still holds the dead ranks' addresses.
-    attempt = distributed.PrefixStore(f"try{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+    store, rank, size = _rendezvous()
     distributed.init_process_group(
-        backend, store=attempt, rank=rank, world_size=size, timeout=patience
+        backend, store=store, rank=rank, world_size=size, timeout=PATIENCE
     )
     try:
-        machines = World(rank, (0,) * size).gather(_machine_name())
-        yield World(rank, tuple(machines.index(name) for name in machines))
+        yield
     except BaseException:
         # Under NCCL, leaving the group waits for the other ranks, which are waiting for this one.
         # A command never needs to leave it: see `exit_without_other_ranks`.
@@ -145,6 +167,17 @@ def joined(device: str) -> Iterator[World]:
             distributed.destroy_process_group()
         raise
     distributed.destroy_process_group()
+
+
+def _is_launched() -> bool:
+    return int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ
+
+
+def _rendezvous() -> tuple[distributed.Store, int, int]:
+    store, rank, size = next(distributed.rendezvous("env://", timeout=PATIENCE))
+    # torchrun's store outlives a restart, and still holds the dead ranks' addresses.
+    attempt = f"try{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+    return distributed.PrefixStore(attempt, store), rank, size
 
 
 def _machine_name() -> str:

@@ -9,9 +9,9 @@ from typing import Any
 
 from filelock import FileLock
 
-from leanloop.errors import needing_extra
-from leanloop.files import read_json, write_json
-from leanloop.masking import scrubbed
+from leanloop.store.files import read_json, write_json
+from leanloop.system.errors import needing_extra
+from leanloop.system.masking import scrubbed
 
 with needing_extra("mlflow"):
     from mlflow import MlflowClient, MlflowException, get_tracking_uri

@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from leanloop.errors import needing_extra
+from leanloop.system.errors import needing_extra
 
 with needing_extra("tensorboard"):
     from torch.utils.tensorboard import SummaryWriter

@@ -4,8 +4,8 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from leanloop.errors import needing_extra
-from leanloop.files import read_json, write_json
+from leanloop.store.files import read_json, write_json
+from leanloop.system.errors import needing_extra
 
 with needing_extra("wandb"):
     import wandb

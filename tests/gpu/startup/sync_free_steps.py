@@ -3,12 +3,12 @@
 from functools import wraps
 
 from leanloop.memory import gpu
-from leanloop.run.scaler import GradScaler
-from leanloop.run.session import Session
+from leanloop.parts.scaler import GradScaler
+from leanloop.training.run import TrainingRun
 
 
 def enforce():
-    steps = Session.steps
+    steps = TrainingRun.steps
 
     def strict_steps(run, loader):
         if not gpu.is_gpu(run.device):
@@ -22,8 +22,10 @@ def enforce():
         finally:
             gpu.api().set_sync_debug_mode(0)
 
-    Session.steps = strict_steps
-    Session.save, Session._log_training = map(_may_wait, (Session.save, Session._log_training))
+    TrainingRun.steps = strict_steps
+    TrainingRun.save, TrainingRun._training_values = map(
+        _may_wait, (TrainingRun.save, TrainingRun._training_values)
+    )
     GradScaler.is_steady = _may_wait(GradScaler.is_steady)  # asked only when a save is due
 
 

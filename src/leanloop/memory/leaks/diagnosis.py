@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from ..findings import LEAST_BYTES, LEAST_FILES, Finding, Forecast, amount_of
 from ..sizes import MIB, format_size
+from ..terms import term
 from . import probe
 
 Report = dict[str, Any]
@@ -181,9 +182,9 @@ def _copied(
 ) -> Explanation:
     size, count = sum(each["size"] for each in peers), len(peers)
     fix = (
-        "Use data.storage=mmap."
+        f"Use {term('storage')}=mmap."
         if "PackedList" in copy["traits"]
-        else "Keep it in a leanloop.PackedList."
+        else "Keep it in a leanloop.PackedList, as leanloop.pack(dataset) does."
     )
     message = (
         f"{_subject(copy)} is being copied by {_workers(count)}: {format_size(size)} so far, about "

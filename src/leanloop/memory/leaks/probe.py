@@ -20,7 +20,7 @@ from itertools import chain
 from typing import Any
 
 from .. import gpu
-from ..measure import glance, open_files
+from ..measure import open_files, read_rss
 from . import copies, roots
 from .census import Census
 from .heap import Heap, HeapHistory
@@ -142,7 +142,7 @@ class Probe:
 
     @contextmanager
     def _declaring_copies(self) -> Iterator[None]:
-        """All workers walk at about the same time, and a glance does not show what they copy."""
+        """All workers walk at about the same time, and an RSS sample does not show what they copy."""
         size = 0 if self._parents_frames or self._has_walked_all else WHOLE_WALK_BYTES
         size += MOST_COPIED_BYTES if self._unexplained >= self._next_search else 0
         if not (self._is_forked and size):
@@ -282,7 +282,7 @@ def _in_child() -> None:
 
 
 def _levels() -> dict[str, int]:
-    now = glance(os.getpid())
+    now = read_rss(os.getpid())
     on_device = gpu.read(gpu.current()).get("allocated_bytes", 0)
     return {
         "bytes": now.anonymous,

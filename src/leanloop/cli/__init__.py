@@ -1,0 +1,1 @@
+"""The command line. It is handed a recipe."""

@@ -1,0 +1,102 @@
+"""leanloop evaluate: how good a checkpoint is, class by class, and where it goes wrong."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+from leanloop.cli.verbs.labelled import labelled_samples
+from leanloop.cli.verbs.scoring import (
+    Outcome,
+    Scored,
+    Worst,
+    classification,
+    multilabel,
+    regression,
+)
+from leanloop.cli.verbs.trained import Trained, load_trained
+from leanloop.config.overrides import load_config
+from leanloop.data.source import Source
+from leanloop.run.report import PLOTS, write_report
+from leanloop.run.run_dir import choose_run_dir
+from leanloop.store.files import write_bytes, write_json
+from leanloop.store.outputs import refuse_foreign
+from leanloop.system.console import log, plain
+from leanloop.system.errors import UserError
+from leanloop.system.masking import scrubbed
+from leanloop.training.recipe import Recipe
+from leanloop.vision.images.folder import ImageFiles
+
+
+def main(overrides: list[str], recipe: Recipe) -> None:
+    trained = load_trained(load_config(*overrides), recipe)
+    split, source = labelled_samples(trained)
+    out = choose_run_dir(trained.cfg.run_dir, "evaluate")
+    _refuse_foreign_files(out, trained.kind)
+    scores, pictures, verdict = _score(trained, split, source, out / "evaluate_skipped.csv")
+    result = {
+        "checkpoint": scrubbed(str(trained.path)),
+        "step": trained.saved["step"],
+        "data": trained.cfg.data.root and scrubbed(trained.cfg.data.root),
+        "split": split,
+        "skipped": len(source) - scores["samples"],
+        "task": trained.kind,
+        **scores,
+    }
+    _write(out, result, pictures)
+    run = trained.path.parent.parent
+    is_own_data = trained.cfg.data.root == trained.saved["data"]["root"]
+    if trained.cfg.data.datasets and not trained.has_own_datasets:
+        log.warning("data.datasets is not what the run had, so the run's own report is left alone.")
+        is_own_data = False
+    if is_own_data and run != out and (run / "memory.jsonl").exists():
+        with suppress(OSError, UserError):  # the results are in `out` already
+            _refuse_foreign_files(run, trained.kind)
+            _write(run, result, pictures)
+    _print(result, verdict)
+
+
+def _score(trained: Trained, split: str, source: Source, skipped_list: Path) -> Outcome:
+    def batches() -> Iterator[Scored]:
+        batch = None
+        for batch, logits in trained.logits(
+            source, "val" if split == "val" else "test", skipped_list
+        ):
+            if not isinstance(batch.data, list | tuple):
+                raise UserError("evaluate needs samples of (input, label). Set data.fields=[A,B].")
+            yield Scored(
+                batch.indices, batch.data[0], batch.data[1], logits, trained.answers(logits)
+            )
+        if batch is None:
+            raise UserError("None of the images can be read. Run leanloop check on the folder.")
+
+    worst = Worst(lambda n: source.index[n][0] if isinstance(source, ImageFiles) else f"sample {n}")
+    if trained.kind == "regression":
+        return regression.score(batches(), trained.classes, worst, trained.saved["task"]["std"])
+    score = multilabel.score if trained.kind == "multilabel" else classification.score
+    return score(batches(), trained.classes, worst)
+
+
+def _refuse_foreign_files(folder: Path, kind: str) -> None:
+    refuse_foreign(folder, "evaluation.json", f"{PLOTS[kind]}.png", "mistakes.png", "report.html")
+
+
+def _write(folder: Path, result: dict[str, Any], pictures: dict[str, bytes]) -> None:
+    write_json(folder / "evaluation.json", result)
+    for name, content in pictures.items():
+        write_bytes(folder / name, content)
+    write_report(folder)
+
+
+def _print(result: dict[str, Any], verdict: str) -> None:
+    key, rows = (
+        ("target", result["targets"]) if "targets" in result else ("class", result["classes"])
+    )
+    rows = [row | {key: plain(row[key])} for row in rows]
+    log.info(tabulate(rows, "keys", floatfmt=".3f", missingval="-", disable_numparse=[0]))
+    log.info(
+        f"\n{verdict}, on {result['samples']:,} images (evaluate.split={result['split']}); "
+        f"{result['skipped']:,} unreadable left out."
+    )

@@ -1,0 +1,196 @@
+"""leanloop export: weights that load without leanloop, and how to prepare their input."""
+
+import contextlib
+import io
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from safetensors.torch import save
+from torch import Tensor
+
+from leanloop.cli.verbs.preparing import is_center_cropped
+from leanloop.cli.verbs.trained import Trained, load_trained
+from leanloop.config.overrides import load_config
+from leanloop.parts.model import BUILT_IN, normalizer
+from leanloop.run.run_dir import choose_run_dir
+from leanloop.store.files import write_bytes, write_json
+from leanloop.store.outputs import is_foreign, refuse_foreign
+from leanloop.system.console import log
+from leanloop.system.errors import UserError, first_line
+from leanloop.system.masking import masked
+from leanloop.training.recipe import Recipe
+from leanloop.vision.images.colour import PixelRules
+from leanloop.vision.images.framing import Framing
+from leanloop.vision.images.normalize import is_images
+from leanloop.vision.models.densenet import ARCHITECTURES
+
+_SCALE = "Scale uint8 to 0..1 and normalise by `mean` and `std`"
+_OUTPUTS = {
+    "classification": "A logit for each of `classes`. Softmax gives the probabilities.",
+    "multilabel": "A logit for each of `classes`. Sigmoid gives each one's probability.",
+    "regression": "A value for each target in `classes`. model.onnx gives them in their own units. "
+    "With model.safetensors, multiply the outputs by `target_std` and add `target_mean`.",
+}
+
+
+def main(overrides: list[str], recipe: Recipe) -> None:
+    trained = load_trained(load_config(*overrides), recipe, any_task=True)
+    wanted, can = trained.cfg.export.onnx, all(map(find_spec, ("onnx", "onnxscript")))
+    if wanted is True and not can:
+        raise UserError("ONNX needs the onnx extra: pip install onnx onnxscript")
+    out = choose_run_dir(trained.cfg.run_dir, "export")
+    onnx_file = out / "model.onnx"
+    refuse_foreign(out, "model.json", "model.safetensors")
+    if wanted and can:
+        refuse_foreign(out, onnx_file.name)
+    description, is_kept = _description(trained), is_foreign(onnx_file)
+
+    # A copy of each, since safetensors refuses weights that share their memory.
+    state, layout = trained.model.state_dict(), torch.contiguous_format
+    weights = {name: tensor.clone(memory_format=layout) for name, tensor in state.items()}
+    # save_file() would make it private.
+    write_bytes(out / "model.safetensors", save(weights, metadata={"format": "pt"}))
+    if not is_kept:
+        onnx_file.unlink(missing_ok=True)  # an earlier export's file would not match
+    write_json(out / "model.json", description)
+    log.info(f"Wrote model.safetensors and model.json in {out}")
+    if wanted and can and (onnx := _onnx_or_warning(trained)):
+        write_bytes(onnx_file, onnx)
+        log.info("Wrote model.onnx")
+        return
+    if wanted and not can:
+        log.info("ONNX is left out. It needs the onnx extra: pip install onnx onnxscript")
+    if is_kept:
+        log.warning(f"{onnx_file} is not part of this export, and is left as it was.")
+
+
+def _description(trained: Trained) -> dict[str, Any]:
+    architecture, steps = (
+        masked(trained.saved["architecture"]),
+        dict(trained.saved["preprocessing"]),
+    )
+    if architecture["builder"] == "densenet":
+        keys = ("growth_rate", "block_config", "num_init_features")  # as torchvision names them
+        values = ARCHITECTURES[architecture["name"]]
+        architecture["arguments"] = dict(zip(keys, values, strict=True))
+    elif architecture["builder"] not in BUILT_IN:
+        del architecture["name"]  # a fork's builder need not have read it
+    sample, is_dataset = _sample(trained), trained.settings["data.datasets"]
+    if is_center_cropped(trained.saved):
+        reading = _reading_steps(PixelRules.of(trained.cfg.data))
+        framing = _framing_steps(Framing.of(trained.cfg.data, trained.cfg.augment), steps)
+        prepare = f"{reading} {framing}"
+        if is_dataset:
+            prepare = f"Start from an image like those that the run's Dataset returned. {prepare}"
+    else:
+        source = (
+            "the run's Dataset" if is_dataset else f"data.source={trained.settings['data.source']}"
+        )
+        prepare = f"As {source} makes it, by steps that leanloop does not know."
+        is_scaled = sample is None or is_images(sample, trained.cfg.data.channels)
+        if sample is None:  # the checkpoint does not tell
+            prepare += f" If that is uint8 RGB: {_SCALE}; float32 NCHW."
+        elif is_scaled:
+            prepare += f" {_SCALE}; float32 NCHW."
+        else:
+            prepare += " The model takes a batch of those as they are."
+        steps = {key: steps[key] for key in ("mean", "std") if is_scaled}
+        steps |= {
+            key: trained.saved["input"][key] for key in ("shape", "dtype") if sample is not None
+        }
+    return {
+        "architecture": architecture,
+        "classes": trained.classes,
+        "preprocessing": steps,
+        "input": prepare,
+        **_output(trained),
+    }
+
+
+def _reading_steps(rules: PixelRules) -> str:
+    if rules.value_range:
+        deep = "Map 16-bit and float values from `value_range` to 0..255, clipped and rounded."
+    else:
+        deep = "Map 16-bit values from 0..65535, and floats from 0..1, to 0..255, rounded."
+        deep += " Widen that range for a file that exceeds it." * rules.stretches
+    if rules.as_displayed:
+        shown = "Convert any ICC profile other than sRGB to sRGB, and apply an AVIF's crop box."
+    else:
+        shown = "Ignore ICC profiles and crop boxes."
+    return f"Decode the whole image. {deep} {shown} Make it upright RGB on a white background."
+
+
+def _framing_steps(framing: Framing, steps: dict[str, Any]) -> str:
+    """Adds the values that the sentences name to `steps`."""
+    steps["eval_crop"] = framing.eval_crop
+    is_side = isinstance(steps["image_size"], int)
+    if framing.crops:
+        steps["resize"] = framing.before_crop[0] if is_side else framing.before_crop
+    centre = "and crop the centre to `image_size`, as torchvision's CenterCrop does."
+    if framing.mode == "stretch":
+        resize = "Resize to `image_size`, whatever its proportions."
+    elif framing.mode == "pad":
+        resize = "Resize to fit inside `image_size`, and centre it on black, as ImageOps.pad does."
+    elif framing.mode == "squash":
+        resize = f"Resize both sides to `resize`, whatever its proportions, {centre}"
+    elif framing.shape[0] == framing.shape[1]:
+        resize = f"Resize the shorter side to `resize`, rounding the longer down, {centre}"
+    else:
+        resize = f"Scale it to just cover `resize`, rounding to whole pixels, {centre}"
+    how = f" Resize with Pillow's {framing.interpolation} filter."
+    order = "" if is_side else " Sizes are [height, width]."
+    grey = " Convert to one grey channel, as Pillow's mode L does." * (framing.channels == 1)
+    draft = " Under augment.eval_draft, which this run has, leanloop's own pixels differ a little."
+    return f"{resize}{how}{order}{grey} {_SCALE}; float32 NCHW.{draft * framing.is_draft}"
+
+
+def _output(trained: Trained) -> dict[str, Any]:
+    about = trained.saved["task"]
+    if about["logits"] != "plain":
+        return {}
+    scaling = {f"target_{key}": about[key] for key in ("mean", "std") if key in about}
+    spare = " Drop any further outputs first." * bool(trained.settings["model._target_"])
+    return {"task": trained.kind, "output": _OUTPUTS[trained.kind] + spare, **scaling}
+
+
+def _sample(trained: Trained) -> Tensor | None:
+    """Zeros like a batch of two training samples. A batch of 1 would be taken for a constant."""
+    like = trained.saved["input"]
+    return (
+        torch.zeros(2, *like["shape"], dtype=getattr(torch, like["dtype"]))
+        if like["dtype"]
+        else None
+    )
+
+
+def _onnx_or_warning(trained: Trained) -> bytes | None:
+    try:
+        return _to_onnx(trained)
+    except torch.onnx.OnnxExporterError as error:
+        reason = f"ONNX cannot hold this model ({first_line(error.__cause__ or error)})."
+        if trained.cfg.export.onnx is True:
+            raise UserError(f"{reason} Use export.onnx=false.") from None
+        log.warning(f"{reason} It is left out.")
+        return None
+
+
+def _to_onnx(trained: Trained) -> bytes:
+    shape, sample = trained.cfg.data.shape, _sample(trained)
+    normalize = normalizer(trained.cfg, trained.model)
+    example = torch.zeros(2, 3, *shape) if sample is None else normalize(sample).contiguous()
+    trained.model.register_forward_hook(lambda _, __, output: getattr(output, "logits", output))
+    if about := _output(trained):  # a borrowed model may have more outputs than there are classes
+        trained.model.register_forward_hook(lambda _, __, out: out[:, : len(trained.classes)])
+    if is_scaled := about.get("task") == "regression":
+        trained.model.register_forward_hook(lambda _, __, out: trained.answers(out))
+    with contextlib.redirect_stdout(io.StringIO()):  # the exporter prints every step
+        program: Any = torch.onnx.export(
+            trained.model.to(memory_format=torch.contiguous_format),
+            (example,),
+            input_names=["images"],
+            output_names=["values" if is_scaled else "logits"],
+            dynamic_shapes=({0: torch.export.Dim("batch")},),
+            dynamo=True,
+        )
+    return bytes(program.model_proto.SerializeToString())

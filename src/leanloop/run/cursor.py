@@ -1,0 +1,130 @@
+"""One loader's place in its data: its own state if it has one, or else what replays its batches."""
+
+import copy
+import random
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from itertools import islice
+from typing import Any
+
+from torch.utils.data._utils import signal_handling
+
+from leanloop import UserError
+from leanloop.data.seeding import stored_generators
+from leanloop.run.random_state import global_state, set_global_state, set_states, states_of
+from leanloop.system.console import log
+from leanloop.system.patching import patched
+from leanloop.system.signals import ignoring_child_exits
+
+LONG_REPLAY_SECONDS = 5
+
+
+class Cursor:
+    """It does not keep its loader alive, whose workers would then stay as well."""
+
+    def __init__(self, loader: Any, taken: Iterable[Any] = ()) -> None:
+        """`taken` are the generators that other cursors look after."""
+        self.loader: Callable[[], Any] = lambda: None
+        with suppress(TypeError):  # a list has no state to follow from pass to pass
+            self.loader = weakref.ref(loader)
+        taken = {id(generator) for generator in taken}
+        self.generators = [
+            each
+            for each in stored_generators(loader)
+            if id(each) not in taken and not isinstance(each, random.SystemRandom)
+        ]
+        self.length = _length(loader)
+        self._is_stateful = _has_state(loader)
+        # Such workers are seeded only once, so what they draw depends on every earlier pass.
+        self._is_persistent = getattr(loader, "persistent_workers", False) and not self._is_stateful
+        self._passes: list[dict[str, Any]] = []
+
+    @property
+    def batches(self) -> int:
+        """Of the latest pass."""
+        return int(self._passes[-1]["batches"])
+
+    def start(self, loader: Iterable[Any]) -> Iterator[Any]:
+        self._passes = self._passes if self._is_persistent else []
+        own = states_of(self.generators)
+        self._passes.append({"global": global_state(), "own": own, "batches": 0})
+        return iter(loader)
+
+    def advance(self) -> None:
+        self._passes[-1]["batches"] += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        loader = self.loader()
+        state = loader.state_dict() if self._is_stateful and loader is not None else None
+        return {
+            "length": self.length,
+            "loader": copy.deepcopy(state),
+            "passes": [*self._passes],
+            "own": states_of(self.generators),
+        }
+
+    def resume(self, loader: Any, state: dict[str, Any], is_under_way: bool) -> Iterator[Any]:
+        """The rest of the pass that was under way. The global generators stay as they are."""
+        is_alike = state["length"] == self.length and (state["loader"] is None) != self._is_stateful
+        if is_under_way and not is_alike:
+            raise UserError(
+                f"This run cannot resume: its loader was another kind, or had {state['length']} "
+                f"batches and has {self.length} now. Undo that, or start a new run_dir."
+            )
+        self._passes, before = state["passes"], global_state()
+        batches: Iterator[Any] = iter(())
+        if state["loader"] is not None and self._is_stateful:
+            loader.load_state_dict(state["loader"])
+            batches = iter(loader) if is_under_way else batches
+        elif is_under_way or self._is_persistent:
+            batches = self._replay(loader)
+        set_states(self.generators, state["own"])
+        set_global_state(before)
+        return batches
+
+    def _replay(self, loader: Any) -> Iterator[Any]:
+        batches: Iterator[Any] = iter(())
+        began, is_announced = time.monotonic(), False
+        total = sum(each["batches"] for each in self._passes)
+        for each in self._passes:
+            set_global_state(each["global"])
+            set_states(self.generators, each["own"])
+            batches = iter(loader)
+            for _ in islice(batches, each["batches"]):
+                if not is_announced and time.monotonic() > began + LONG_REPLAY_SECONDS:
+                    is_announced = True
+                    log.info(
+                        f"Replaying {total:,} batches, so that the loader goes on exactly where it "
+                        "stopped. leanloop.DataLoader needs no replay."
+                    )
+            if each is not self._passes[-1] and each["batches"] == self.length:
+                next(batches, None)  # a sampler may draw once more as it ends
+        return batches
+
+
+@contextmanager
+def outliving_workers() -> Iterator[None]:
+    """A scheduler's signal kills torch's workers too, and torch would raise that inside a step.
+
+    In this block it shows only when the next batch is fetched, where the run can still save.
+    """
+    has_handler = signal_handling._SIGCHLD_handler_set
+    with (
+        patched(signal_handling, "_SIGCHLD_handler_set", True),
+        ignoring_child_exits() if has_handler else nullcontext(),
+    ):
+        yield
+
+
+def _length(loader: Any) -> int | None:
+    with suppress(TypeError):
+        return len(loader)
+    return None
+
+
+def _has_state(loader: Any) -> bool:
+    with suppress(AttributeError):  # a wrapper may have the methods although its loader has not
+        return hasattr(loader, "load_state_dict") and loader.state_dict() is not None
+    return False

@@ -1,0 +1,151 @@
+"""How much a model's activations take for each sample, found from shapes alone."""
+
+import copy
+import multiprocessing
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing import connection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from leanloop.data.batch import Batch
+from leanloop.data.seeding import like_a_worker
+from leanloop.memory.allocator import allocating_at_most
+from leanloop.system.console import log
+from leanloop.system.patching import patched
+
+TRACE_SECONDS = 60
+_attention = F.scaled_dot_product_attention
+Work = Callable[[nn.Module, Any, torch.device, torch.dtype], None]
+
+
+@torch.no_grad()
+def inference(model: nn.Module, batch: Any, device: torch.device, dtype: torch.dtype) -> None:
+    model(batch[0].to(dtype))
+
+
+def activation_bytes(measure: Callable[[], int], room: int | None = None) -> int:
+    """Given `room`, the trace runs in a forked process that may take that much.
+
+    That is for a fork's own code, which might keep a meta tensor or change a weight.
+    """
+    if room is None or sys.platform != "linux":
+        result = _attempt(measure)
+    else:
+        context = multiprocessing.get_context("fork")
+        answers, answer = context.Pipe(duplex=False)
+
+        def in_child() -> None:
+            with suppress(BaseException), allocating_at_most(room):
+                answer.send(_attempt(measure))
+
+        child = context.Process(target=in_child)
+        child.start()
+        try:
+            connection.wait([answers, child.sentinel], TRACE_SECONDS)
+            result = answers.recv() if answers.poll() else "the trace did not finish"
+        finally:
+            child.kill()
+            child.join()
+    if isinstance(result, str):  # if the real step fails too, it will say why
+        log.warning(f"The activations cannot be predicted, and are left out ({result}).")
+        return 0
+    return result
+
+
+def trace(
+    work: Work,
+    model: nn.Module,
+    example: Batch,
+    size: int,
+    dtype: torch.dtype,
+    normalize: Callable[[Tensor], Tensor],
+) -> int:
+    """The peak of `work` for each sample of a batch of `size`."""
+
+    def peak(device: str, size: int) -> int:
+        batch = tree_map_only(
+            Tensor,
+            lambda t: copy.deepcopy(normalize)(t.to(device).repeat(size, *[1] * (t.dim() - 1))),
+            example.data,
+        )
+        # Autocast does not act on the meta device. Casting the whole model comes close.
+        stand_in = _stand_in(model, device).to(dtype)
+        fused = patched(F, "scaled_dot_product_attention", _fused_attention)
+        with like_a_worker(), fused, PeakOfTensors() as tensors:
+            work(stand_in, batch, torch.device(device), dtype)
+        return int(tensors.peak)
+
+    try:
+        return peak("meta", size) // size
+    except (RuntimeError, TypeError, ValueError):  # the code reads values, so it needs real ones
+        return max(0, peak("cpu", 4) - peak("cpu", 2)) // 2
+
+
+def _attempt(measure: Callable[[], int]) -> int | str:
+    try:
+        return measure()
+    except Exception as error:
+        return f"{type(error).__name__}: {error}".splitlines()[0]
+
+
+def _stand_in(model: nn.Module, device: str) -> nn.Module:
+    """A copy that takes no memory for its weights, and drops each gradient as it comes."""
+    weights = {id(p): nn.Parameter(p.data.to(device), p.requires_grad) for p in model.parameters()}
+    for weight in weights.values():
+        if weight.requires_grad:
+            weight.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
+    # Left to deepcopy, they would be copied on a GPU that may be full.
+    buffers = {id(b): b.detach().to(device, copy=True) for b in model.buffers()}
+    return copy.deepcopy(model, weights | buffers).to(device)
+
+
+def _fused_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The meta device would keep the whole attention matrix, which the real kernels do not."""
+    if query.is_meta and query.dim() == 4 and query.shape[-1] == value.shape[-1]:
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value)[0]
+    return _attention(query, key, value, *args, **kwargs)
+
+
+class PeakOfTensors(TorchDispatchMode):
+    """The most bytes alive at once in the tensors that operations create."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.alive = 0
+        self.peak = 0
+        self._known: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._known.update(_storages((args, kwargs)))
+        result = _norm_shapes(func, args) or func(*args, **kwargs or {})
+        for storage in _storages(result):
+            if storage not in self._known:
+                self._known.add(storage)
+                self.alive += storage.nbytes()
+                weakref.finalize(storage, self._freed, storage.nbytes())
+        self.peak = max(self.peak, self.alive)
+        return result
+
+    def _freed(self, size: int) -> None:
+        self.alive -= size
+
+
+def _norm_shapes(func: Any, args: Any) -> tuple[Tensor, ...] | None:
+    """BatchNorm's own meta kernels are written in Python, and would double the time of a trace."""
+    norms = torch.ops.aten.native_batch_norm, torch.ops.aten.native_batch_norm_backward
+    if func.overloadpacket not in norms or not args[0].is_meta:
+        return None
+    channels = args[0].shape[1]
+    return torch.empty_like(args[0]), args[0].new_empty(channels), args[0].new_empty(channels)
+
+
+def _storages(values: Any) -> list[Any]:
+    return [leaf.untyped_storage() for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]

@@ -1,0 +1,1 @@
+"""The process: its errors, signals, terminal and log, with secrets masked."""

@@ -1,0 +1,1 @@
+"""Images and their models: folders and tables, decoding, augmenting, DenseNet and metrics."""

@@ -1,0 +1,348 @@
+"""Any map-style torch Dataset as a source. A PIL image in a sample gets what `augment` asks for."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
+
+from leanloop.config.composing import as_override_value
+from leanloop.config.plugins import build, locate_target
+from leanloop.config.schema import GIVEN, AugmentConfig, Config, DataConfig, Target, TaskKind
+from leanloop.config.unread import refuse_unread
+from leanloop.data import conventions, probes
+from leanloop.data.broken import blaming_sample, stop_if_out_of_reach
+from leanloop.data.seeding import like_a_worker, reseed, seed_position, stored_generators
+from leanloop.data.source import Data, Machine, Unreadable
+from leanloop.system.console import for_shell, log, progress_bar
+from leanloop.system.errors import UserError
+from leanloop.vision.images.arrays import resize_array
+from leanloop.vision.images.colour import PixelRules, is_deep_grey
+from leanloop.vision.images.decode import Picture
+from leanloop.vision.images.framing import Framing
+from leanloop.vision.images.questions.pixels import ask_about_images
+from leanloop.vision.images.transforms import TrainTransform
+
+PROBES = 50  # samples to try before giving up on finding a readable one
+LIBRARY_DATASETS = ("torchvision.datasets.", "datasets.arrow_dataset")  # by their modules
+
+
+@dataclass
+class DatasetSource:
+    dataset: Any
+    split: str
+    data: DataConfig
+    augment: AugmentConfig
+    fields: conventions.Fields | None = None
+    # Each class's number by its name. It is empty if labels are passed on unchecked.
+    numbers: dict[str, int] = field(default_factory=dict)
+    first_label: Any = None
+    has_flags: bool = False  # whether to check that a label is from 0 to 1 for each class
+    fingerprint: str = ""
+    # Whether leanloop's framing is all that happens to an image, so that `predict` can repeat it.
+    is_center_cropped: bool = False
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned worker must find its own modules' generators, not get copies of ours."""
+        return {name: value for name, value in vars(self).items() if name != "_generators"}
+
+    @cached_property
+    def _generators(self) -> list[Any]:
+        return stored_generators(self.dataset)
+
+    @property
+    def label_key(self) -> object:
+        return self.fields[1] if self.fields and len(self.fields) > 1 else None
+
+    def contents(self) -> str:
+        return probes.contents(self.dataset)
+
+    def input_of(self, sample: Any) -> Any:
+        """What the model sees of a raw sample, or all of it if only the task knows."""
+        return sample if self.first_label is None else self._select(sample)[0]
+
+    def labels(self) -> Iterable[int]:
+        labels = self.raw_labels()
+        if self.numbers and "-1" not in self.numbers:
+            # As a class of their own, unreadable samples would get a class's share of the draws.
+            is_read = labels.astype(str) != "-1"
+            labels = np.where(is_read, labels, labels[is_read.argmax()])
+        return map(int, np.unique(labels, return_inverse=True)[1])
+
+    def targets(self) -> Iterable[Any] | None:
+        if not self.numbers:
+            return None
+        return (
+            self._class_of(label, n)
+            for n, label in enumerate(self.raw_labels().tolist())
+            if label not in (-1, "-1")
+        )
+
+    def raw_labels(self) -> np.ndarray:
+        """As the Dataset gives them. An unreadable sample has -1."""
+        if (labels := conventions.listed_labels(self.dataset, self.label_key)) is not None:
+            return labels
+        log.info("The Dataset has no `targets`, so each sample is loaded once for its label.")
+        with probes.probing():
+            return np.array([*map(self._label_at, progress_bar("Labels", range(len(self))))])
+
+    def load(self, index: int, rng: np.random.Generator) -> Any:
+        sample = self._select(self.raw(index, rng))
+        parts = dict(_items(sample))
+        pictures = [key for key, part in parts.items() if isinstance(part, Image.Image)]
+        if len(pictures) > 1:
+            raise UserError(
+                "A sample holds several PIL images, which leanloop would crop differently. Return "
+                "tensors, or choose one with data.fields."
+            )
+        for key in pictures:
+            parts[key] = self._crop(self._picture(parts[key], index), rng)
+        if self.numbers:
+            parts[1] = self._class_of(parts[1], index)
+        parts = conventions.as_tensors(parts)
+        if self.has_flags:
+            self._check_flags(torch.as_tensor(parts[1]), index)
+        if self.data.resize_arrays and not pictures:
+            parts = self._with_resized_image(parts)
+        return parts if isinstance(sample, Mapping) else parts.get(None, tuple(parts.values()))
+
+    def raw(self, index: int, rng: np.random.Generator) -> Any:
+        reseed(self._generators, rng)
+        with blaming_sample(self._name(index)):
+            return self.dataset[index]
+
+    def _picture(self, image: Image.Image, index: int) -> Picture:
+        try:
+            return Picture.of(image, self._name(index), PixelRules.of(self.data))
+        except Unreadable as problem:  # Pillow reads the pixels only now, perhaps from a socket
+            stop_if_out_of_reach(self._name(index), problem)
+            raise
+
+    def _check_flags(self, flags: torch.Tensor, index: int) -> None:
+        if not ((flags >= 0) & (flags <= 1)).all():
+            raise UserError(
+                f"{self._name(index)} has the label {flags.tolist()!s:.60}. Return a 0 or a 1 for "
+                "each class, or write a task that leaves out the unknown ones."
+            )
+
+    def _with_resized_image(self, parts: dict[Any, Any]) -> dict[Any, Any]:
+        shape, interpolation = self.data.shape, self.augment.interpolation
+        images = {k: v for k, v in parts.items() if isinstance(v, torch.Tensor) and v.dim() > 1}
+        if not images:
+            return parts
+        key = max(images, key=lambda each: images[each].numel())
+        resized = resize_array(images[key], shape, interpolation)
+        if len(images) > 1 and resized.shape != images[key].shape:
+            raise UserError(
+                "A sample holds several arrays, and resizing one to data.image_size would part it "
+                "from its mask or boxes. Resize them in your Dataset, or add "
+                "data.resize_arrays=false."
+            )
+        return parts | {key: resized}
+
+    def _select(self, sample: Any) -> Any:
+        try:
+            return tuple(sample[key] for key in self.fields) if self.fields else sample
+        except (LookupError, TypeError):
+            keys = [key for key, _ in _items(sample)]
+            raise UserError(f"data.fields names {self.fields}, but a sample has {keys}.") from None
+
+    def _crop(self, picture: Picture, rng: np.random.Generator) -> torch.Tensor:
+        if self.split == "train":
+            return self._train_transform(picture, rng)
+        return Framing.of(self.data, self.augment)(picture)
+
+    @cached_property
+    def _train_transform(self) -> TrainTransform:
+        return TrainTransform(self.augment, Framing.of(self.data, self.augment))
+
+    def _class_of(self, label: Any, index: int) -> int:
+        value = label.item() if getattr(label, "shape", None) in ((), (1,)) else label
+        if isinstance(value, str) and value in self.numbers:
+            return self.numbers[value]
+        if isinstance(value, int | float) and value in range(len(self.numbers)):
+            return int(value)
+        raise UserError(
+            f"{self._name(index)} has the label {str(value)[:40]}. Return a number from 0 to "
+            f"{len(self.numbers) - 1} or a name in `classes`, or change data.num_classes."
+        )
+
+    def _label_at(self, index: int) -> Any:
+        try:
+            return np.asarray(self._select(self.raw(index, seed_position(0, index)))[1]).item()
+        except Unreadable:
+            return -1
+
+    def _name(self, index: int) -> str:
+        return f"{self.split} sample {index}"
+
+
+def open_datasets(cfg: Config, machine: Machine, kind: TaskKind | None) -> Data:
+    """`kind` is None unless the task wants (input, label)."""
+    takes_pairs, are_classes = kind is not None, kind == "classification"
+    specs: dict[str, Target] = {split: spec for split, spec in cfg.data.datasets.items() if spec}
+    if "train" not in specs:
+        raise UserError("data.datasets needs a train entry. val and test are optional.")
+    given, datasets = cfg.origin.given.get("datasets", {}), {}
+
+    def build_all() -> None:
+        for split, spec in specs.items():
+            if spec.get("_target_") == GIVEN and split in given:
+                datasets[split] = given[split]
+            if split not in datasets:
+                datasets[split] = _build(cfg.data, split, spec)
+
+    machine.once(build_all)  # one rank goes first, in case there is something to download
+    build_all()
+    splits = {split: _open(cfg, split, datasets[split], takes_pairs) for split in specs}
+    classes = _classes(cfg.data, splits, kind)
+    for source in splits.values():
+        # A task of one's own may take soft labels or masks.
+        if are_classes and (cfg.task.maker == "classification" or _is_one(source.first_label)):
+            source.numbers = {name: number for number, name in enumerate(classes)}
+        source.has_flags = cfg.task.maker == "multilabel" and "unknown_labels" not in cfg.data.as_is
+    refuse_unread(cfg, ["data.root"] * ignores_root(cfg.data), "your Dataset")
+    if "copies" not in cfg.data.as_is:
+        machine.once(lambda: _check_held_out(cfg.data, specs, splits))
+    if "val" not in splits:
+        log.warning("data.datasets has no val entry, so nothing is validated.")
+    return Data({split: splits[split] for split in ("train", *splits)}, classes)
+
+
+def ignores_root(data: DataConfig) -> bool:
+    """Whether `data.root` is set, and no Dataset has an argument such as `${data.root}/train`."""
+    texts = [os.path.expanduser(x) for x in tree_leaves(data.datasets) if isinstance(x, str)]
+    paths = [os.path.abspath(text) for text in texts if "/" in text or os.path.exists(text)]
+    return data.root is not None and not any(Path(p).is_relative_to(data.root) for p in paths)
+
+
+def _build(data: DataConfig, split: str, spec: Target) -> Any:
+    locate_target(f"data.datasets.{split}", spec)  # an import may draw random numbers
+    with like_a_worker():  # the same draws for each split, so that a random split holds
+        seed_position(data.split_seed, 0)
+        return build(f"data.datasets.{split}", spec)
+
+
+def _check_held_out(
+    data: DataConfig, specs: dict[str, Target], splits: dict[str, DatasetSource]
+) -> None:
+    train, held_out = splits["train"], [name for name in splits if name != "train"]
+    as_is = for_shell(f"data.as_is={as_override_value([*data.as_is, 'copies'])}")
+    for name in held_out:
+        is_built = specs[name]["_target_"] != GIVEN
+        if is_built and splits[name].contents() != probes.contents(_build(data, name, specs[name])):
+            raise UserError(
+                f"data.datasets.{name} holds other samples each time that it is built, so it may "
+                "share some with train, and the run could not resume. Seed whatever splits it, as "
+                f"in default_rng(0). If it shares none, add: {as_is}"
+            )
+        if shared := probes.overlap(train.dataset, splits[name].dataset, train.input_of):
+            raise UserError(
+                f"data.datasets.{name} is not held out: {shared} are in train too. Give the splits "
+                "different parts of one division, or different seeds if they make their samples. "
+                f"To score on training samples, add: {as_is}"
+            )
+
+
+def _open(cfg: Config, split: str, dataset: Any, takes_pairs: bool) -> DatasetSource:
+    what = f"data.datasets.{split} is a {type(dataset).__name__}"
+    if isinstance(dataset, Mapping):
+        raise UserError(f"{what} of {list(dataset)}. Choose one of them, as with split: train.")
+    is_map = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if not is_map or isinstance(dataset, IterableDataset):
+        raise UserError(f"{what}. It needs __len__ and __getitem__, so that a run can resume.")
+    if not len(dataset):
+        raise UserError(f"{what} with no samples. Check its arguments.")
+    source = DatasetSource(dataset, split, cfg.data, cfg.augment, cfg.data.fields)
+
+    sample = _first_readable(source)
+    if takes_pairs and isinstance(sample, Mapping) and not source.fields:
+        source.fields = conventions.input_and_label(sample)
+    parts = [part for _, part in _items(source._select(sample))]
+    if takes_pairs and (len(parts) < 2 or isinstance(parts[0], str | bytes)):
+        raise UserError(
+            f"{what} that gives {', '.join(type(part).__name__ for part in parts)}. The task needs "
+            "a tensor, an array or a PIL image, and then a label. See data.fields."
+        )
+    if cfg.task.maker in get_args(TaskKind) and len(parts) > 2:  # the rest may not even collate
+        source.fields = (source.fields or [0, 1])[:2]
+    if split == "train" and isinstance(parts[0], Image.Image) and is_deep_grey(parts[0]):
+        ask_about_images(_some_images(source), cfg.data)
+    source.first_label = parts[1] if takes_pairs else None
+    source.is_center_cropped = isinstance(parts[0], Image.Image) and _leaves_images_alone(dataset)
+    if (labels := conventions.listed_labels(dataset, source.label_key)) is not None:
+        source.fingerprint = hashlib.sha256(labels.astype(str).tobytes()).hexdigest()[:16]
+    return source
+
+
+def _some_images(source: DatasetSource) -> Iterator[tuple[str, Image.Image]]:
+    for index in probes.spread(len(source), PROBES):
+        with suppress(Unreadable):
+            with probes.probing():
+                sample = source._select(source.raw(index, seed_position(0, index)))
+            yield source._name(index), next(iter(_items(sample)))[1]
+
+
+def _first_readable(source: DatasetSource) -> Any:
+    for index in range(0, len(source), max(1, len(source) // PROBES)):
+        try:
+            with probes.probing():
+                return source.raw(index, seed_position(0, index))
+        except Unreadable as problem:
+            last = problem
+    raise UserError(f"No sample can be read ({last}). Check data.datasets.{source.split}.")
+
+
+def _classes(
+    data: DataConfig, splits: dict[str, DatasetSource], kind: TaskKind | None
+) -> list[str]:
+    names = {name: conventions.class_names(s.dataset, s.label_key) for name, s in splits.items()}
+    train, label = splits["train"], splits["train"].first_label
+    if names["train"]:
+        return conventions.agreed_classes(names.values(), "The splits' Datasets") or []
+    if isinstance(label, str) and not label.isdecimal():
+        return sorted(set(map(str, train.raw_labels())) - {"-1"})
+    count = data.num_classes
+    if kind in ("multilabel", "regression"):
+        count = count or np.size(np.asarray(label))
+    elif kind and not count:
+        if data.datasets["train"] != {"_target_": GIVEN} or not _is_one(label):
+            raise UserError("The Dataset has no `classes`. Say how many: data.num_classes=N")
+        count = int(train.raw_labels().astype(int).max()) + 1
+    return [str(number) for number in range(count or 0)]
+
+
+def _is_one(label: Any) -> bool:
+    return isinstance(label, str | int | float) or getattr(label, "shape", None) in ((), (1,))
+
+
+def _items(sample: Any) -> Iterable[tuple[Any, Any]]:
+    """A sample's parts by their keys. One that has no parts is itself, under None."""
+    if isinstance(sample, Mapping):
+        return sample.items()
+    return enumerate(sample) if isinstance(sample, tuple | list) else [(None, sample)]
+
+
+def _leaves_images_alone(dataset: Any) -> bool:
+    """Only of a library's class is that known. Any other may do anything in `__getitem__`."""
+    if type(dataset) is Subset:
+        return _leaves_images_alone(dataset.dataset)
+    if type(dataset) is ConcatDataset:
+        return all(map(_leaves_images_alone, dataset.datasets))
+    own = getattr(dataset, "__dict__", {})
+    code = [part for name, part in own.items() if callable(part) and name != "target_transform"]
+    modules = (getattr(each, "__module__", None) or "" for each in (type(dataset), *code))
+    is_formatted = own.get("_format_type")  # as Hugging Face's `with_transform` leaves it
+    return not is_formatted and all(module.startswith(LIBRARY_DATASETS) for module in modules)

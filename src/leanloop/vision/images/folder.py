@@ -1,0 +1,228 @@
+"""An image folder as a source: an index of paths, decoded lazily in the workers."""
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import count, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from leanloop.config.schema import AugmentConfig, DataConfig, MemoryConfig, TaskKind
+from leanloop.data.packed import PackedList
+from leanloop.data.source import Data, Machine, Unreadable
+from leanloop.memory.budget import START
+from leanloop.memory.buffers import describe_buffer, require_room
+from leanloop.memory.sizes import format_size
+from leanloop.store.files import cache_folder
+from leanloop.system.console import log
+from leanloop.system.errors import UserError
+from leanloop.vision.images.cache import PixelCache, Reduced, fit_area
+from leanloop.vision.images.colour import PixelRules
+from leanloop.vision.images.decode import Picture
+from leanloop.vision.images.framing import Framing
+from leanloop.vision.images.index import FileCounts
+from leanloop.vision.images.labels import Target, target_of
+from leanloop.vision.images.notes import Notes
+from leanloop.vision.images.reading import Reader, read_for_training
+from leanloop.vision.images.transforms import TrainTransform
+from leanloop.vision.images.twins import marks, step_for
+
+Index = PackedList[tuple[str, Target]]  # with paths below the base
+
+
+@dataclass
+class ImageFiles:
+    base: str
+    index: Index
+    framing: Framing
+    rules: PixelRules
+    kind: TaskKind = "classification"
+    class_count: int = 0
+    fingerprint: str = ""
+    distinct: int = 0  # fewer than the index holds under data.repeat_to
+    augment: TrainTransform | None = None
+    cache: PixelCache | None = None
+    is_center_cropped = True  # or framed in another known way, so `predict` can do the same
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    @property
+    def is_random(self) -> bool:
+        return self.augment is not None
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether the cache holds every sample in its final form, so that loading only copies."""
+        return self.cache is not None and not self.is_random and self.cache.is_full
+
+    def labels(self) -> Iterator[Any]:
+        if self.kind != "classification":
+            raise UserError("loader.balanced needs one class for each image. Set it to false.")
+        return self.targets()
+
+    def targets(self) -> Iterator[Any]:
+        return (self._as_loaded(target) for _, target in self.index)
+
+    @cached_property
+    def marks(self) -> np.ndarray:
+        """Of every file, or of evenly spread ones if there are too many."""
+        chosen = range(0, self.distinct, step_for(self.distinct))
+        return marks(self.base, [self.index[n][0] for n in chosen])
+
+    def contents(self) -> str:
+        return hashlib.sha256(self.marks.tobytes()).hexdigest()
+
+    def load(self, index: int, rng: np.random.Generator) -> tuple[torch.Tensor, Any]:
+        name, target = self.index[index]
+        try:
+            return self._image(index, f"{self.base}/{name}", rng), self._as_loaded(target)
+        except Unreadable as problem:  # the relative path stays true if the folder moves
+            raise Unreadable(name, problem.reason) from None
+
+    @property
+    def cached_area(self) -> int:
+        """A cache holds the framed image, or enough of a 4:3 picture for a random crop."""
+        framing = self.applied_framing
+        return math.prod(framing.before_crop) * 4 // 3 if self._crops else math.prod(framing.shape)
+
+    @property
+    def applied_framing(self) -> Framing:
+        """Training's is a draft, whatever evaluation's is."""
+        return self.augment.framing if self.augment else self.framing
+
+    @property
+    def _crops(self) -> bool:
+        return self.augment is not None and self.framing.crops
+
+    def _as_loaded(self, target: Target) -> Any:
+        if isinstance(target, int):
+            return target
+        if self.kind == "regression":
+            return np.array(target, np.float32)
+        flags = np.zeros(self.class_count, np.float32)
+        flags[list(target)] = 1
+        return flags
+
+    def _image(self, index: int, path: str, rng: np.random.Generator) -> torch.Tensor:
+        if self.cache:
+            kept = self.cache.get(index % self.distinct, path, lambda: self._reduce(path))
+            return self.augment(kept, rng) if self.augment else torch.from_numpy(kept.stored)
+        picture = Picture(path, self.rules)
+        return self.augment(picture, rng) if self.augment else self.framing(picture)
+
+    def _reduce(self, path: str) -> Reduced:
+        picture = Picture(path, self.rules)
+        if self._crops:
+            return fit_area(picture, self.cached_area, self.framing)
+        return Reduced(self.applied_framing(picture).numpy(), self.framing.shape)
+
+
+def open_folder(
+    data: DataConfig,
+    augment: AugmentConfig,
+    memory: MemoryConfig,
+    machine: Machine,
+    kind: TaskKind = "classification",
+) -> Data:
+    index_all, framing = partial(_index, data, kind), Framing.of(data, augment)
+    base, counted, indexes = machine.once(index_all) if data.storage == "mmap" else index_all()
+    splits = {
+        split: ImageFiles(
+            str(base),
+            index,
+            framing,
+            PixelRules.of(data),
+            kind,
+            len(counted.classes),
+            counted.fingerprints[split],
+            distinct=min(len(index), counted.sizes[split]),
+            augment=TrainTransform(augment, framing) if split == "train" else None,
+        )
+        for split, index in indexes.items()
+    }
+    return Data(
+        splits,
+        counted.classes,
+        indexes=list(indexes.values()),
+        cache_bytes=0 if data.cache == "none" else _attach_caches(data, memory, machine, splits),
+    )
+
+
+def cache_size(sources: Sequence[ImageFiles]) -> int:
+    return sum(PixelCache.bytes_for(s.distinct, s.cached_area, s.framing.channels) for s in sources)
+
+
+def _index(data: DataConfig, kind: TaskKind) -> tuple[Path, FileCounts, dict[str, Index]]:
+    notes = Notes()
+    listing, counted = Reader(read_for_training, data, kind)(notes)
+    notes.log()
+    numbers = {name: number for number, name in enumerate(counted.classes)}
+
+    def entries(split: str) -> Iterator[tuple[str, Target]]:
+        for paths, labels, _ in listing.columns(split):
+            targets = {label: target_of(kind, label, numbers) for label in set(labels)}
+            yield from zip(paths, map(targets.__getitem__, labels), strict=True)
+
+    indexes = {}
+    for split in counted.sizes:
+        items = entries(split)
+        if split == "train" and data.repeat_to:
+            # Each repeat unpacks new objects, so a list costs what that many real files would.
+            once = PackedList(items)
+            items = islice((item for _ in count() for item in once), data.repeat_to)
+        indexes[split] = PackedList(items, data.storage)
+    return listing.base, counted, indexes
+
+
+def _attach_caches(
+    data: DataConfig, memory: MemoryConfig, machine: Machine, splits: dict[str, ImageFiles]
+) -> int:
+    size, strategy = cache_size(list(splits.values())), memory.preallocate
+    files: dict[str, Path] = {}
+    if data.cache == "ram":
+        needed, fix = size * machine.ranks, "Use data.cache=disk or data.cache=none."
+        machine.once(lambda: require_room(needed, memory.limit, "The image cache", fix, START))
+        log.info(f"RAM cache of {format_size(size)}: {describe_buffer(size, strategy)}.")
+        if machine.ranks > 1:
+            log.info("Each rank has a RAM cache of its own. They would share data.cache=disk.")
+    else:
+        folder = _cache_folder_outside(Path(data.root or splits["train"].base), data.cache_dir)
+        files = machine.once(lambda: {n: _cache_file(folder, n, s) for n, s in splits.items()})
+        state = "reused" if all(map(Path.exists, files.values())) else "filled as it is read"
+        log.info(f"Disk cache: {format_size(size)} in {folder}, {state}.")
+    try:
+        for name, split in splits.items():
+            sizes = split.distinct, split.cached_area, split.framing.channels
+            split.cache = PixelCache(*sizes, files.get(name), strategy)
+    except OSError as error:
+        fix = "Change data.cache_dir, or use data.cache=none."
+        raise UserError(f"Cannot make the cache: {error}. {fix}") from None
+    return size
+
+
+def _cache_folder_outside(root: Path, chosen: str | None) -> Path:
+    folder = Path(chosen) if chosen else cache_folder(None)
+    if folder.resolve().is_relative_to(root.resolve()):
+        raise UserError(f"The cache would be inside {root}. Set data.cache_dir to another place.")
+    return cache_folder(chosen)
+
+
+def _cache_file(folder: Path, split: str, source: ImageFiles) -> Path:
+    """The name depends on the settings and the files. Caches of earlier file lists are removed."""
+    settings = (source.base, split, source.applied_framing, source.rules)
+    family = "pixels-v2-" + hashlib.sha256(ascii(settings).encode()).hexdigest()[:16]
+    names = hashlib.sha256()
+    for name, _ in islice(source.index, source.distinct):
+        names.update(ascii(name).encode())
+    file = folder / f"{family}-{names.hexdigest()[:16]}.bin"
+    for outdated in set(folder.glob(f"{family}-*.bin")) - {file}:
+        with suppress(OSError):
+            outdated.unlink()
+    return file

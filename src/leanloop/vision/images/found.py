@@ -1,0 +1,60 @@
+"""The files that were found, kept in batches of columns, since one at a time is far slower."""
+
+import os
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from leanloop.data.packed import PackedList
+from leanloop.vision.images.labels import File, Labelled
+from leanloop.vision.images.overlap import BATCH, overlapped
+
+Row = tuple[str, str, str, str, int]  # one of each of a batch's columns
+
+
+class Batch(NamedTuple):
+    paths: tuple[str, ...]
+    labels: tuple[str, ...]
+    splits: tuple[str, ...]  # those that the files came with
+    groups: tuple[str, ...]
+    sizes: tuple[int, ...]
+
+
+class FoundFiles:
+    def __init__(self, batches: Iterable[Batch]) -> None:
+        self.batches = PackedList(batches)
+
+    def __len__(self) -> int:
+        return len(self.batches) and BATCH * (len(self.batches) - 1) + len(self.batches[-1].paths)
+
+    def __iter__(self) -> Iterator[Row]:
+        return (file for batch in self.batches for file in zip(*batch, strict=True))
+
+    def sample(self, count: int) -> list[Labelled]:
+        """About so many, evenly spread. An odd step takes both of files that alternate."""
+        step = max(1, len(self) // count) | 1
+        batches = enumerate(self.batches)
+        rows = (
+            zip(*(x[-n * BATCH % step :: step] for x in b[:4]), strict=True) for n, b in batches
+        )
+        return [Labelled(*row) for some in rows for row in some]
+
+
+def in_batches(rows: Iterator[Row]) -> Iterator[Batch]:
+    while some := list(islice(rows, BATCH)):
+        yield Batch(*zip(*some, strict=True))
+
+
+def with_sizes(base: Path, files: Iterator[File]) -> Iterator[Batch]:
+    folder = f"{base}/"
+
+    def size_of(path: str) -> int:
+        try:
+            return os.stat(folder + path).st_size
+        except OSError:  # it keeps its place, and is reported when it is read
+            return -1
+
+    while some := list(islice(files, BATCH)):
+        paths, labels, splits, groups = zip(*some, strict=True)
+        yield Batch(paths, labels, splits, groups, tuple(overlapped(size_of, paths)))

@@ -1,0 +1,62 @@
+"""What Pillow cannot do with a TIFF: tell a stack from a pyramid, and decode some deep formats."""
+
+import io
+import logging
+import re
+from contextlib import suppress
+from itertools import islice
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from leanloop.vision.images.faults import Unsupported, check_size
+
+if TYPE_CHECKING:
+    from tifffile import TiffFile
+
+SIGNATURE = re.compile(rb"II[*+]\0|MM\0[*+]")
+# Many writers of pyramids do not mark the reduced pages, so this share of each side counts as one.
+REDUCED = 0.75
+
+
+class Page(NamedTuple):
+    values: NDArray[Any]  # height x width x 1, 3 or 4
+    orientation: int
+    profile: bytes | None
+
+
+def first_page(content: bytes) -> Page:
+    """Pillow has no mode for colour in floats, or for grey in doubles."""
+    with _open(io.BytesIO(content)) as file:
+        page = file.pages.first
+        check_size(page.imagelength, page.imagewidth)
+        bands = (int(page.photometric), page.samplesperpixel)
+        is_real = page.dtype is not None and page.dtype.kind in "uif"
+        if bands not in ((1, 1), (2, 3), (2, 4), (1, 3)) or not is_real:
+            raise Unsupported(f"a TIFF with {bands[1]} bands of {page.dtype}")
+        values = page.asarray()
+        if "S" in page.axes:
+            values = np.moveaxis(values, page.axes.index("S"), -1)
+        else:
+            values = values[..., None]
+        return Page(values, page.tags.valueof("Orientation", 1), page.iccprofile)
+
+
+def is_stack(source: str | IO[bytes]) -> bool:
+    """Whether a later page is a picture of its own, and not a mask, a thumbnail or a reduction."""
+    with suppress(Exception), _open(source) as file:  # a damaged later page harms no pixel
+        first = file.pages.first
+        for later in islice(file.pages, 1, None):
+            page = later.aspage()
+            scale = max(page.imagelength / first.imagelength, page.imagewidth / first.imagewidth)
+            if not (page.is_reduced or page.is_mask or scale <= REDUCED):
+                return True
+    return False
+
+
+def _open(source: str | IO[bytes]) -> "TiffFile":
+    import tifffile  # imported here, since most workers never need it
+
+    logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # its errors are raised as well
+    return tifffile.TiffFile(source)
