@@ -147,7 +147,7 @@ def test_a_direction_holds_only_for_the_metric_that_it_was_given_for():
     assert direction({"best_metric": "odd", "higher_is_better": False}) == ("odd", False)
     assert direction({"best_metric": "odd"}, "task.higher_is_better=false") == ("odd", False)
     for members, overrides in (({"best_metric": "odd"}, []), ({}, ["task.metric=odd"])):
-        with pytest.raises(ValueError, match="higher_is_better=false"):
+        with pytest.raises(ValueError, match="higher_is_better=False"):
             direction(members, *overrides)
 
 

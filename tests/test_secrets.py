@@ -13,7 +13,7 @@ import yaml
 from omegaconf import OmegaConf
 from running import command, leanloop, put_text, python, train
 
-from leanloop import load_config
+from leanloop import load_config, recipe
 from leanloop import train as train_in_python
 from leanloop.cli.verbs.trained import load_trained
 from leanloop.config.overrides import to_yaml
@@ -129,7 +129,7 @@ def test_a_changed_concealed_value_is_asked_about(monkeypatch):
     with pytest.raises(ValueError, match=r"model\.hub changed") as asked:
         train_in_python(load_config("resume=run"))
     with pytest.raises(ValueError, match=r"model\.hub has another value"):
-        load_trained(load_config(*words, "checkpoint=run"))
+        load_trained(load_config(*words, "checkpoint=run"), recipe)
     override = str(asked.value).split()[-1].strip("'")
     assert train_in_python(load_config("resume=run", override)).summary["status"] == "finished"
 

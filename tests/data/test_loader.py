@@ -169,7 +169,7 @@ def test_failed_pinning_costs_one_line_and_no_batch(photos, monkeypatch, caplog,
         indices = [n for batch in loader.batches("val", one_pass(15, 2)) for n in batch.indices]
     assert indices == list(range(15))
     assert len(calls) == fails_at + 1
-    assert [r.levelno for r in caplog.records if "pin_memory=false" in r.message] == [
+    assert [r.levelno for r in caplog.records if "Pinning memory failed" in r.message] == [
         logging.WARNING
     ]
 

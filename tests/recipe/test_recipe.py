@@ -89,7 +89,7 @@ def test_compile(photos):
 
 
 def test_the_schedule_rises_and_falls():
-    schedule = load_config("schedule.warmup=0.2", "schedule.final_factor=0.1").schedule
-    assert [rate_factor(schedule, step, 10) for step in (0, 1, 2, 6, 10)] == pytest.approx(
+    cfg = load_config("schedule.warmup=0.2", "schedule.final_factor=0.1")
+    assert [rate_factor(cfg, step, 10) for step in (0, 1, 2, 6, 10)] == pytest.approx(
         [0.5, 1, 1, 0.55, 0.1]
     )

@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from leanloop import UserError
+from leanloop.system.errors import UserError
 
 if TYPE_CHECKING:
     from leanloop.training.recipe import Recipe

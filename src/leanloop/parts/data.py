@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from leanloop import UserError
 from leanloop.config.plugins import locate
 from leanloop.config.schema import Config, TaskKind
 from leanloop.config.unread import refuse_unread, watching
@@ -19,6 +18,7 @@ from leanloop.data.workers import WorkerSettings, choose_workers, wanted_workers
 from leanloop.memory import gpu
 from leanloop.memory.sizes import MIB, format_size
 from leanloop.system.console import log
+from leanloop.system.errors import UserError
 from leanloop.vision.images.datasets import open_datasets
 from leanloop.vision.images.folder import open_folder
 from leanloop.vision.images.stream import open_stream

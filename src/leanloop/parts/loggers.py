@@ -4,9 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from leanloop import UserError
 from leanloop.config.plugins import build, locate_target
 from leanloop.config.schema import Config
+from leanloop.system.errors import UserError
 
 
 def logger_makers(cfg: Config, **known: Any) -> dict[str, Callable[[], Any]]:

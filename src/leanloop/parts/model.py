@@ -11,7 +11,6 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_leaves
 
-from leanloop import UserError
 from leanloop.config.plugins import build, locate, locate_target, parameters
 from leanloop.config.schema import GIVEN, Activations, Config
 from leanloop.config.unread import refuse_unread
@@ -22,6 +21,7 @@ from leanloop.memory.buffers import describe_buffer
 from leanloop.parts.devices import on_gpu, on_mps
 from leanloop.store.saved import checkpoint_in
 from leanloop.system.console import log
+from leanloop.system.errors import UserError
 from leanloop.vision.images.normalize import Normalize
 from leanloop.vision.models import zoo
 from leanloop.vision.models.heads import head_names, last_layer, settle_head

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from leanloop import UserError
 from leanloop.config.plugins import build, locate_target, parameters
 from leanloop.config.schema import Config, OptimizerConfig
 from leanloop.config.unread import refuse_unread
 from leanloop.memory import gpu
 from leanloop.system.console import log
+from leanloop.system.errors import UserError
 from leanloop.system.nested import as_overrides
 
 Groups = list[dict[str, Any]]

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from leanloop import UserError
 from leanloop.config.plugins import build, locate, parameters
 from leanloop.config.schema import Config, TaskConfig
 from leanloop.config.unread import refuse_unread
 from leanloop.run.directions import direction_of
+from leanloop.system.errors import UserError
 
 
 def create_task(

@@ -7,8 +7,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from leanloop import UserError
 from leanloop.run.states import Stateful
+from leanloop.system.errors import UserError
 
 
 class Accumulation:

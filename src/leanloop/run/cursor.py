@@ -11,10 +11,10 @@ from typing import Any
 
 from torch.utils.data._utils import signal_handling
 
-from leanloop import UserError
 from leanloop.data.seeding import stored_generators
 from leanloop.run.random_state import global_state, set_global_state, set_states, states_of
 from leanloop.system.console import log
+from leanloop.system.errors import UserError
 from leanloop.system.patching import patched
 from leanloop.system.signals import ignoring_child_exits
 

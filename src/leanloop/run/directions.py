@@ -2,8 +2,8 @@
 
 import re
 
-from leanloop import UserError
 from leanloop.memory.terms import term
+from leanloop.system.errors import UserError
 
 _HIGHER = {
     *("accuracy", "acc", "top", "precision", "recall", "sensitivity", "specificity", "tpr", "f"),

@@ -5,7 +5,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from leanloop import UserError
 from leanloop.memory import gpu
 from leanloop.memory.allocator import release_freed_memory
 from leanloop.memory.budget import MemoryBudget
@@ -26,6 +25,7 @@ from leanloop.system.errors import (
     OutOfMemory,
     RankLost,
     Stop,
+    UserError,
     explain_system_error,
     first_line,
 )

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from leanloop import UserError
 from leanloop.run.accumulation import Accumulation
 from leanloop.run.checkpoints import state_in
 from leanloop.run.cursor import Cursor
@@ -15,6 +14,7 @@ from leanloop.run.position import Position
 from leanloop.run.progress import Phase
 from leanloop.run.states import load_state
 from leanloop.system.console import first_few, log
+from leanloop.system.errors import UserError
 
 if TYPE_CHECKING:
     from leanloop.run.run import Run

@@ -7,9 +7,9 @@ had, the passes that were over give no batches, and the one that was under way g
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from leanloop import UserError
 from leanloop.run.cursor import Cursor
 from leanloop.run.random_state import global_state, set_global_state, storable
+from leanloop.system.errors import UserError
 
 
 class Position:

@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from typing import Any, Self, TypeVar
 
-from leanloop import UserError
 from leanloop.memory.allocator import release_freed_memory
 from leanloop.memory.monitor import MemoryMonitor
 from leanloop.memory.sizes import checked_limit
@@ -25,7 +24,7 @@ from leanloop.run.records import Records
 from leanloop.run.states import Stateful, has_finite_weights, load_state, state_on_cpu
 from leanloop.store.upgrade import FORMAT_VERSION
 from leanloop.system.console import log
-from leanloop.system.errors import Diverged, OutOfMemory
+from leanloop.system.errors import Diverged, OutOfMemory, UserError
 
 T = TypeVar("T")
 _FIRST_STEP_ONLY = ("first_batch", "forward", "backward", "optimizer_step")

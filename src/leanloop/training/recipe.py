@@ -6,11 +6,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from leanloop import UserError
 from leanloop.config.schema import Config
 from leanloop.data.source import Data, Machine
 from leanloop.run.checkpoints import Checkpoint
 from leanloop.system.console import plain
+from leanloop.system.errors import UserError
 from leanloop.training.run import TrainingRun
 
 

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from leanloop import UserError
 from leanloop.config.hydra_record import write_hydra_record
 from leanloop.config.overrides import in_run_dir, to_yaml
 from leanloop.config.references import concealed
@@ -37,7 +36,7 @@ from leanloop.run.states import load_state
 from leanloop.store.files import write_text
 from leanloop.store.outputs import copy_foreign_aside
 from leanloop.system.console import log, progress_bar
-from leanloop.system.errors import AlreadyFinished, Diverged, Interrupted, OutOfMemory
+from leanloop.system.errors import AlreadyFinished, Diverged, Interrupted, OutOfMemory, UserError
 from leanloop.system.nested import as_overrides, leaves
 from leanloop.training.metadata import describe_run, resolved_settings
 from leanloop.training.resume import Identity, announce_resume, check_settings, resume_command

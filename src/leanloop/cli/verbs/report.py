@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from leanloop import UserError
 from leanloop.config.overrides import load_config
 from leanloop.run.report import write_report
+from leanloop.system.errors import UserError
 from leanloop.training.recipe import Recipe
 
 
