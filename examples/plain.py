@@ -1,6 +1,6 @@
 """An ordinary PyTorch script, which knows nothing of leanloop: python examples/plain.py
 
-experiment/plain.yaml trains the same parts with leanloop.
+docs/library.md puts a `leanloop.Run` around its loop, and experiment/plain.yaml trains its parts.
 """
 
 import random
@@ -43,6 +43,8 @@ class Net(nn.Module):
 
 
 if __name__ == "__main__":
+    random.seed(0)
+    torch.manual_seed(0)
     loader, model = DataLoader(Stripes("train"), 32, shuffle=True), Net(3, width=16)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, nesterov=True)
     scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 6 * len(loader))

@@ -30,9 +30,11 @@ _CONTEXT = multiprocessing.get_context("forkserver" if _CAN_FORK else "spawn")
 
 
 class Job:
-    """`leanloop ARGUMENTS...` in a process group of its own."""
+    """`leanloop ARGUMENTS...`, or a script with them, in a process group of its own."""
 
-    def __init__(self, *arguments: object) -> None:
+    def __init__(
+        self, *arguments: object, script: str | None = None, env: dict[str, str] | None = None
+    ) -> None:
         self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._log = Path(self._folder.name, "log")
         self._log.touch()
@@ -40,7 +42,8 @@ class Job:
         if _CAN_FORK:
             _CONTEXT.set_forkserver_preload(["job_server"])
         self._process = _CONTEXT.Process(
-            target=_run, args=(words, str(self._log), dict(os.environ), os.getcwd())
+            target=_run,
+            args=(script, words, str(self._log), {**os.environ, **(env or {})}, os.getcwd()),
         )
         self._process.start()
         self.pid: int = self._process.pid or 0
@@ -93,7 +96,9 @@ def weights_digest(run_dir: Path, name: str = "last.pt") -> str:
     return digest.hexdigest()
 
 
-def _run(words: list[str], log: str, environment: dict[str, str], cwd: str) -> None:
+def _run(
+    script: str | None, words: list[str], log: str, environment: dict[str, str], cwd: str
+) -> None:
     from leanloop import main
 
     if hasattr(os, "setsid"):
@@ -112,5 +117,9 @@ def _run(words: list[str], log: str, environment: dict[str, str], cwd: str) -> N
     # This process came from a fork server, and must be able to start one of its own.
     if _CAN_FORK:
         forkserver._forkserver.__init__()
-    sys.argv = ["leanloop", *words]
-    sys.exit(main(words))
+    sys.argv = [script or "leanloop", *words]
+    if script:
+        multiprocessing.set_start_method(None, force=True)  # a script expects the system's own
+        runpy.run_path(script, run_name="__main__")
+    else:
+        sys.exit(main(words))

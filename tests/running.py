@@ -31,9 +31,13 @@ SMALL = [
 STEPS = 12  # of a run with SMALL on the photos
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def exhaustive(*values):
-    """A further case of a slow test."""
-    return pytest.param(*values, marks=pytest.mark.exhaustive)
+    """A further case of a test, which only make test-all runs."""
+    return pytest.param(*values, marks=[pytest.mark.slow, pytest.mark.exhaustive])
 
 
 def put_image(path, colour=(120, 120, 120), seed=0, size=(24, 32)):
@@ -139,6 +143,26 @@ def python(*arguments, status=0, prefix=(), **options):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+def start_ranks(*words, ranks=2, script=None):
+    """With the variables that torchrun would set. They start at once, unlike those of `launch`."""
+    shared = {"WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    variables = [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(ranks)]
+    return [
+        Job(*words, script=script, env={name: str(value) for name, value in each.items()})
+        for each in variables
+    ]
+
+
+def finish_ranks(jobs, status=0):
+    statuses, output = [job.wait() for job in jobs], "".join(job.output for job in jobs)
+    assert status is None or statuses == [status] * len(jobs), output
+    return Result(Path("run").absolute(), output)
+
+
+def run_ranks(*words, status=0, **options):
+    return finish_ranks(start_ranks(*words, **options), status)
 
 
 def launch(arguments, ranks=2, options=(), port=None, log="log"):

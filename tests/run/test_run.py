@@ -2,18 +2,33 @@ import os
 
 import pytest
 import torch
-from running import STEPS, Result, on_small_disk, put_files, python, settings, train
+from running import (
+    STEPS,
+    Result,
+    exhaustive,
+    on_small_disk,
+    put_files,
+    python,
+    settings,
+    slow,
+    train,
+)
 from smoke_test import STAGES
 
 TOGGLES = [
-    *("data.storage=list", "data.storage=numpy", "data.storage=tensor"),
-    *("loader.num_workers=0", "loader.num_workers=5", "loader.prefetch_factor=4"),
-    *("loader.pin_memory=true", "memory.preallocate=empty", "memory.preallocate=none"),
+    "data.storage=list loader.num_workers=0 memory.preallocate=empty",
+    "data.storage=numpy loader.num_workers=5 loader.prefetch_factor=4 memory.preallocate=none",
+    "data.storage=tensor loader.pin_memory=true",
 ]
 SLOW_TOGGLES = [
     "data.storage=tensor loader.num_workers=2 loader.prefetch_factor=1 loader.start_method=spawn "
     "loader.pin_memory=true memory.preallocate=none",
-    *("loader.start_method=spawn", "loader.start_method=forkserver", "loader.num_workers=64"),
+]
+# test_stopping.py compares the weights under both of these start methods too.
+FURTHER_TOGGLES = [
+    "loader.start_method=spawn",
+    "loader.start_method=forkserver",
+    "loader.num_workers=64",
 ]
 
 
@@ -40,7 +55,7 @@ def test_a_run_learns_and_leaves_its_files(reference):
 
 
 @pytest.mark.parametrize(
-    "toggles", [*TOGGLES, *(pytest.param(t, marks=pytest.mark.slow) for t in SLOW_TOGGLES)]
+    "toggles", [*TOGGLES, *map(slow, SLOW_TOGGLES), *map(exhaustive, FURTHER_TOGGLES)]
 )
 def test_how_data_is_loaded_never_changes_the_weights(photos, reference, toggles):
     assert train(photos, "run", *toggles.split()).weights == reference.weights

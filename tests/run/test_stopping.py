@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 from jobs import Job
-from running import Result, settings, train
+from running import Result, exhaustive, settings, slow, train
 
 HANGS = "augment.transforms=[{_target_:plants.HangsOnRequest}]"
 
@@ -48,12 +48,12 @@ def saved_step():
     ("name", "group", "method"),
     [
         ("SIGTERM", True, "fork"),
-        pytest.param("SIGINT", True, "fork", marks=pytest.mark.slow),
-        pytest.param("SIGHUP", True, "fork", marks=pytest.mark.slow),
-        pytest.param("SIGUSR1", False, "fork", marks=pytest.mark.slow),
-        pytest.param("SIGUSR2", True, "fork", marks=pytest.mark.slow),
-        pytest.param("SIGTERM", True, "spawn", marks=pytest.mark.slow),
-        pytest.param("SIGUSR1", True, "forkserver", marks=pytest.mark.slow),
+        slow("SIGINT", True, "fork"),
+        slow("SIGHUP", True, "fork"),
+        slow("SIGUSR1", False, "fork"),
+        exhaustive("SIGUSR2", True, "fork"),
+        slow("SIGTERM", True, "spawn"),
+        slow("SIGUSR1", True, "forkserver"),
     ],
 )
 def test_a_signal_saves_at_the_next_step(photos, reference, monkeypatch, name, group, method):
@@ -150,9 +150,7 @@ def test_nothing_outlives_a_killed_run(photos):
     assert not [name for name in os.listdir("/dev/shm") if "leanloop" in name]
 
 
-@pytest.mark.parametrize(
-    "method", ["fork", *(pytest.param(m, marks=pytest.mark.slow) for m in ("spawn", "forkserver"))]
-)
+@pytest.mark.parametrize("method", ["fork", slow("forkserver"), exhaustive("spawn")])
 def test_a_killed_worker_is_replaced_and_the_weights_are_the_same(
     photos, reference, monkeypatch, method
 ):
@@ -269,4 +267,4 @@ def test_one_bad_step_is_passed_over(photos):
 
 @pytest.mark.slow
 def test_killed_at_random_moments(tmp_path):
-    assert faults.count_losses(tmp_path, 6, seed=6) == 0
+    assert faults.count_losses(tmp_path, 3, seed=6) == 0

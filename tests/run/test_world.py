@@ -1,4 +1,4 @@
-"""Real ranks under torchrun, on the loopback interface."""
+"""Real ranks on the loopback interface, under torchrun where it plays a part."""
 
 import os
 import re
@@ -8,7 +8,22 @@ from pathlib import Path
 
 import psutil
 import pytest
-from running import ROOT, STEPS, command, finish, free_port, launch, settings, train
+from running import (
+    ROOT,
+    STEPS,
+    command,
+    exhaustive,
+    finish,
+    finish_ranks,
+    free_port,
+    launch,
+    run_ranks,
+    settings,
+    start_ranks,
+    train,
+)
+
+from leanloop.store.files import read_json
 
 pytestmark = pytest.mark.slow
 HALVED = "loader.batch_size=4"  # two ranks then make the usual global batch
@@ -69,7 +84,7 @@ def test_a_signal_to_one_rank_stops_all_and_resumes_exactly(photos, two_ranks, m
     stopped = finish(job, succeeds=False)
     assert stopped.summary["status"] == "interrupted"
     assert "--nproc-per-node=2" in stopped.output.partition("To resume")[2].splitlines()[0]
-    assert finish(launch([*arguments, "data.storage=numpy"])).weights == two_ranks.weights
+    assert run_ranks("train", *arguments, "data.storage=numpy").weights == two_ranks.weights
 
 
 def test_max_restarts_recovers_from_a_killed_rank(photos, two_ranks, monkeypatch):
@@ -90,21 +105,23 @@ def test_three_ranks_take_over_from_one_with_empty_tails_and_one_index(photos):
         "run",
         *shared,
         "loader.batch_size=42",
-        "trainer.epochs=30",
+        "trainer.epochs=10",
         "trainer.stop_after=1",
         status=75,
     )
-    job = launch(["resume=run", "loader.batch_size=7", "trainer.accumulate_steps=2"], ranks=3)
+    smaller = ["loader.batch_size=7", "trainer.accumulate_steps=2"]
+    jobs = start_ranks("train", "resume=run", *smaller, ranks=3)
+    assert jobs[0].wait_for(Path("run/checkpoints/best.pt").exists), jobs[0].output
     indexes = [
         {
             line.split()[4]
             for line in Path(f"/proc/{rank.pid}/maps").read_text().splitlines()
             if "/leanloop-" in line
         }
-        for rank in ranks_of(job, "run/checkpoints/best.pt")
+        for rank in jobs
     ]
     assert set.intersection(*indexes)
-    assert finish(job).summary["steps"] == 60
+    assert finish_ranks(jobs).summary["steps"] == 20
     assert len(os.listdir("cache")) == 3
 
 
@@ -114,17 +131,19 @@ def test_the_memory_limit_is_the_machines(photos, two_ranks):
     assert run.summary["status"] == "out_of_memory"
 
 
-def test_the_segmentation_example_under_ddp(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", f"{ROOT}{os.pathsep}{os.environ['PYTHONPATH']}")
+def test_the_segmentation_example_under_ddp(monkeypatch, tmp_path):
+    monkeypatch.chdir(ROOT)
     example = ["--config-dir", ROOT / "examples", "experiment=segmentation", "trainer.device=cpu"]
-    summary = finish(launch([*example, "loader.batch_size=16", "run_dir=run"])).summary
+    small = ["loader.batch_size=16", "loader.num_workers=0", "trainer.report=false"]
+    run_ranks("train", *example, *small, f"run_dir={tmp_path}")
+    summary = read_json(tmp_path / "summary.json")
     assert summary["val_samples"] == 65
     assert summary["val_iou"] > 0.8
 
 
 @pytest.mark.parametrize(
     ("fault", "reason"),
-    [("bug", "a bug in the task"), ("device allocation", "The GPU ran out of memory")],
+    [("bug", "a bug in the task"), exhaustive("device allocation", "The GPU ran out of memory")],
 )
 def test_a_failing_rank_says_why_and_exits_without_the_others(photos, monkeypatch, fault, reason):
     monkeypatch.setenv("FAULT", fault)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from leanloop.memory import gpu
 from leanloop.memory.allocator import release_freed_memory
@@ -45,6 +45,7 @@ class Claim(NamedTuple):
     folder: Path
     world: World
     stop: StopRequests
+    git: dict[str, Any] | None  # the code's commit when the run started
 
 
 @contextmanager
@@ -53,8 +54,9 @@ def claim_run(run_dir: str | None, *further_files: str) -> Iterator[Claim]:
         world = find_world()
         with claimed(run_dir, world) as folder:
             world.from_main(lambda: refuse_foreign_files(folder, *further_files))
-            _keep_transcript(folder / "train.log", world)
-            yield Claim(folder, world, stop)
+            claim = Claim(folder, world, stop, git_state() if world.is_main else None)
+            _keep_transcript(claim)
+            yield claim
 
 
 @contextmanager
@@ -111,8 +113,8 @@ def running(run: "Run") -> Iterator[None]:
                 _write_report(run)
 
 
-def _keep_transcript(path: Path, world: World) -> None:
-    git = git_state()
+def _keep_transcript(claim: Claim) -> None:
+    path, world, git = claim.folder / "train.log", claim.world, claim.git
     about = f"# git {git['commit']}{', with changes' if git['dirty'] else ''}\n" if git else ""
     header = f"$ {command_line()}\n{about}" if world.is_main else ""
     is_foreign = path.exists() and path.name not in own_names(path.parent)

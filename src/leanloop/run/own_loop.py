@@ -50,8 +50,8 @@ class OwnLoop:
             self._end_set_up()
         if not (started := self.position.start_pass(loader)):
             return
-        cursor, batches = started[0], run.monitor.timed(started[1])
-        run.resumed = None
+        cursor, batches = started[0], (each for each in run.monitor.timed(started[1]))
+        run.resumed = started = None
         run.meter.restart()
         try:
             while fetched := self._next(cursor, batches):
@@ -62,6 +62,7 @@ class OwnLoop:
                 yield fetched.pop()  # so that this frame does not keep the batch alive
                 run.end_step(Phase.OUTSIDE_STEPS, is_last=cursor.batches == cursor.length)
         finally:
+            batches.close()  # or a stop's traceback would keep the loader's workers alive
             if run.phase is Phase.IN_STEP:  # the caller has left the loop
                 run.phase = Phase.OUTSIDE_STEPS
 

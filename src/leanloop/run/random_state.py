@@ -1,15 +1,19 @@
 """The state of random generators, in a form that a checkpoint can hold."""
 
+import json
 import random
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from leanloop.memory import gpu
 
-State = list[Any]
+
+class State(list[Any]):
+    """An entry for each generator."""
 
 
 def global_state() -> State:
@@ -22,27 +26,33 @@ def set_global_state(state: State) -> None:
 
 
 def states_of(generators: Sequence[Any]) -> State:
-    return [_state_of(generator) for generator in generators]
+    return State(map(_state_of, generators))
 
 
 def set_states(generators: Sequence[Any], states: State) -> None:
-    for generator, state in zip(generators, states, strict=False):
+    for generator, stored in zip(generators, states, strict=False):
+        state = json.loads(stored) if isinstance(stored, str) else stored
         if isinstance(generator, np.random.Generator):
             generator.bit_generator.state = state
+        elif hasattr(generator, "setstate"):
+            generator.setstate((state[0], tuple(state[1]), state[2]))
+        elif hasattr(generator, "set_state"):
+            generator.set_state(state)
         else:
-            name = next(
-                n for n in ("set_state", "setstate", "set_rng_state") if hasattr(generator, n)
-            )
-            getattr(generator, name)(state)
+            generator.set_rng_state(state)
 
 
-def storable(state: Any) -> Any:
-    """`torch.load` would refuse numpy's arrays, and numpy takes lists as well."""
-    if isinstance(state, dict):
-        return {key: storable(value) for key, value in state.items()}
-    if isinstance(state, list):
-        return [storable(value) for value in state]
-    return state.tolist() if isinstance(state, np.ndarray | np.generic) else state
+def storable(value: Any) -> Any:
+    """Each `State` in it as tensors and texts, which `torch.load` accepts and reads quickly."""
+    if isinstance(value, State):
+        return [each if isinstance(each, Tensor) else _as_text(each) for each in value]
+    if type(value) is dict:
+        return {key: storable(item) for key, item in value.items()}
+    return [storable(item) for item in value] if type(value) is list else value
+
+
+def _as_text(state: Any) -> str:
+    return json.dumps(state, default=lambda array: array.tolist())
 
 
 def _global_generators() -> list[Any]:

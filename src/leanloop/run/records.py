@@ -17,7 +17,7 @@ from leanloop.run.checkpoints import Checkpoints
 from leanloop.run.loggers import Logger, Loggers
 from leanloop.run.pictures import save_picture
 from leanloop.run.progress import Progress
-from leanloop.run.provenance import command_line, git_state
+from leanloop.run.provenance import command_line
 from leanloop.run.world import World
 from leanloop.store.files import read_json, read_rows, to_json, write_json, writing
 from leanloop.store.outputs import (
@@ -40,13 +40,13 @@ _FILES = ("summary.json", *_LOGS)
 class Records:
     """Writes nothing until `start`, so that a refused resume leaves the run as it was."""
 
-    def __init__(self, folder: Path, monitor: MemoryMonitor, world: World) -> None:
+    def __init__(self, folder: Path, monitor: MemoryMonitor, world: World, git: Row | None) -> None:
         self.folder, self.monitor, self._world = folder, monitor, world
         self.facts: dict[str, Any] = {}  # for the summary
         self.fitted: Mapping[str, Any] = {}  # the settings that were changed to fit the memory
         self._loggers: Loggers | None = None
         self._has_started = False
-        self._git = git_state() if world.is_main else None
+        self._git = git
         self._started = time.monotonic()
 
     def status(self) -> str | None:

@@ -78,11 +78,11 @@ class Run:
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            self.folder, self.world, self.stop = self._claim(stack)
+            self.folder, self.world, self.stop, git = self._claim(stack)
             self.stop.can_wait = lambda: self.phase not in (Phase.CHECKING, Phase.SETTING_UP)
             self.monitor = MemoryMonitor(limit=self.memory_limit, rank=self.world.rank)
             self.guard = self._new_guard()
-            self.records = Records(self.folder, self.monitor, self.world)
+            self.records = Records(self.folder, self.monitor, self.world, git)
             self.meter = Meter(self.monitor, self.world)
             self._checkpoints, self._saved_at = Checkpoints(self.folder), time.monotonic()
             stack.enter_context(running(self))
