@@ -16,6 +16,7 @@ import torch
 from running import read_rows
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, WeightedRandomSampler
+from tqdm import tqdm
 
 import leanloop
 from leanloop.store.files import read_json
@@ -163,6 +164,20 @@ class CountsItsOwnEpochs(Script):
             self.scheduler.step()
 
 
+class CountsSteps(Script):
+    def loop(self, epochs):
+        endless = (batch for _ in range(epochs) for batch in self.loader)
+        for batch in self.run.steps(endless):
+            self.step(batch)
+
+
+class ShowsABar(Script):
+    def epoch(self):
+        self.counting = getattr(self, "counting", None) or Counting()
+        for batch in self.run.steps(tqdm(self.counting, disable=True)):
+            self.step(batch)
+
+
 class StopsEarly(Script):
     def loop(self, epochs):
         for epoch in self.run.epochs(epochs):
@@ -191,7 +206,16 @@ def test_any_loader_ends_on_the_untouched_scripts_bits(kind):
 
 @pytest.mark.filterwarnings("ignore:Detected call of")
 @pytest.mark.parametrize(
-    "script", [SetsUpEachEpoch, Accumulates, HasTwoLoaders, CountsItsOwnEpochs, StopsEarly]
+    "script",
+    [
+        SetsUpEachEpoch,
+        Accumulates,
+        HasTwoLoaders,
+        CountsItsOwnEpochs,
+        CountsSteps,
+        ShowsABar,
+        StopsEarly,
+    ],
 )
 def test_any_shape_of_loop_ends_on_the_untouched_scripts_bits(script):
     expected = script().train(None)

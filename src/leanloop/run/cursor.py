@@ -6,19 +6,27 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from itertools import islice
 from typing import Any
 
+from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data._utils import signal_handling
 
 from leanloop.data.seeding import stored_generators
-from leanloop.run.random_state import global_state, set_global_state, set_states, states_of
+from leanloop.run.random_state import (
+    differing,
+    global_state,
+    set_global_state,
+    set_states,
+    states_of,
+)
 from leanloop.system.console import log
 from leanloop.system.errors import UserError
 from leanloop.system.patching import patched
 from leanloop.system.signals import ignoring_child_exits
 
 LONG_REPLAY_SECONDS = 5
+MOST_NOTED_DRAWS = 300  # each takes about 30 KiB
+_END = object()
 
 
 class Cursor:
@@ -39,6 +47,11 @@ class Cursor:
         self._is_stateful = _has_state(loader)
         # Such workers are seeded only once, so what they draw depends on every earlier pass.
         self._is_persistent = getattr(loader, "persistent_workers", False) and not self._is_stateful
+        # torch fixes a pass's order at its start. Any other iterable may draw at any batch.
+        is_indexed = isinstance(loader, DataLoader) and not isinstance(
+            loader.dataset, IterableDataset
+        )
+        self._may_draw = not (is_indexed or self._is_stateful)
         self._passes: list[dict[str, Any]] = []
 
     @property
@@ -49,8 +62,9 @@ class Cursor:
     def start(self, loader: Iterable[Any]) -> Iterator[Any]:
         self._passes = self._passes if self._is_persistent else []
         own = states_of(self.generators)
-        self._passes.append({"global": global_state(), "own": own, "batches": 0})
-        return iter(loader)
+        notes: dict[str, Any] = {"batches": 0, "draws": {}, "by_steps": []}
+        self._passes.append({"global": global_state(), "own": own, **notes})
+        return self._noting_draws(iter(loader))
 
     def advance(self) -> None:
         self._passes[-1]["batches"] += 1
@@ -79,10 +93,31 @@ class Cursor:
             loader.load_state_dict(state["loader"])
             batches = iter(loader) if is_under_way else batches
         elif is_under_way or self._is_persistent:
-            batches = self._replay(loader)
+            batches = self._noting_draws(self._replay(loader))
         set_states(self.generators, state["own"])
         set_global_state(before)
         return batches
+
+    def _noting_draws(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """A replay has no steps, so it needs the state that they left wherever the loader draws."""
+        if not self._may_draw:
+            yield from batches
+            return
+        draws, before = self._passes[-1]["draws"], global_state()
+        by_steps = self._passes[-1]["by_steps"]  # the generators that a step has drawn from
+        for batch in batches:
+            after = global_state()
+            if differing(before, after) & {*by_steps} and len(draws) < MOST_NOTED_DRAWS:
+                draws[self.batches] = before
+                if len(draws) == MOST_NOTED_DRAWS:
+                    log.warning(
+                        "The loader and the step keep drawing from one generator, so from here on "
+                        "a resumed run may get its batches in another order. Give the loader "
+                        "workers, or hand a DataLoader itself to run.steps()."
+                    )
+            yield batch
+            before = global_state()
+            by_steps += differing(after, before) - {*by_steps}
 
     def _replay(self, loader: Any) -> Iterator[Any]:
         batches: Iterator[Any] = iter(())
@@ -92,7 +127,14 @@ class Cursor:
             set_global_state(each["global"])
             set_states(self.generators, each["own"])
             batches = iter(loader)
-            for _ in islice(batches, each["batches"]):
+            for number in range(each["batches"]):
+                if number in each["draws"]:
+                    set_global_state(each["draws"][number])
+                if next(batches, _END) is _END:
+                    raise UserError(
+                        f"This run cannot resume: its loader ends after {number:,} batches, and it "
+                        f"had stopped after {each['batches']:,}. Undo that, or start a new run_dir."
+                    )
                 if not is_announced and time.monotonic() > began + LONG_REPLAY_SECONDS:
                     is_announced = True
                     log.info(

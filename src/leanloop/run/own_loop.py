@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
+from tqdm import tqdm
 
 from leanloop.run.accumulation import Accumulation
 from leanloop.run.checkpoints import state_in
@@ -41,6 +42,10 @@ class OwnLoop:
             raise self._run.stop.interruption
 
     def steps(self, loader: Iterable[Any]) -> Iterator[Any]:
+        if isinstance(loader, tqdm):  # the bar would hide what kind of loader it has
+            loader.iterable = self.steps(loader.iterable)
+            yield from loader
+            return
         run = self._run
         if run.phase is Phase.IN_STEP:
             raise UserError(
@@ -59,7 +64,7 @@ class OwnLoop:
                 self.accumulation.start_step()
                 run.meter.count(_count_samples(fetched[0]))
                 run.phase, run.guard.stage = Phase.IN_STEP, "train"
-                yield fetched.pop()  # so that this frame does not keep the batch alive
+                yield fetched.pop()
                 run.end_step(Phase.OUTSIDE_STEPS, is_last=cursor.batches == cursor.length)
         finally:
             batches.close()  # or a stop's traceback would keep the loader's workers alive

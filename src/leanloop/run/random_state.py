@@ -1,6 +1,7 @@
 """The state of random generators, in a form that a checkpoint can hold."""
 
 import json
+import pickle
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -40,6 +41,15 @@ def set_states(generators: Sequence[Any], states: State) -> None:
             generator.set_state(state)
         else:
             generator.set_rng_state(state)
+
+
+def differing(before: State, after: State) -> set[int]:
+    """The numbers of the generators that have been drawn from in between."""
+    return {
+        number
+        for number, (a, b) in enumerate(zip(before, after, strict=False))
+        if not (a.equal(b) if isinstance(a, Tensor) else pickle.dumps(a) == pickle.dumps(b))
+    }
 
 
 def storable(value: Any) -> Any:

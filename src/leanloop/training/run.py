@@ -4,7 +4,6 @@ import gc
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -16,11 +15,9 @@ from leanloop.config.references import concealed
 from leanloop.config.schema import TERMS, Config
 from leanloop.data.batch import Batch
 from leanloop.data.loader import Loader
-from leanloop.data.order import one_pass
-from leanloop.data.seeding import seed_position
 from leanloop.data.source import Data
 from leanloop.memory import gpu
-from leanloop.memory.allocator import release_freed_memory, reuse_freed_memory
+from leanloop.memory.allocator import release_freed_memory
 from leanloop.memory.terms import using_terms
 from leanloop.parts.data import open_loader, plan_steps
 from leanloop.parts.hardware import set_up_hardware
@@ -35,11 +32,12 @@ from leanloop.run.run import Run
 from leanloop.run.states import load_state
 from leanloop.store.files import write_text
 from leanloop.store.outputs import copy_foreign_aside
-from leanloop.system.console import log, progress_bar
-from leanloop.system.errors import AlreadyFinished, Diverged, Interrupted, OutOfMemory, UserError
+from leanloop.system.console import log
+from leanloop.system.errors import AlreadyFinished, Diverged, OutOfMemory, UserError
 from leanloop.system.nested import as_overrides, leaves
 from leanloop.training.metadata import describe_run, resolved_settings
 from leanloop.training.resume import Identity, announce_resume, check_settings, resume_command
+from leanloop.training.steps import Step, evaluation_batches, training_steps
 
 
 class TrainingRun(Run):
@@ -115,7 +113,7 @@ class TrainingRun(Run):
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
         is_bounded = name in ("forward", "backward")
-        with super().stage(name), self._bounded() if is_bounded else nullcontext():
+        with super().stage(name), self.bounded() if is_bounded else nullcontext():
             yield
 
     # Training
@@ -123,51 +121,13 @@ class TrainingRun(Run):
     def epochs(self, count: int) -> Iterator[int]:
         raise UserError("trainer.epochs decides this run's length. Loop until run.finished.")
 
-    def steps(self, loader: Loader) -> Iterator[Iterator[tuple[Batch, bool]]]:  # type: ignore[override]
+    def steps(self, loader: Loader) -> Iterator[Step]:  # type: ignore[override]
         """For each step up to the next validation: its batches, and whether each is the last."""
-        if self.phase is Phase.SETTING_UP:
-            reuse_freed_memory(self.cfg.memory.keep_freed)
-            self.phase, self.resumed = Phase.BETWEEN_STEPS, None
-        trainer, per_step = self.cfg.trainer, self._plan.accumulate_steps
-        every = trainer.eval_every or self.epoch_steps
-        validation = min((self.progress.validated_step // every + 1) * every, self.total_steps)
-        pause = trainer.stop_after or 0
-        steps = range(self.step, min(pause, validation) if pause > self.first_step else validation)
-        batches = loader.batches("train", self._plan.batches(steps), self._while_waiting)
-        batches = self.monitor.timed(batches)
-        self.meter.restart()
-        with progress_bar("Training", total=self.total_steps, initial=self.step) as bar:
-            for step in steps:
-                # The step begins once its first batch is here, so a stop before that can save.
-                with self.stage("first_batch"):
-                    step_batches = chain([next(batches)], islice(batches, per_step - 1))
-                # Dropout and mixup depend on the step and the rank, so no random state is saved.
-                rng = seed_position(self.cfg.seed, 2**62 + step * self.world.size + self.world.rank)
-                torch.manual_seed(int(rng.integers(2**63)))
-                self.phase = Phase.IN_STEP
-                yield self._counted(step_batches)
-                if row := self.end_step(Phase.BETWEEN_STEPS, is_last=step + 1 == validation):
-                    self.scaler.review(int(row["non_finite_steps"]), self.step)
-                    held = self.monitor.held_bytes >> 20
-                    bar.set_postfix_str(f"loss {row['loss']:.3f}, {held:,} MiB", refresh=False)
-                bar.update()
-                if self.is_save_due() and self.scaler.is_steady():
-                    self.save()
-                self.guard.check()  # raises for a signal, or when memory runs short
-        if self.step < validation:
-            raise Interrupted(f"Paused by trainer.stop_after={self.step}.")
+        return training_steps(self, loader)
 
     def one_pass(self, loader: Loader, split: str) -> Iterator[Batch]:
         """This rank's share of a split. The run may save and stop between two batches."""
-        size, world = len(self._data.splits[split]), self.world
-        spans = list(one_pass(size, self.cfg.loader.batch_size, world.rank, world.size))
-        batches = loader.batches(split, spans, self._while_waiting)
-        with self.stage("validation" if split == "val" else split):
-            for batch in progress_bar(split, batches, total=len(spans)):
-                if batch.size:
-                    with self._bounded():
-                        yield batch
-                self.guard.check()
+        return evaluation_batches(self, loader, split, len(self._data.splits[split]))
 
     def validated(self, scores: Mapping[str, Any]) -> None:
         """Log the scores and save, as best.pt too if they are the best so far."""
@@ -293,26 +253,16 @@ class TrainingRun(Run):
         self.records.start_loggers(makers, dict(leaves(concealed(cfg, "", cfg.as_dict()))))
 
     def _plan_steps(self) -> None:
-        self._plan = plan_steps(self.cfg, self._data, self.world.rank, self.world.size)
-        self.global_batch, self.epoch_steps = self._plan.global_batch, self._plan.steps_in(1)
+        self.plan = plan_steps(self.cfg, self._data, self.world.rank, self.world.size)
+        self.global_batch, self.epoch_steps = self.plan.global_batch, self.plan.steps_in(1)
         trainer = self.cfg.trainer
-        self.total_steps = trainer.max_steps or self._plan.steps_in(trainer.epochs)
+        self.total_steps = trainer.max_steps or self.plan.steps_in(trainer.epochs)
 
-    def _bounded(self) -> AbstractContextManager[None]:
-        # A compiler reserves far more than it uses.
+    def bounded(self) -> AbstractContextManager[None]:
+        """An allocation past the limit fails in it, unless a compiler is reserving far more."""
         return (
             nullcontext() if self.cfg.trainer.compile else self.guard.limit_allocations(self.device)
         )
-
-    def _counted(self, batches: Iterator[Batch]) -> Iterator[tuple[Batch, bool]]:
-        for number, batch in enumerate(batches, 1):
-            self.meter.count(batch.size)
-            yield batch, number == self._plan.accumulate_steps
-
-    def _while_waiting(self) -> None:
-        """Between steps, a lone rank need not wait for a slow batch before it stops."""
-        if self.guard.signalled and self.world.size == 1 and self.phase is not Phase.IN_STEP:
-            self.guard.check()
 
     def _count_skipped(self) -> int:
         """This waits for the device, so the summary uses the last count that was taken."""
