@@ -1,7 +1,8 @@
 """Pinning batches for a GPU, and going on without it where that fails."""
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
+from torch.utils.data._utils.pin_memory import pin_memory
 
 from leanloop.data.batch import Batch
 from leanloop.memory.terms import term
@@ -19,7 +20,7 @@ class Pinner:
             if self.works:
                 # Each thread has its own current GPU, and pinning opens a context on that one.
                 with torch.accelerator.device_index(self._device.index):
-                    batch.data = tree_map_only(torch.Tensor, torch.Tensor.pin_memory, batch.data)
+                    batch.data = tree_map(pin_memory, batch.data)
         except Exception as error:
             self.works = False
             log.warning(

@@ -7,10 +7,12 @@ import signal
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
-from itertools import count
+from functools import partial
+from itertools import count, islice
 from multiprocessing import connection, resource_tracker, util
 from multiprocessing.context import BaseContext
 from queue import SimpleQueue
@@ -18,11 +20,13 @@ from typing import Any, Self
 
 import torch
 from torch.utils.data import DataLoader, Dataset
+from torch.utils.data._utils import signal_handling
 
 from leanloop.data.workers import WorkerSettings
 from leanloop.memory.terms import term
 from leanloop.system.errors import Failure, OutOfMemory, UserError, first_line
-from leanloop.system.signals import STOP_SIGNALS, ignoring_child_exits, postponing_stop_signals
+from leanloop.system.patching import patched
+from leanloop.system.signals import STOP_SIGNALS, postponing_stop_signals
 
 POLL_SECONDS = 0.2
 
@@ -49,14 +53,15 @@ class WorkerPool:
         pin: Callable[[Any], Any] | None = None,
     ) -> None:
         self._dataset, self._workers, self._timeout, self._pin = dataset, workers, timeout, pin
-        self._forks = workers.count > 0 and workers.start_method == "fork"
+        self._freezes = workers.freezes_gc and workers.count > 0 and workers.start_method == "fork"
+        self._owner = os.getpid()
         self._requests = _Requests()
         self._context = _RecordingContext(workers.start_method)
         self._orders: SimpleQueue[tuple[Iterator[Any], Future[Any]] | None] = SimpleQueue()
         self._receiver = threading.Thread(target=self._receive, name="batches", daemon=True)
         self._loader: Iterable[Any] = ()
         # Workers ignore SIGTERM, so Python would wait at exit for those of an unclosed pool.
-        util.Finalize(self, _kill, [self._context.processes], exitpriority=0)
+        util.Finalize(self, self._context.end, exitpriority=0)
 
     def start(self) -> Self:
         workers = self._workers
@@ -72,23 +77,21 @@ class WorkerPool:
             multiprocessing_context=self._context,
             prefetch_factor=workers.prefetch,
             persistent_workers=True,
-            worker_init_fn=_start_worker,
+            worker_init_fn=partial(_start_worker, workers.on_start),
             generator=torch.Generator(),  # or each iter() would draw from the global generator
         )
         try:
-            if self._forks:
-                # A full collection, on either side of the fork, would copy every page of Python
-                # objects. So those alive now are set aside until `close`.
+            if self._freezes:
+                # A full collection here would leave the workers with old copies of every page of
+                # Python objects. So those alive now are set aside until `close`.
                 gc.collect()
                 gc.freeze()
             # Python would swallow an exception that a signal raises in the middle of a fork.
-            with (
-                postponing_stop_signals(),
-                _starting_workers(workers.start_method),
-                ignoring_child_exits(),
-            ):
-                iter(self._loader)
+            with postponing_stop_signals(), _starting_workers(workers.start_method):
+                _start_unwatched(self._loader)
                 self._receiver.start()
+            # `close` needs every writer gone, so another loader's workers must not keep this one.
+            util.register_after_fork(self._context.queues[0]._writer, lambda end: end.close())
         except BaseException as error:  # a signal, say
             self.close()
             if isinstance(error, Exception) and "pickle" in str(error):
@@ -115,36 +118,41 @@ class WorkerPool:
 
     def kill(self) -> None:
         """From any thread. The wait for the next batch then raises `WorkerKilled`."""
-        _kill(self._context.processes)
+        self._context.kill()
 
     def close(self) -> None:
         """Workers hold nothing worth keeping, and a hung one would not leave when asked."""
-        if self._forks:
-            gc.unfreeze()
-        if not self.pids:
+        # A generator that was left open gets here at exit, or in a forked copy of this process.
+        if self._context.has_ended or os.getpid() != self._owner:
             return
-        with ignoring_child_exits():
-            self.kill()
-            for process in self._context.processes:
-                if process.pid:
-                    process.join()
+        if self._freezes:
+            gc.unfreeze()
+        self._context.end()
+        if not self._context.queues:
+            return
         # The first queue carries the results. With no writer left, a blocked read of it ends.
         self._context.queues[0]._writer.close()
         self._orders.put(None)
         if self._receiver.is_alive():
             self._receiver.join(timeout=10)
         self._loader = ()
+        self._context.queues.clear()
 
     def _from_workers(self, requests: Iterable[Any], on_wait: Callable[[], None]) -> Iterator[Any]:
         def results() -> Iterator[Any]:
-            self._requests.pending = requests
+            self._requests.pending = pending
             yield from map(self._pin or _unchanged, self._loader)
 
+        # Requests are drawn on this thread, since a sampler may use the global generators. torch
+        # takes as many as it prefetches at the start, and then one for each batch.
+        requests = iter(requests)
+        pending = deque(islice(requests, self._workers.batches_in_flight))
         stream = results()
         ahead = self._order(stream)
         for number in count():
             if (result := self._wait(ahead, number, on_wait)) is None:
                 return
+            pending.extend(islice(requests, 1))
             ahead = self._order(stream)
             yield result
 
@@ -204,8 +212,21 @@ class _RecordingContext(BaseContext):
         self._real: Any = multiprocessing.get_context(start_method)
         self.processes: list[Any] = []
         self.queues: list[Any] = []
+        self.has_ended = False
         if start_method == "forkserver":  # workers then share one import of torch
             self._real.set_forkserver_preload(["leanloop.data.loader", "torchvision"])
+
+    def kill(self) -> None:
+        for process in self.processes:
+            if process.pid:
+                process.kill()
+
+    def end(self) -> None:
+        self.kill()
+        for process in self.processes:
+            if process.pid:
+                process.join()
+        self.processes, self.has_ended = [], True
 
     def Process(self, **options: Any) -> Any:
         self.processes.append(self._real.Process(**options))
@@ -240,16 +261,12 @@ class _QuietLoader(DataLoader[Any]):
 class _Requests:
     """A sampler whose content changes between passes."""
 
-    pending: Iterable[Any] = ()
+    def __init__(self) -> None:
+        self.pending: deque[Any] = deque()
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.pending)
-
-
-def _kill(processes: list[Any]) -> None:
-    for process in processes:
-        if process.pid:
-            process.kill()
+        while self.pending:
+            yield self.pending.popleft()
 
 
 def _unchanged(batch: Any) -> Any:
@@ -273,10 +290,21 @@ def _starting_workers(start_method: str) -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _start_worker(number: int) -> None:
+def _start_unwatched(loader: Iterable[Any]) -> None:
+    """torch's SIGCHLD handler would raise a worker's death at any line, even inside a save."""
+    with patched(signal_handling, "_SIGCHLD_handler_set", True):
+        batches: Any = iter(loader)
+    signal_handling._remove_worker_pids(id(batches))  # another loader may have set the handler
+    batches._worker_pids_set = False
+
+
+def _start_worker(on_start: Callable[[int], None] | None, number: int) -> None:
+    gc.freeze()  # or a full collection would copy every inherited page of Python objects
     for stop_signal in STOP_SIGNALS:
         signal.signal(stop_signal, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    if on_start:
+        on_start(number)
 
 
 def _exit_with_parent() -> None:

@@ -13,11 +13,13 @@ from leanloop.data.pool import WorkerKilled, WorkerPool
 from leanloop.data.workers import WorkerSettings
 from leanloop.memory.allocator import release_freed_memory
 from leanloop.memory.terms import term
+from leanloop.system.console import log
+from leanloop.system.errors import OutOfMemory
 
 
 class Supervisor(Protocol):
     def watch(self, pool: WorkerPool) -> None:
-        """Called before each set of workers starts."""
+        """Called before each set of workers starts, and maybe again while they work."""
 
     def approve(self, loss: WorkerKilled, batches: int, changes: dict[str, int] | None) -> None:
         """Return to have the workers replaced, or raise.
@@ -25,6 +27,22 @@ class Supervisor(Protocol):
         `batches` is how many the killed workers delivered. `changes` are the settings for the new
         ones, or None if new ones would be of no use.
         """
+
+
+class Unguarded:
+    """The `Supervisor` outside a run: it kills no workers, and has killed ones replaced."""
+
+    def watch(self, pool: WorkerPool) -> None:
+        pass
+
+    def approve(self, loss: WorkerKilled, batches: int, changes: dict[str, int] | None) -> None:
+        if changes is None:
+            raise OutOfMemory(
+                f"{loss} One worker alone cannot make the next batch either. Look for a sample "
+                f"that is too large, with {term('num_workers')}=0, or lower batch_size."
+            ) from None
+        settings = "".join(f", with {name}={value}" for name, value in changes.items())
+        log.warning(f"{loss} New workers go on from the same position{settings}.")
 
 
 class RenewablePool:
@@ -61,8 +79,15 @@ class RenewablePool:
                     self._batches += 1
                     yield result
                 return
+            except GeneratorExit:  # maybe as Python exits, when the name below is already gone
+                return
             except WorkerKilled as loss:
                 self._replace(loss)
+
+    def hand_to(self, supervisor: Supervisor) -> None:
+        """For workers that started before a run did."""
+        self._supervisor = supervisor
+        supervisor.watch(self.current)
 
     def close(self) -> None:
         self.current.close()

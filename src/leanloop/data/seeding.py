@@ -1,11 +1,12 @@
 """Making any code a pure function of (seed, position), whichever process runs it."""
 
+import hashlib
 import pickle
 import random
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from inspect import isfunction
 from multiprocessing.reduction import ForkingPickler
 from types import ModuleType
@@ -13,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _LIBRARIES = re.compile(r"(builtins|random|numpy|torch)\b")  # `seed_position` covers theirs
@@ -30,27 +32,54 @@ def seed_position(seed: int, position: int) -> np.random.Generator:
     return np.random.default_rng(words)
 
 
+def mixed(*parts: Any) -> int:
+    """One seed from numbers and strings, in any lists or arrays. Other objects do not count."""
+    plain = int | str | np.generic | np.ndarray | torch.Tensor
+    values = [np.asarray(each).tolist() for each in tree_leaves(parts) if isinstance(each, plain)]
+    return int.from_bytes(hashlib.blake2b(repr(values).encode(), digest_size=7).digest())
+
+
 @contextmanager
-def like_a_worker() -> Iterator[None]:
-    """Use one thread, since the count changes rounding, and restore the global generators."""
-    with keeping_threads_and_generators():
+def like_a_worker(stored: Iterable[Any] = ()) -> Iterator[None]:
+    """Use one thread, since the count changes rounding, and restore the generators."""
+    with keeping_threads_and_generators(stored):
         if torch.get_num_threads() > 1:
             torch.set_num_threads(1)
         yield
 
 
 @contextmanager
-def keeping_threads_and_generators() -> Iterator[None]:
+def keeping_threads_and_generators(stored: Iterable[Any] = ()) -> Iterator[None]:
+    """The three global generators, and the `stored` ones."""
+    generators: list[Any] = [random, np.random, torch.default_generator, *stored]
     threads = torch.get_num_threads()
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        if torch.get_num_threads() != threads:
-            torch.set_num_threads(threads)
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+    with ExitStack() as undo:
+        for each in generators:
+            if isinstance(each, np.random.Generator):
+                undo.callback(setattr, each.bit_generator, "state", each.bit_generator.state)
+            elif hasattr(each, "getstate"):
+                undo.callback(each.setstate, each.getstate())
+            else:
+                undo.callback(each.set_state, each.get_state())
+        try:
+            yield
+        finally:
+            if torch.get_num_threads() != threads:
+                torch.set_num_threads(threads)
+
+
+def cpu_generators(owner: object) -> list[Any]:
+    """The stored generators that have a state, and that a forked worker may touch."""
+    found = (each for each in stored_generators(owner) if not isinstance(each, random.SystemRandom))
+    return [each for each in found if str(getattr(each, "device", "cpu")) == "cpu"]
+
+
+def next_seed(generator: Any) -> int:
+    """A seed that follows from a generator's state, which stays as it is."""
+    with keeping_threads_and_generators([generator]):
+        if isinstance(generator, torch.Generator):
+            return int(torch.randint(2**53, (), generator=generator, device="cpu"))
+        return int(generator.random() * 2**53)
 
 
 def stored_generators(owner: object) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -17,6 +18,8 @@ class WorkerSettings:
     count: int
     prefetch: int
     start_method: str
+    on_start: Callable[[int], None] | None = None  # called in each worker, with its number
+    freezes_gc: bool = True  # in this process too, for as long as forked workers live
 
     @property
     def batches_in_flight(self) -> int:

@@ -25,7 +25,7 @@ class WorkerWatch:
     def __init__(self, monitor: MemoryMonitor, may_replace: bool) -> None:
         self._monitor, self._may_replace = monitor, may_replace
         self.changes: dict[str, Any] = {}  # to the settings, so far
-        self._pool: WorkerPool | None = None
+        self._pools: list[WorkerPool] = []  # a run may have several loaders
         self._replacements, self._is_settled = 0, False
         self._copies: int | None = None  # what an estimate misses of replaced workers
         self._main_usual = 0  # the main process's peak in the first step
@@ -33,12 +33,17 @@ class WorkerWatch:
         self._usual = self._latest = self._fastest_rise = self._killed_for = 0
 
     def watch(self, pool: WorkerPool) -> None:
+        if pool in self._pools:
+            return
         now = self._monitor.sampler.estimate()
-        if not self._pool:
+        if not self._pools:
             self._main_usual = self._monitor.sampler.main_peak = now.main.anonymous
-        self._usual = self._latest = now.workers.private
-        self._killed_for = self._fastest_rise = 0
-        self._pool, self._is_settled = pool, False
+        others = [each for each in self._pools if each.pids]
+        if self._killed_for or not others:  # or what the others have gained would be forgotten
+            self._usual = self._latest = now.workers.private
+            self._killed_for = self._fastest_rise = 0
+            self._is_settled = False
+        self._pools = [*others, pool]
 
     def settled(self) -> Reading:
         """The memory between two steps. What new workers take in their first is no growth."""
@@ -57,7 +62,7 @@ class WorkerWatch:
 
     def kill_if_near_limit(self, now: Reading, room: MemoryBudget) -> bool:
         """Kill the workers, if they have grown most and the next step might not fit beside them."""
-        if not self._pool:
+        if not (pools := self._pools):
             return False
         size, main_peak = now.workers.private, self._monitor.sampler.main_peak
         self._usual = min(self._usual, size)
@@ -67,12 +72,14 @@ class WorkerWatch:
         if self._monitor.sampler.has_unread_processes:
             needed += self._copies or 0
         growth, others = size - self._usual, main_peak - self._main_usual
-        if growth < max(others, LEAST_GROWTH) or not (pids := self._pool.pids):
+        pids = [pid for pool in pools for pid in pool.pids]
+        if growth < max(others, LEAST_GROWTH) or not pids:
             return False
         if needed + self._monitor.unseen_copies(pids) < room.headroom(STOP):
             return False
         self._killed_for = max(self._killed_for, growth)
-        self._pool.kill()
+        for pool in pools:
+            pool.kill()
         return True
 
     def approve(self, loss: WorkerKilled, batches: int, changes: dict[str, int] | None) -> None:
