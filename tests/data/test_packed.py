@@ -2,9 +2,10 @@ import pickle
 import tracemalloc
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader
 
 from leanloop import PackedList
 from leanloop.data.packed import STORAGES
@@ -43,9 +44,22 @@ def test_building_never_holds_the_items():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("storage", STORAGES)
-def test_it_reaches_a_spawned_worker(storage):
-    loader = DataLoader(
-        PackedList("abc", storage), None, num_workers=1, multiprocessing_context="spawn"
-    )
-    assert list(loader) == ["a", "b", "c"]
+def test_it_reaches_a_spawned_worker():
+    lists = [PackedList(storage, storage) for storage in STORAGES]
+    loader = DataLoader(ConcatDataset(lists), None, num_workers=1, multiprocessing_context="spawn")
+    assert "".join(loader) == "".join(STORAGES)
+
+
+def test_what_it_would_pack_wrongly_is_refused():
+    pandas, arrow = pytest.importorskip("pandas"), pytest.importorskip("pyarrow")
+    columns = {"path": ["a", "b"]}
+    for items, fix in [
+        (pandas.DataFrame(columns), "to_dict"),
+        (arrow.table(columns), "to_pylist"),
+        (columns, "values"),
+        (torch.zeros(2, 2), "as it is"),
+    ]:
+        with pytest.raises(TypeError, match=fix):
+            PackedList(items)
+    assert PackedList(pandas.DataFrame(columns)["path"]) == PackedList("ab") == ["a", "b"]
+    assert PackedList("ab") != ["a"]

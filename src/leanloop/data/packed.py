@@ -13,7 +13,7 @@ import sys
 import tempfile
 import weakref
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import accumulate, repeat
 from multiprocessing.reduction import ForkingPickler
@@ -45,6 +45,7 @@ class PackedList(Sequence[T]):
     def __init__(self, items: Iterable[T], storage: str = "mmap") -> None:
         if storage not in STORAGES:
             raise ValueError(f"storage must be one of {', '.join(STORAGES)}, not {storage!r}.")
+        _refuse_what_iterates_otherwise(items)
         self._block: Any
         if storage == "list":
             self._block = list(items)
@@ -77,6 +78,11 @@ class PackedList(Sequence[T]):
         block = self._bytes
         return (self._unpack(block, index) for index in range(self._length))
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, list | PackedList):
+            return NotImplemented
+        return len(self) == len(other) and all(map(operator.eq, self, other))
+
     @property
     def held_bytes(self) -> int:
         """The memory that one copy takes. For a list it is an estimate."""
@@ -99,6 +105,21 @@ class PackedList(Sequence[T]):
     def _unpack(self, block: memoryview, index: int) -> Any:
         start, stop = _SPAN.unpack_from(block, self._table + 8 * index)
         return pickle.loads(block[start:stop])
+
+
+def _refuse_what_iterates_otherwise(items: object) -> None:
+    if isinstance(items, Mapping):
+        problem = "it would keep only the keys. Pack its .items() or .values(), or one of them"
+    elif hasattr(type(items), "columns"):
+        problem = (
+            "it would keep the columns or their names. Pack the rows: .to_dict('records') in "
+            "pandas, .to_dicts() in polars, .to_pylist() in Arrow"
+        )
+    elif isinstance(items, torch.Tensor):
+        problem = "each row would hold all of it. Workers share a tensor as it is"
+    else:
+        return
+    raise TypeError(f"PackedList cannot take a {type(items).__name__}: {problem}.")
 
 
 def _pack(items: Iterable[Any], file: IO[bytes]) -> tuple[int, int]:
