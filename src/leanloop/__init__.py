@@ -10,8 +10,10 @@ if TYPE_CHECKING:
     from leanloop.api import load_model as load_model
     from leanloop.api import open_batches as open_batches
     from leanloop.api import train as train
+    from leanloop.data.dataloader import DataLoader as DataLoader
     from leanloop.data.generated import GeneratedDataset as GeneratedDataset
     from leanloop.data.packed import PackedList as PackedList
+    from leanloop.data.packing import pack as pack
     from leanloop.data.sampler import InfiniteSampler as InfiniteSampler
     from leanloop.memory.buffers import allocate as allocate
     from leanloop.memory.monitor import MemoryMonitor as MemoryMonitor
@@ -23,6 +25,7 @@ __version__ = "0.2.0"
 
 # Imported on first use, so that `--help` and a mistyped setting do not wait for torch.
 _MODULES = {
+    "DataLoader": "data.dataloader",
     "GeneratedDataset": "data.generated",
     "InfiniteSampler": "data.sampler",
     "MemoryMonitor": "memory.monitor",
@@ -35,6 +38,7 @@ _MODULES = {
     "load_model": "api",
     "main": "__main__",
     "open_batches": "api",
+    "pack": "data.packing",
     "read_image": "vision.images.decode",
     "train": "api",
 }
