@@ -17,7 +17,7 @@ import torch
 from running import python
 from torch.utils import data
 
-from leanloop import DataLoader, InfiniteSampler, UserError
+from leanloop import DataLoader, InfiniteSampler, Run, UserError
 from leanloop.system.errors import OutOfMemory
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -336,9 +336,30 @@ limit = read_tree().held + 300 * 2**20
 with leanloop.Run("run", memory_limit=limit, report=False) as run:
     for epoch in run.epochs(2):
         for loader in (other, train):
-            loader.supervisor = run.guard.workers
             assert list(run.steps(loader)) == list(range(len(loader)))
 assert list(other) == [0, 1, 2]
 """)
     assert "neared the limit. New workers went on" in python("main.py")
     assert json.loads(Path("run/summary.json").read_text())["status"] == "finished"
+
+
+@pytest.mark.parametrize("stop_at", [2, 5, 11, 14])
+def test_a_run_resumes_loaders_that_it_leaves_early_or_loops_over_twice(stop_at):
+    def train(folder, seen, stop_at=None):
+        torch.manual_seed(0)
+        short, full = DataLoader(Noisy(), 4, True), DataLoader(Noisy(), 4, True)
+        with Run(folder, report=False) as run:
+            run.restore(model=torch.nn.Linear(1, 1))
+            for _ in run.epochs(3):
+                for loader in (short, full):
+                    for batch in run.steps(loader):
+                        seen.append([batch.tolist(), rows(islice(loader, 1))])
+                        if len(seen) == stop_at:
+                            signal.raise_signal(signal.SIGTERM)
+                        if loader is short and len(seen) % 9 == 3:
+                            break
+        return seen
+
+    with pytest.raises(SystemExit, match="75"):
+        train("cut", seen := [], stop_at)
+    assert train("cut", seen) == train("whole", [])

@@ -70,6 +70,7 @@ LOADERS = {
     "iterable": lambda: DataLoader(Flowing(), 4),
     "list": lambda: list(DataLoader(Noisy(), 4)),
     "stateful": Counting,
+    "leanloop": lambda: leanloop.DataLoader(Noisy(), 4, shuffle=True, num_workers=1),
 }
 
 
@@ -178,6 +179,14 @@ class ShowsABar(Script):
             self.step(batch)
 
 
+class ZipsLoaders(Script):
+    def loop(self, epochs):
+        loaders = leanloop.DataLoader(Noisy(), 4, True), leanloop.DataLoader(Noisy(24), 4, True)
+        for _ in self.run.epochs(epochs):
+            for batches in self.run.steps(zip(*loaders, strict=False)):
+                self.step([*map(torch.cat, zip(*batches, strict=True))])
+
+
 class StopsEarly(Script):
     def loop(self, epochs):
         for epoch in self.run.epochs(epochs):
@@ -214,6 +223,7 @@ def test_any_loader_ends_on_the_untouched_scripts_bits(kind):
         CountsItsOwnEpochs,
         CountsSteps,
         ShowsABar,
+        ZipsLoaders,
         StopsEarly,
     ],
 )

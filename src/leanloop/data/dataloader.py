@@ -6,8 +6,8 @@ from collections.abc import Generator, Iterator, Mapping
 from copy import copy
 from itertools import count, islice
 from multiprocessing import get_all_start_methods, get_start_method, util
-from typing import Any, TypeVar
-from weakref import WeakSet
+from typing import Any, ClassVar, TypeVar
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 import torch
@@ -38,6 +38,9 @@ class DataLoader(data.DataLoader[T]):
     Each `iter()` is the next epoch, or after `load_state_dict` the rest of the saved one.
     """
 
+    # A `Run` looks after them all. They are in order, since a notebook may still hold older twins.
+    alive: ClassVar[WeakKeyDictionary["DataLoader[Any]", None]] = WeakKeyDictionary()
+
     def __init__(self, dataset: Any, *arguments: Any, seed: int | None = None, **options: Any):
         if isinstance(dataset, data.IterableDataset):
             raise UserError(
@@ -57,6 +60,7 @@ class DataLoader(data.DataLoader[T]):
         self._iterators: WeakSet[Generator[Batch, None, None]] = WeakSet()
         self._idle: deque[RenewablePool] = deque()  # persistent workers, between two epochs
         util.Finalize(self, _close_all, [self._idle])
+        self.alive[self] = None
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         if self._is_under_way:

@@ -6,7 +6,7 @@ import random
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from inspect import isfunction
 from multiprocessing.reduction import ForkingPickler
 from types import ModuleType
@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
+
+from leanloop.data.random_state import set_states, states_of
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _LIBRARIES = re.compile(r"(builtins|random|numpy|torch)\b")  # `seed_position` covers theirs
@@ -53,19 +55,13 @@ def keeping_threads_and_generators(stored: Iterable[Any] = ()) -> Iterator[None]
     """The three global generators, and the `stored` ones."""
     generators: list[Any] = [random, np.random, torch.default_generator, *stored]
     threads = torch.get_num_threads()
-    with ExitStack() as undo:
-        for each in generators:
-            if isinstance(each, np.random.Generator):
-                undo.callback(setattr, each.bit_generator, "state", each.bit_generator.state)
-            elif hasattr(each, "getstate"):
-                undo.callback(each.setstate, each.getstate())
-            else:
-                undo.callback(each.set_state, each.get_state())
-        try:
-            yield
-        finally:
-            if torch.get_num_threads() != threads:
-                torch.set_num_threads(threads)
+    states = states_of(generators)
+    try:
+        yield
+    finally:
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+        set_states(generators, states)
 
 
 def cpu_generators(owner: object) -> list[Any]:

@@ -1,24 +1,24 @@
 """One loader's place in its data: its own state if it has one, or else what replays its batches."""
 
 import copy
-import random
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils import data
 from torch.utils.data._utils import signal_handling
 
-from leanloop.data.seeding import stored_generators
-from leanloop.run.random_state import (
+from leanloop.data.dataloader import DataLoader
+from leanloop.data.random_state import (
     differing,
     global_state,
     set_global_state,
     set_states,
     states_of,
 )
+from leanloop.data.seeding import cpu_generators
 from leanloop.system.console import log
 from leanloop.system.errors import UserError
 from leanloop.system.patching import patched
@@ -38,21 +38,18 @@ class Cursor:
         with suppress(TypeError):  # a list has no state to follow from pass to pass
             self.loader = weakref.ref(loader)
         taken = {id(generator) for generator in taken}
-        self.generators = [
-            each
-            for each in stored_generators(loader)
-            if id(each) not in taken and not isinstance(each, random.SystemRandom)
-        ]
+        self.generators = [each for each in cpu_generators(loader) if id(each) not in taken]
         self.length = _length(loader)
         self._is_stateful = _has_state(loader)
         # Such workers are seeded only once, so what they draw depends on every earlier pass.
         self._is_persistent = getattr(loader, "persistent_workers", False) and not self._is_stateful
         # torch fixes a pass's order at its start. Any other iterable may draw at any batch.
-        is_indexed = isinstance(loader, DataLoader) and not isinstance(
-            loader.dataset, IterableDataset
+        is_indexed = isinstance(loader, data.DataLoader) and not isinstance(
+            loader.dataset, data.IterableDataset
         )
         self._may_draw = not (is_indexed or self._is_stateful)
         self._passes: list[dict[str, Any]] = []
+        self._after_fetch: Any = None
 
     @property
     def batches(self) -> int:
@@ -64,14 +61,18 @@ class Cursor:
         own = states_of(self.generators)
         notes: dict[str, Any] = {"batches": 0, "draws": {}, "by_steps": []}
         self._passes.append({"global": global_state(), "own": own, **notes})
+        self._after_fetch = None
         return self._noting_draws(iter(loader))
 
     def advance(self) -> None:
         self._passes[-1]["batches"] += 1
+        if isinstance(loader := self.loader(), DataLoader):  # the step may loop over it as well
+            self._after_fetch = loader.state_dict()
 
-    def state_dict(self) -> dict[str, Any]:
-        loader = self.loader()
-        state = loader.state_dict() if self._is_stateful and loader is not None else None
+    def state_dict(self, is_under_way: bool) -> dict[str, Any]:
+        loader, state = self.loader(), self._after_fetch if is_under_way else None
+        if state is None and self._is_stateful and loader is not None:
+            state = loader.state_dict()
         return {
             "length": self.length,
             "loader": copy.deepcopy(state),
@@ -91,7 +92,10 @@ class Cursor:
         batches: Iterator[Any] = iter(())
         if state["loader"] is not None and self._is_stateful:
             loader.load_state_dict(state["loader"])
-            batches = iter(loader) if is_under_way else batches
+            if is_under_way:
+                batches = iter(loader)
+            elif isinstance(loader, DataLoader):  # the pass may have been left with `break`
+                loader.end_epoch()
         elif is_under_way or self._is_persistent:
             batches = self._noting_draws(self._replay(loader))
         set_states(self.generators, state["own"])

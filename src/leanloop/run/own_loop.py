@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from tqdm import tqdm
 
+from leanloop.data.dataloader import DataLoader
 from leanloop.run.accumulation import Accumulation
 from leanloop.run.checkpoints import state_in
 from leanloop.run.cursor import Cursor
@@ -56,6 +57,8 @@ class OwnLoop:
         if not (started := self.position.start_pass(loader)):
             return
         cursor, batches = started[0], (each for each in run.monitor.timed(started[1]))
+        for each in DataLoader.alive:  # this one's workers start with its first batch
+            each.supervisor = run.guard.workers
         run.resumed = started = None
         run.meter.restart()
         try:

@@ -5,10 +5,12 @@ had, the passes that were over give no batches, and the one that was under way g
 """
 
 from collections.abc import Callable, Iterator
+from itertools import product
 from typing import Any
 
+from leanloop.data.dataloader import DataLoader
+from leanloop.data.random_state import global_state, set_global_state, storable
 from leanloop.run.cursor import Cursor
-from leanloop.run.random_state import global_state, set_global_state, storable
 from leanloop.system.errors import UserError
 
 
@@ -17,7 +19,7 @@ class Position:
         """`arrive` is called with the loader once the script is back where it had stopped."""
         self._saved, self._arrive = saved, arrive
         self.epoch: int = saved["epoch"] if saved else 0
-        self._epoch_random = global_state()
+        self._epoch_start = _shared_state()
         self._passes = 0  # that have begun in this epoch
         self._cursors: list[Cursor] = []  # in the order in which their loaders first came
         self._unmet: list[dict[str, Any]] = saved["cursors"] if saved else []
@@ -34,13 +36,13 @@ class Position:
             raise UserError("A run has one run.epochs(). For several stages, branch on the epoch.")
         self._has_epochs = True
         if saved := self._saved:
-            set_global_state(saved["epoch_random"])
+            _set_shared_state(saved["epoch_start"])
             if saved["is_over"]:
                 return
             if not saved["passes"] and not saved["current"]:
                 self._saved = None
         while True:
-            self._passes, self._epoch_random, self._is_in_epoch = 0, global_state(), False
+            self._passes, self._epoch_start, self._is_in_epoch = 0, _shared_state(), False
             if self.epoch >= count:
                 return
             self._is_in_epoch = True
@@ -73,10 +75,10 @@ class Position:
 
     def mark(self, cursor: Cursor | None) -> None:
         """Take the state to save: before a batch is fetched, or with None once the loop has ended."""
-        states = [each.state_dict() for each in self._cursors]
+        states = [each.state_dict(is_under_way=each is cursor) for each in self._cursors]
         self._marked = {
             "epoch": self.epoch,
-            "epoch_random": self._epoch_random,
+            "epoch_start": self._epoch_start,
             "passes": self._passes - bool(cursor),
             "current": cursor and states[self._cursors.index(cursor)],
             "cursors": states + self._unmet,
@@ -95,3 +97,16 @@ class Position:
         taken = [generator for each in self._cursors for generator in each.generators]
         self._cursors.append(Cursor(loader, taken))
         return self._cursors[-1], self._unmet.pop(0) if self._unmet else None
+
+
+def _shared_state() -> dict[str, Any]:
+    """leanloop's loaders count their epochs, also those that `steps` sees only inside a `zip`."""
+    return {"random": global_state(), "loaders": [each.state_dict() for each in DataLoader.alive]}
+
+
+def _set_shared_state(state: dict[str, Any]) -> None:
+    set_global_state(state["random"])
+    for loader, saved in product(DataLoader.alive, state["loaders"]):
+        if all(loader.state_dict()[key] == saved[key] for key in ("seed", "samples", "batch_size")):
+            loader.load_state_dict(saved)
+            loader.end_epoch()
