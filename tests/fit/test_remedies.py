@@ -12,12 +12,12 @@ from leanloop.training.fit.footprint import Footprint
 
 MIB, GIB = 2**20, 2**30
 BASE = load_config("trainer.device=cpu", "loader.num_workers=8", "model.activations=standard")
-WAYS = {"standard": 4 * MIB, "checkpoint": 2 * MIB, "lean": MIB}
+BYTES_BY_MODE = {"standard": 4 * MIB, "checkpoint": 2 * MIB, "lean": MIB}
 
 
 def footprint(limit=2 * GIB, available=100 * GIB, **parts):
     room = MemoryBudget(400 * MIB, limit, 100 * GIB, available)
-    parts = {"sample": 1024, "activations": WAYS.get, "training_state": 1} | parts
+    parts = {"sample": 1024, "activations": BYTES_BY_MODE.get, "training_state": 1} | parts
     return Footprint(room, 400 * MIB, 300 * MIB, {"train": 10**6}, {}, **parts)
 
 
@@ -48,7 +48,7 @@ def test_queued_batches_count_in_a_container():
     parts = {"sample": MIB // 2}
     assert remedies.fitting(cfg, footprint(**parts), may_split=False) == {}
     tight = footprint(float("inf"), 768 * MIB + 900 * MIB, **parts)
-    assert remedies.fitting(cfg, tight, may_split=False) == {"loader.prefetch_factor": 3}
+    assert remedies.fitting(cfg, tight, may_split=False) == {"loader.prefetch_factor": 2}
 
 
 def test_a_full_device_leaves_the_loader_alone():
@@ -76,7 +76,7 @@ def test_a_workers_problem_is_not_told_to_halve_the_batch():
 
 
 @pytest.mark.parametrize(
-    ("device", "way", "leaner"),
+    ("device", "mode", "leaner"),
     [
         ("cuda", "standard", "lean"),
         ("cuda", "lean", "checkpoint"),
@@ -85,6 +85,6 @@ def test_a_workers_problem_is_not_told_to_halve_the_batch():
         ("cpu", "lean", None),
     ],
 )
-def test_the_next_way_of_holding_activations(device, way, leaner):
-    cfg = BASE.replace({"trainer.device": device, "model.activations": way})
+def test_the_next_activation_mode(device, mode, leaner):
+    cfg = BASE.replace({"trainer.device": device, "model.activations": mode})
     assert remedies.next_leaner(cfg, "device", 0)[0].get("model.activations") == leaner

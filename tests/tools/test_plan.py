@@ -39,8 +39,8 @@ def test_a_gpu_is_planned_for_without_one(photos):
     assert device["pinned_bytes"] == 3 * 2**29  # three batches of 294 MiB, each rounded up
     assert largest["standard"] < min(largest["checkpoint"], largest["lean"])
     assert plan["largest_batch"] == largest["lean"]
-    for way, size in largest.items():
-        assert 0.7 < size * device["bytes_per_sample"][way] / 2**33 < 0.85
+    for mode, size in largest.items():
+        assert 0.7 < size * device["bytes_per_sample"][mode] / 2**33 < 0.85
     assert "an estimate" in result.output and "600 MiB for CUDA's context" in result.output
 
 

@@ -5,12 +5,13 @@ import multiprocessing
 import sys
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from multiprocessing import connection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -68,25 +69,71 @@ def trace(
     dtype: torch.dtype,
     normalize: Callable[[Tensor], Tensor],
 ) -> int:
-    """The peak of `work` for each sample of a batch of `size`."""
+    """For a recipe's work. Casting the model comes close to autocast, which meta tensors lack."""
 
-    def peak(device: str, size: int) -> int:
-        batch = tree_map_only(
-            Tensor,
-            lambda t: copy.deepcopy(normalize)(t.to(device).repeat(size, *[1] * (t.dim() - 1))),
-            example.data,
-        )
-        # Autocast does not act on the meta device. Casting the whole model comes close.
-        stand_in = _stand_in(model, device).to(dtype)
-        fused = patched(F, "scaled_dot_product_attention", _fused_attention)
-        with like_a_worker(), fused, PeakOfTensors() as tensors:
-            work(stand_in, batch, torch.device(device), dtype)
-        return int(tensors.peak)
+    def run(stand_in: nn.Module, batch: Any, device: torch.device) -> None:
+        work(stand_in, batch, device, dtype)
+
+    def prepare(tensor: Tensor) -> Tensor:
+        return copy.deepcopy(normalize)(tensor)
+
+    with fused_attention():
+        return bytes_per_sample(run, model, example.data, size, dtype, prepare)
+
+
+def bytes_per_sample(
+    run: Callable[[nn.Module, Any, torch.device], None],
+    model: nn.Module,
+    sample: Any,
+    size: int,
+    cast: torch.dtype | None = None,
+    prepare: Callable[[Tensor], Tensor] = lambda tensor: tensor,
+) -> int:
+    """The peak of `run` on a batch that repeats `sample`, divided by the batch's `size`.
+
+    Without `cast`, the tensors are fake ones. They are slower than meta tensors, but autocast acts
+    on them, and they mix with any real ones that `run` has.
+    """
+
+    def history(device: str, size: int, mode: AbstractContextManager[Any]) -> list[int]:
+        def repeated(tensor: Tensor) -> Tensor:
+            return prepare(tensor.to(device).repeat(size, *[1] * (tensor.dim() - 1)))
+
+        def moved(tensor: Tensor) -> Tensor:
+            with mode:
+                return tensor.data.to(
+                    device, cast if tensor.is_floating_point() else None, copy=True
+                )
+
+        with like_a_worker():
+            stand_in = _stand_in(model, moved)
+            with mode:
+                batch = tree_map_only(Tensor, lambda t: repeated(t) if t.dim() else t, sample)
+                with PeakOfTensors() as tensors:
+                    run(stand_in, batch, torch.device(device))
+        return list(tensors.history)
 
     try:
-        return peak("meta", size) // size
+        if cast:
+            return max(history("meta", size, nullcontext())) // size
+        return max(history("cpu", size, FakeTensorMode(allow_non_fake_inputs=True))) // size
     except (RuntimeError, TypeError, ValueError):  # the code reads values, so it needs real ones
-        return max(0, peak("cpu", 4) - peak("cpu", 2)) // 2
+        two, four = (history("cpu", count, nullcontext()) for count in (2, 4))
+    # Moment by moment if possible: in so small a batch, one large gradient may be the peak.
+    pairs = zip(two, four, strict=True) if len(two) == len(four) else [(max(two), max(four))]
+    return max(0, *(more - less for less, more in pairs)) // 2
+
+
+def fused_attention() -> AbstractContextManager[None]:
+    """A trace would keep the whole attention matrix, which a GPU's kernels do not."""
+
+    def fused(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if query.dim() == 4 and query.shape[-1] == value.shape[-1]:
+            query, key = query.to(value.dtype), key.to(value.dtype)  # as autocast would
+            return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value)[0]
+        return _attention(query, key, value, *args, **kwargs)
+
+    return patched(F, "scaled_dot_product_attention", fused)
 
 
 def _attempt(measure: Callable[[], int]) -> int | str:
@@ -96,22 +143,14 @@ def _attempt(measure: Callable[[], int]) -> int | str:
         return f"{type(error).__name__}: {error}".splitlines()[0]
 
 
-def _stand_in(model: nn.Module, device: str) -> nn.Module:
-    """A copy that takes no memory for its weights, and drops each gradient as it comes."""
-    weights = {id(p): nn.Parameter(p.data.to(device), p.requires_grad) for p in model.parameters()}
+def _stand_in(model: nn.Module, moved: Callable[[Tensor], Tensor]) -> nn.Module:
+    """A copy with tensors of its own, which drops each gradient as it comes."""
+    weights = {id(p): nn.Parameter(moved(p), p.requires_grad) for p in model.parameters()}
     for weight in weights.values():
         if weight.requires_grad:
             weight.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
     # Left to deepcopy, they would be copied on a GPU that may be full.
-    buffers = {id(b): b.detach().to(device, copy=True) for b in model.buffers()}
-    return copy.deepcopy(model, weights | buffers).to(device)
-
-
-def _fused_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """The meta device would keep the whole attention matrix, which the real kernels do not."""
-    if query.is_meta and query.dim() == 4 and query.shape[-1] == value.shape[-1]:
-        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value)[0]
-    return _attention(query, key, value, *args, **kwargs)
+    return copy.deepcopy(model, weights | {id(b): moved(b) for b in model.buffers()})
 
 
 class PeakOfTensors(TorchDispatchMode):
@@ -120,8 +159,12 @@ class PeakOfTensors(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.alive = 0
-        self.peak = 0
+        self.history = [0]  # of `alive`, after each operation
         self._known: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    @property
+    def peak(self) -> int:
+        return max(self.history)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._known.update(_storages((args, kwargs)))
@@ -131,7 +174,7 @@ class PeakOfTensors(TorchDispatchMode):
                 self._known.add(storage)
                 self.alive += storage.nbytes()
                 weakref.finalize(storage, self._freed, storage.nbytes())
-        self.peak = max(self.peak, self.alive)
+        self.history.append(self.alive)
         return result
 
     def _freed(self, size: int) -> None:

@@ -43,7 +43,7 @@ class Proposal(NamedTuple):
 
 
 def train_fitted(run: TrainingRun, recipe: Recipe) -> None:
-    with without_repeats() as say_no_more:
+    with without_repeats() as skip_repeats:
         while True:
             attempt = Attempt(run, recipe)
             try:
@@ -60,7 +60,7 @@ def train_fitted(run: TrainingRun, recipe: Recipe) -> None:
             finally:
                 run.fitter = lambda data, model: None  # so that the report has their memory
             del attempt
-            say_no_more()
+            skip_repeats()
             run.start_over()
 
 
@@ -78,7 +78,7 @@ class Attempt:
         cfg, what = run.cfg.replace(run.fitted), str(shortage).partition(". ")[0].rstrip(".")
         is_early = run.step < run.first_step + FIRST_STEPS and run.phase is not Phase.ENDING
         if is_early and part == "device" and run.world.size == 1 and remedies.leaner_auto(cfg):
-            return self._settle_on_lean(what)
+            return self._switch_auto_to_lean(what)
         # The prediction may know better, if it was not asked before. Later, saving comes first.
         footprint = self._footprint() if is_early else None
         workers = workers_for(cfg, run.world.machine.ranks).count
@@ -89,13 +89,13 @@ class Attempt:
         # A cache is refused on all ranks at once. Anything else would leave the others waiting.
         if is_early and (run.world.size == 1 or (part == "cache" and run.guard.stage == "index")):
             for option in filter(self._may_apply, options):
-                self._say(f"{what}, so the run starts over.")
+                self._warn(f"{what}, so the run starts over.")
                 return self._apply(option, None)
         advice = {key: value for option in options for key, value in option.items()}
         if part == "workers" and self._mode == "off":
             advice["memory.fit"] = "safe"  # which replaces workers that grow
         if advice or part in ("index", "step"):
-            raise _advising(str(shortage), advice) from None
+            raise _with_advice(str(shortage), advice) from None
         raise shortage from None
 
     def _before_workers(self, data: Data, model: nn.Module) -> None:
@@ -108,7 +108,7 @@ class Attempt:
             is_short = _excess(run.cfg, measured())[1] > 0
             reason = remedies.shortfall(run.cfg, measured(), on_device=True) if is_short else ""
             if reason := max(run.world.gather(reason)):
-                self._settle_on_lean(reason)
+                self._switch_auto_to_lean(reason)
                 raise StartOver
         while self._mode != "off":
             # The rank that is shortest of memory decides for all.
@@ -116,8 +116,8 @@ class Attempt:
             if not (chosen := max(proposals, key=lambda each: each.excess, default=None)):
                 return
             if chosen.is_advice:
-                raise _advising(f"{chosen.reason}.", chosen.changes)
-            self._say(f"{chosen.reason}, so the run is changed to fit.")
+                raise _with_advice(f"{chosen.reason}.", chosen.changes)
+            self._warn(f"{chosen.reason}, so the run is changed to fit.")
             self._apply(chosen.changes, measured())
             if any(key.startswith(("data.", "model.")) for key in chosen.changes):
                 raise StartOver
@@ -136,12 +136,12 @@ class Attempt:
             return Proposal(excess, reason, remedies.advice(cfg, footprint), is_advice=True)
         return Proposal(excess, reason, changes, is_advice=False) if changes else None
 
-    def _settle_on_lean(self, reason: str) -> None:
+    def _switch_auto_to_lean(self, reason: str) -> None:
         """This applies even with memory.fit=off, because `auto` asks for it."""
-        self._say(f"{reason}, so model.activations=auto takes lean.")
+        self._warn(f"{reason}, so model.activations=auto takes lean.")
         self._run.settled |= remedies.leaner_auto(self._run.cfg)
 
-    def _say(self, message: str) -> None:
+    def _warn(self, message: str) -> None:
         if self._run.world.is_main:
             log.warning(message)
 
@@ -164,15 +164,15 @@ class Attempt:
             if BATCH in change:
                 line += f". The global batch is the same, but BatchNorm now sees {change[BATCH]} "
                 line += f"samples at a time instead of {before.loader.batch_size}"
-            self._say(f"{line}.")
+            self._warn(f"{line}.")
 
 
 def _excess(cfg: Config, footprint: Footprint) -> tuple[int, int]:
-    rough = replace(footprint, activations=lambda way: MAX_ACTIVATION_RATIO * footprint.sample)
+    rough = replace(footprint, activations=lambda mode: MAX_ACTIVATION_RATIO * footprint.sample)
     return footprint.excess(cfg) if any(rough.excess(cfg)) else (0, 0)
 
 
-def _advising(message: str, changes: Changes) -> OutOfMemory:
+def _with_advice(message: str, changes: Changes) -> OutOfMemory:
     """The overrides come last and without a full stop, so that they can be copied."""
     if not changes:
         return OutOfMemory(

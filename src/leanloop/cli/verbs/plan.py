@@ -1,6 +1,5 @@
 """leanloop plan: whether a run will fit, and what to change if not."""
 
-from bisect import bisect_left
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,28 +18,22 @@ from leanloop.parts.data import workers_for
 from leanloop.parts.devices import on_gpu
 from leanloop.parts.hardware import Hardware, set_up_hardware
 from leanloop.parts.model import choose_activations
+from leanloop.run.peak import USABLE_ON_DEVICE, largest_batch
 from leanloop.run.run_dir import choose_run_dir
 from leanloop.store.files import write_json
 from leanloop.system.console import log
 from leanloop.system.errors import UserError
 from leanloop.system.nested import as_overrides
-from leanloop.training.fit.footprint import (
-    USABLE_ON_DEVICE,
-    Footprint,
-    Snapshot,
-    training_footprint,
-)
+from leanloop.training.fit.footprint import Footprint, Snapshot, training_footprint
 from leanloop.training.fit.remedies import (
     ACTIVATIONS,
     BATCH,
-    CAUTION,
     advice,
     leaner_auto,
     supported_activation_modes,
 )
 from leanloop.training.recipe import Recipe
 
-LARGEST_BATCH = 2**20
 PROBE_INDEX = 20_000
 
 
@@ -54,11 +47,11 @@ def main(overrides: list[str], recipe: Recipe) -> None:
 
 
 def make_plan(cfg: Config, recipe: Recipe) -> dict[str, Any]:
-    is_imagined = cfg.memory.device_limit != "auto" and cfg.trainer.device not in ("cpu", "mps")
-    if is_imagined:
+    is_hypothetical = cfg.memory.device_limit != "auto" and cfg.trainer.device not in ("cpu", "mps")
+    if is_hypothetical:
         cfg = cfg.replace({"trainer.device": "cuda"})
-    hardware = _imagined_gpu(cfg) if is_imagined else _this_machine(cfg)
-    room = max(0, parse_size(cfg.memory.device_limit) - gpu.CONTEXT) if is_imagined else None
+    hardware = _hypothetical_gpu(cfg) if is_hypothetical else _this_machine(cfg)
+    room = max(0, parse_size(cfg.memory.device_limit) - gpu.CONTEXT) if is_hypothetical else None
     footprint = _measure(cfg, recipe, hardware, room)
     largest = _largest_batch(cfg.replace(leaner_auto(cfg)), footprint)
     if footprint.excess(cfg)[1]:
@@ -73,7 +66,7 @@ def make_plan(cfg: Config, recipe: Recipe) -> dict[str, Any]:
     }
 
 
-def _imagined_gpu(cfg: Config) -> Hardware:
+def _hypothetical_gpu(cfg: Config) -> Hardware:
     """The question is about a card of that size, whatever this machine has."""
     precision = "bf16" if cfg.trainer.precision == "auto" else cfg.trainer.precision
     return Hardware(torch.device(gpu.KIND), precision, torch.get_num_threads())
@@ -113,11 +106,11 @@ def _account(parts: dict[str, int], limit: int) -> dict[str, Any]:
 
 
 def _device(cfg: Config, footprint: Footprint, hardware: Hardware) -> dict[str, Any]:
-    def peak(way: Config, size: int) -> int:
-        return sum(footprint.on_device(way.replace({BATCH: size})).values())
+    def peak(each: Config, size: int) -> int:
+        return sum(footprint.on_device(each.replace({BATCH: size})).values())
 
     names = supported_activation_modes(cfg, "standard", "checkpoint", "lean")
-    ways = {name: cfg.replace({ACTIVATIONS: name}) for name in names}
+    configs = {name: cfg.replace({ACTIVATIONS: name}) for name in names}
     room, parts = footprint.device_room, {"context": gpu.CONTEXT} | footprint.on_device(cfg)
     return _account(parts, room + gpu.CONTEXT) | {
         "fits": not footprint.excess(cfg)[1],
@@ -125,9 +118,9 @@ def _device(cfg: Config, footprint: Footprint, hardware: Hardware) -> dict[str, 
         "precision": hardware.precision,
         "workspace_bytes": int(room * (1 - USABLE_ON_DEVICE)),
         "pinned_bytes": footprint.host(cfg)["pinned"],
-        "bytes_per_sample": {name: peak(way, 2) - peak(way, 1) for name, way in ways.items()},
+        "bytes_per_sample": {name: peak(each, 2) - peak(each, 1) for name, each in configs.items()},
         "largest_batch": {
-            name: _largest_batch(way, footprint, on_host=False) for name, way in ways.items()
+            name: _largest_batch(each, footprint, on_host=False) for name, each in configs.items()
         },
     }
 
@@ -144,13 +137,11 @@ def _shared_memory(cfg: Config, footprint: Footprint) -> dict[str, Any]:
 
 
 def _largest_batch(cfg: Config, footprint: Footprint, on_host: bool = True) -> int:
-    def is_too_large(size: int) -> bool:
-        error = CAUTION if size != cfg.loader.batch_size else 1
+    def fits(size: int, error: float) -> bool:
         host, device = footprint.excess(cfg.replace({BATCH: size}), error)
-        return bool(device or (on_host and host))
+        return not (device or (on_host and host))
 
-    largest = bisect_left(range(1, LARGEST_BATCH), True, key=is_too_large)
-    return largest if is_too_large(cfg.loader.batch_size) else max(largest, cfg.loader.batch_size)
+    return largest_batch(fits, cfg.loader.batch_size)
 
 
 def _keeping_global_batch(cfg: Config, largest: int) -> dict[str, int]:
@@ -179,8 +170,8 @@ def _sentences(cfg: Config, plan: dict[str, Any]) -> Iterator[str]:
         more = "Use a larger GPU" if is_device else "Raise memory.limit"
         yield f"It cannot fit. {more}, or shrink the model or data.image_size."
     if largest := plan["largest_batch"]:
-        way = ", where auto takes lean" if plan["device"] and leaner_auto(cfg) else ""
-        yield f"The largest batch that fits is {largest:,}{way}."
+        note = ", where auto takes lean" if plan["device"] and leaner_auto(cfg) else ""
+        yield f"The largest batch that fits is {largest:,}{note}."
         if largest < cfg.loader.batch_size * cfg.trainer.accumulate_steps:
             yield f"To keep your global batch: {' '.join(as_overrides(plan['same_global_batch']))}"
     shared = plan["shared_memory"]
@@ -195,7 +186,7 @@ def _sentences(cfg: Config, plan: dict[str, Any]) -> Iterator[str]:
 
 def _about_device(device: dict[str, Any]) -> Iterator[str]:
     each, largest = device["bytes_per_sample"], device["largest_batch"]
-    lines = [(way, each[way] / MIB, largest[way]) for way in each]
+    lines = [(mode, each[mode] / MIB, largest[mode]) for mode in each]
     header = ("model.activations", "MiB a sample", "largest batch on the device")
     yield tabulate(lines, header, floatfmt=",.1f", intfmt=",") + "\n"
     yield (

@@ -1,7 +1,7 @@
 """A run's memory as a function of its settings, from what it holds so far and from shapes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, get_args
 
@@ -19,22 +19,17 @@ from leanloop.parts.data import workers_for
 from leanloop.parts.hardware import DTYPES, Hardware
 from leanloop.parts.model import BUILT_IN, choose_activations, evaluating, normalizer
 from leanloop.parts.task import split_loss
+from leanloop.run.peak import CPU_KERNELS, HOLES, USABLE_ON_DEVICE, autocast_bytes, heap_holes
 from leanloop.run.tracing import Work, activation_bytes, trace
 from leanloop.training.fit.decoding import Decoding, sample_decoding
 from leanloop.training.recipe import Recipe
 from leanloop.vision.images.folder import ImageFiles, cache_size
 from leanloop.vision.models.recompute import recompute_blocks
 
-CPU_KERNELS, GPU_KERNELS = 16 * MIB, GIB  # on the host: the libraries that a first step loads
+GPU_KERNELS = GIB  # on the host: the libraries that a first step loads
 FORKED_WORKER = 11 * MIB  # the pages of the interpreter that it comes to write
 WITHOUT_TORCHVISION = 0.8  # of the imports, for a spawned worker that needs no further transforms
-# The heap has holes between its blocks. They are a share of the activations, which is smaller above
-# a certain size, since large blocks bypass the heap. Under memory.keep_freed they do not.
-HOLES, USUAL_HOLES, FURTHER_HOLES = 0.6, 80 * MIB, 0.1
-# The lean block allocates few and regular blocks. Recomputing allocates ever other sizes.
-HOLES_BY_MODE = {"lean": 0.4, "standard": 1, "checkpoint": 2}
-PINNED_BATCHES = 3  # one being received, one in use, and one whose copy is still under way
-USABLE_ON_DEVICE = 0.9  # the rest goes to workspaces, and to gaps in the allocator's blocks
+PINNED_BATCHES = 3  # one being received, one in use, and one whose copy is still under mode
 
 
 @dataclass
@@ -50,12 +45,12 @@ class Footprint:
     device: torch.device = CPU
     device_room: int = 0  # for tensors and workspaces, beside CUDA's own context
     weights: int = 0
-    training_state: int = 0  # gradients, the optimizer's moments and the average of the weights
+    training_state: int = 0  # gradients, the optimizer's moments, and copies of the weights
     index: int = 0
     index_copy: int = 0  # in each worker
     cache: int = 0
     sample: int = 0  # as the workers send it
-    activations: Callable[[Activations], int] = field(default=lambda way: 0)  # for each sample
+    activations: Callable[[Activations], int] = lambda mode: 0  # for each sample
 
     def workers(self, cfg: Config) -> WorkerSettings:
         batch = self.sample * cfg.loader.batch_size
@@ -72,20 +67,21 @@ class Footprint:
             "cache": self.cache if cfg.data.cache == "ram" else 0,
             "workers": self._worker_bytes(workers),
             "decoding": max(decoding, default=0),
-            # Each worker's samples before collating, and the trainer's last two batches.
-            "batches_in_flight": (max(busy.values()) + 2) * batch,
+            # A worker has its batch as samples and collated, and the trainer its last two.
+            "batches_in_flight": (2 * max(busy.values()) + 2) * batch,
         }
         if gpu.is_gpu(self.device):  # torch rounds each pinned block up to a power of two
             pinned = PINNED_BATCHES * 2 ** (batch - 1).bit_length()
             return parts | {"pinned": pinned if cfg.loader.pin_memory else 0}
         step = self._step(cfg)
         live = step["activations"]
-        holes = HOLES * live
-        if not cfg.memory.keep_freed:
-            holes = min(holes, USUAL_HOLES + FURTHER_HOLES * live)
-            holes *= HOLES_BY_MODE[choose_activations(cfg)]
+        holes = heap_holes(live)
+        if cfg.memory.keep_freed:  # then no block bypasses the heap
+            holes = int(HOLES * live)
+        elif choose_activations(cfg) == "checkpoint":  # recomputing allocates ever other sizes
+            holes *= 2
         parts["batches_in_flight"] += step.pop("float_batch")
-        return parts | step | {"activations": int(live + holes)}
+        return parts | step | {"activations": live + holes}
 
     def on_device(self, cfg: Config) -> dict[str, int]:
         batch = self.sample * cfg.loader.batch_size
@@ -152,6 +148,7 @@ def loading_footprint(cfg: Config, data: Data, model: nn.Module, now: Snapshot) 
     is_committed = cfg.data.cache == "ram" and cfg.memory.preallocate == "zeros"
     extras = cfg.augment.color_jitter or cfg.augment.transforms or cfg.augment.policy != "none"
     is_plain = folders and method == "spawn" and not extras
+    is_gpu_here = gpu.is_gpu(device) and now.device_room is None
     return Footprint(
         room=now.room,
         runtime=now.held - weights - index - is_committed * cache_bytes,
@@ -160,7 +157,7 @@ def loading_footprint(cfg: Config, data: Data, model: nn.Module, now: Snapshot) 
         decoding={name: _decoding(files) for name, files in folders.items()},
         ranks=now.ranks,
         device=device,
-        device_room=_device_room(now),
+        device_room=gpu.room(device.index) if is_gpu_here else now.device_room or 0,
         weights=weights,
         index=index,
         index_copy=sum(each.copy_per_worker(method == "fork") for each in data.indexes),
@@ -176,20 +173,20 @@ def training_footprint(
     trained = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
     moments = 1 if (cfg.optimizer.target or cfg.optimizer.name).lower().endswith("sgd") else 2
     footprint.training_state = (1 + moments) * trained + bool(cfg.trainer.ema) * footprint.weights
+    if now.hardware.precision != "fp32":
+        footprint.training_state += autocast_bytes(model, now.hardware.device.type == "cpu")
 
     @cache
-    def activations(way: Activations) -> int:
+    def activations(mode: Activations) -> int:
         traced, recompute = model, False
-        if way != choose_activations(cfg):
-            if cfg.model.maker == "densenet" or way == "standard":
-                other = cfg.without_weights().replace({"model.activations": way})
+        if mode != choose_activations(cfg):
+            if cfg.model.maker == "densenet" or mode == "standard":
+                other = cfg.without_weights().replace({"model.activations": mode})
                 traced = recipe.build_model(other, len(data.classes), data=data)
             else:
                 recompute = True
-        work, dtype = (
-            _training_step(cfg, recipe, data.classes, recompute),
-            DTYPES[now.hardware.precision],
-        )
+        work = _training_step(cfg, recipe, data.classes, recompute)
+        dtype = DTYPES[now.hardware.precision]
         example, size = first_sample(data, cfg.seed), max(2, cfg.loader.batch_size)
         is_ours = cfg.model.maker in BUILT_IN and cfg.task.maker in get_args(TaskKind)
         room = None if is_ours else max(0, now.room.headroom(START)) // now.ranks
@@ -202,14 +199,9 @@ def training_footprint(
 
 def _decoding(files: ImageFiles) -> Decoding:
     framing = files.applied_framing
-    side = max(framing.shape) if framing.is_draft else None
-    return sample_decoding(files.base, files.index, side)
-
-
-def _device_room(now: Snapshot) -> int:
-    if not gpu.is_gpu(device := now.hardware.device):
-        return 0
-    return gpu.room(device.index) if now.device_room is None else now.device_room
+    return sample_decoding(
+        files.base, files.index, max(framing.shape) if framing.is_draft else None
+    )
 
 
 def _training_step(cfg: Config, recipe: Recipe, classes: list[str], recompute: bool) -> Work:
@@ -220,9 +212,8 @@ def _training_step(cfg: Config, recipe: Recipe, classes: list[str], recompute: b
             recompute_blocks(model)
         task = recipe.build_task(cfg.replace({}), classes, lambda images: images.to(dtype), device)
         split_loss(task.loss(model, batch))[0].backward()
-        if cfg.task.maker not in get_args(
-            TaskKind
-        ):  # a built-in task's evaluation takes less than its step
+        # A built-in task's evaluation takes less than its step.
+        if cfg.task.maker not in get_args(TaskKind):
             with torch.no_grad(), evaluating(model, task):
                 task.totals(model, batch)
 

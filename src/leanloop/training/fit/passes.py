@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from leanloop.config.schema import Config
 from leanloop.memory.sizes import format_size
 from leanloop.run.guard import Guard, guarded
+from leanloop.run.peak import CAUTION
 from leanloop.system.console import log
 from leanloop.system.errors import OutOfMemory
 from leanloop.system.nested import as_overrides
@@ -34,7 +35,7 @@ def fitted_pass(cfg: Config, footprint: Footprint, stage: str) -> Iterator[tuple
         # If nothing is sure to fit, the leanest settings have the best chance.
         useful = options if footprint.excess(cfg)[0] else halves
         leanest = {key: value for each in useful for key, value in each.items()}
-        changes = remedies.least_change(cfg, footprint, options, remedies.CAUTION) or leanest
+        changes = remedies.least_change(cfg, footprint, options, CAUTION) or leanest
     if changes and may_change:
         overrides = " ".join(as_overrides(changes))
         log.warning(f"{remedies.shortfall(cfg, footprint)}, so memory.fit uses {overrides}.")

@@ -9,15 +9,15 @@ from leanloop.memory.machine import usable_cores
 from leanloop.memory.sizes import format_size
 from leanloop.parts.devices import on_gpu
 from leanloop.parts.model import choose_activations
+from leanloop.run.peak import CAUTION
 from leanloop.training.fit.footprint import Footprint
 
 Changes = dict[str, Any]
-CAUTION = 1.1  # a changed run should also fit if the prediction is this much too low
 AMPLE_BATCH = 16  # below this, speed and BatchNorm suffer more than they do from fewer workers
 ACTIVATIONS, BATCH, WORKERS = "model.activations", "loader.batch_size", "loader.num_workers"
 # What relieves each `OutOfMemory.part`, for a shortage that the prediction did not foresee.
 _HOST = ("data.storage", "memory.keep_freed", "data.cache", ACTIVATIONS)
-RELIEF = {
+HELPFUL_SETTINGS = {
     "index": ("data.storage",),
     "cache": ("data.cache",),
     "workers": ("data.storage", WORKERS),
@@ -43,23 +43,22 @@ def remedies(cfg: Config, workers: int, may_split: bool) -> list[Changes]:
         options.append({"memory.keep_freed": False})
     if cfg.data.cache == "ram":
         options.append({"data.cache": "disk"})
-    options += [{ACTIVATIONS: way} for way in _leaner_modes(cfg)]
+    options += [{ACTIVATIONS: mode} for mode in _leaner_modes(cfg)]
     options += [split for split in smaller if split[BATCH] >= AMPLE_BATCH]
     options += fewer[idle:-1]
     options += [split for split in smaller if split[BATCH] < AMPLE_BATCH]
     return options + fewer[-1:]
 
 
-def supported_activation_modes(cfg: Config, *ways: Activations) -> list[Activations]:
-    """Those ways of holding activations that this model can take on this device."""
-    return [way for way in ways if choose_activations(cfg.replace({ACTIVATIONS: way})) == way]
+def supported_activation_modes(cfg: Config, *modes: Activations) -> list[Activations]:
+    """Those of the modes that this model can take on this device."""
+    return [mode for mode in modes if choose_activations(cfg.replace({ACTIVATIONS: mode})) == mode]
 
 
 def leaner_auto(cfg: Config) -> Changes:
     """What `model.activations=auto` comes to where standard would not fit, if that differs."""
-    lean = {ACTIVATIONS: "lean"}
-    ways = choose_activations(cfg), choose_activations(cfg.replace(lean))
-    return lean if cfg.model.activations == "auto" and ways == ("standard", "lean") else {}
+    is_standard = cfg.model.activations == "auto" and choose_activations(cfg) == "standard"
+    return {ACTIVATIONS: "lean"} if is_standard and supported_activation_modes(cfg, "lean") else {}
 
 
 def splits(cfg: Config) -> Iterator[Changes]:
@@ -82,7 +81,7 @@ def least_change(
     for option in options:
         if excess(changes | option) < excess(changes):
             changes |= option
-    return None if excess(changes) else _giving_back(changes, options, excess)
+    return None if excess(changes) else _without_needless(changes, options, excess)
 
 
 def fitting(cfg: Config, footprint: Footprint, may_split: bool) -> Changes | None:
@@ -115,7 +114,7 @@ def next_leaner(cfg: Config, part: str, workers: int) -> list[Changes]:
     steps: dict[str, Changes] = {}
     for option in remedies(cfg, workers, may_split=True):
         key = next(iter(option))
-        if key in RELIEF[part] and (key not in most or 0 < option[key] <= most[key]):
+        if key in HELPFUL_SETTINGS[part] and (key not in most or 0 < option[key] <= most[key]):
             steps.setdefault(key, option)
     return list(steps.values())
 
@@ -144,16 +143,16 @@ def one_by_one(changes: Changes) -> list[Changes]:
 
 def _leaner_modes(cfg: Config) -> list[Activations]:
     """`checkpoint` keeps less than `lean`, but on a CPU the holes in the heap make up for that."""
-    ways = supported_activation_modes(cfg, "lean", "checkpoint")
-    ways = ways if on_gpu(cfg.trainer.device) else ways[:1]
+    modes = supported_activation_modes(cfg, "lean", "checkpoint")
+    modes = modes if on_gpu(cfg.trainer.device) else modes[:1]
     now = choose_activations(cfg)
-    return ways[ways.index(now) + 1 :] if now in ways else ways
+    return modes[modes.index(now) + 1 :] if now in modes else modes
 
 
-def _giving_back(
+def _without_needless(
     changes: Changes, options: list[Changes], excess: Callable[[Changes], int]
 ) -> Changes:
-    """A later change may have made an earlier one needless. The dearest is undone first."""
+    """A later change may have made an earlier one needless. The slowest is undone first."""
     for change in reversed(one_by_one(changes)):
         without = {key: value for key, value in changes.items() if key not in change}
         milder = ({}, *(option for option in options if option.keys() == change.keys()))
