@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from leanloop.data.sampler import InfiniteSampler as InfiniteSampler
     from leanloop.memory.buffers import allocate as allocate
     from leanloop.memory.monitor import MemoryMonitor as MemoryMonitor
+    from leanloop.run.peak import predict_peak as predict_peak
     from leanloop.run.run import Run as Run
     from leanloop.system.errors import UserError as UserError
     from leanloop.vision.images.decode import read_image as read_image
@@ -35,6 +36,7 @@ _MODULES = {
     "load_model": "api",
     "main": "__main__",
     "open_batches": "api",
+    "predict_peak": "run.peak",
     "read_image": "vision.images.decode",
     "train": "api",
 }
