@@ -1,0 +1,1 @@
+"""The memory log and the guard, as callbacks of other people's trainers."""
