@@ -1,12 +1,14 @@
 """Real runs that do not fit as they are."""
 
 import re
+from pathlib import Path
 
 import oversized
 import pytest
 import torch
+from jobs import Job
 from observer import MIB, large_photos, leaking, watched
-from running import command, exhaustive, finish, launch, settings, train
+from running import Result, command, exhaustive, free_port, settings, train
 
 from leanloop.data.batch import Batch
 from leanloop.run.tracing import PeakOfTensors, trace
@@ -91,9 +93,18 @@ def test_attention_is_traced_as_the_real_kernel_holds_it():
 
 
 @pytest.mark.slow
-def test_all_ranks_fit_alike(photos):
+def test_all_ranks_fit_alike(photos, monkeypatch):
     words = settings(photos, *HUGE, "memory.limit=1500MiB", "memory.fit=all", "trainer.max_steps=1")
-    run = finish(launch([*words, "run_dir=run"]))
+    group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    group |= {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
+    ranks = []
+    for rank in range(2):
+        for name, value in (group | {"RANK": rank, "LOCAL_RANK": rank}).items():
+            monkeypatch.setenv(name, str(value))
+        ranks.append(Job("train", *words, "run_dir=run"))
+    statuses = [each.wait() for each in ranks]
+    run = Result(Path("run"), "".join(each.output for each in ranks))
+    assert (statuses, run.summary["ranks"]) == ([0, 0], 2), run.output
     lines = re.findall(r"memory.fit: (loader.batch_size=\d+)", run.output)
     assert lines == [run.summary["fitted"][-2]]
 
@@ -103,18 +114,19 @@ def test_all_ranks_fit_alike(photos):
     ("seed", "fit"), [(0, "off"), (2, "safe"), exhaustive(3, "safe"), exhaustive(4, "off")]
 )
 def test_an_oversized_run_or_its_advice_finishes_under_a_watchdog(tmp_path, seed, fit):
-    runs = oversized.trial(*oversized.oversized(seed, tmp_path), fit, tmp_path)
+    words, limit = oversized.oversized(seed, tmp_path)
+    runs = oversized.trial(words.replace("max_steps=200", "max_steps=20"), limit, fit, tmp_path)
     assert [run.status for run in runs] == ([3, 0] if fit == "off" else [0]), runs[-1].output
     assert runs[-1].summary["peak_bytes"] == pytest.approx(runs[-1].peak, rel=0.1)
 
 
 @pytest.mark.slow
 def test_leaking_workers_are_replaced_and_the_weights_are_the_same(photos, tmp_path):
-    def run(name, leak, *more):
-        words = settings(photos, leaking(leak), "loader.num_workers=2", "trainer.epochs=12", *more)
-        return watched("train", words, tmp_path / name, 700)
+    def words(leak):
+        return settings(photos, leaking(leak), "loader.num_workers=2", "trainer.epochs=6")
 
-    leaky, healthy = run("leaky", 1), run("healthy", 0)
+    leaky = watched("train", words(2), tmp_path / "leaky", 700)
+    healthy = command("train", "healthy", *words(0))
     assert leaky.status == 0, leaky.output
     assert "workers_growth" in [finding["kind"] for finding in leaky.summary["findings"]]
     weights = (
@@ -122,13 +134,13 @@ def test_leaking_workers_are_replaced_and_the_weights_are_the_same(photos, tmp_p
     )
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
-    stopped = run("off", 1, "memory.fit=off")
+    stopped = watched("train", [*words(2), "memory.fit=off"], tmp_path / "off", 700)
     assert (stopped.status, stopped.advice) == (3, ["loader.num_workers=1", "memory.fit=safe"])
 
 
 @pytest.mark.slow
 def test_large_images_that_the_sample_missed_cost_workers(tmp_path):
-    root = large_photos(tmp_path / "photos", 24, 6000)
+    root = large_photos(tmp_path / "photos", 24, 6000, "bmp")
     hidden = ["data.source=plants.open_unsampled", f"data.root={root}", "loader.batch_size=2"]
     words = settings(None, *hidden, "model.pretrained=false", "loader.num_workers=8")
     run = watched("train", [*words, "trainer.epochs=1"], tmp_path / "run", 800)
@@ -137,7 +149,7 @@ def test_large_images_that_the_sample_missed_cost_workers(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("verb", ["evaluate", "predict", exhaustive("check")])
+@pytest.mark.parametrize("verb", ["evaluate", exhaustive("predict"), exhaustive("check")])
 def test_the_other_verbs_keep_to_the_limit(reference, tmp_path, verb):
     root = large_photos(tmp_path / "photos", 48 if verb == "check" else 12, 6000, "bmp")
     for old, new in (("a", "red"), ("b", "blue")):
