@@ -31,7 +31,7 @@ _FIRST_STEP_ONLY = ("first_batch", "forward", "backward", "optimizer_step")
 # Workers copy pages unseen as they start. Any other row is an estimate if a reading costs too much.
 _ALWAYS_PSS = ("workers", "first_batch")
 # However long they take, the heap and the workers still grow during so many steps.
-_SETTLING_STEPS = 20
+SETTLING_STEPS = 20
 
 
 class Run:
@@ -235,7 +235,7 @@ class Run:
         self.saved_step = self.first_step = self.step
 
     def _start_writing(self, write_settings: Callable[[], None]) -> None:
-        self.monitor.forget_warm_up(self.step + _SETTLING_STEPS)
+        self.monitor.forget_warm_up(self.step + SETTLING_STEPS)
         self.records.start(self.progress, write_settings)
         self.phase = Phase.SETTING_UP
 
@@ -248,7 +248,7 @@ class Run:
         values = self._training_values()
         self.records.log("train", self.step, values)
         if "train" not in self.monitor.stages:
-            self.monitor.forget_warm_up(self.step + _SETTLING_STEPS)
+            self.monitor.forget_warm_up(self.step + SETTLING_STEPS)
         release_freed_memory()  # the heap's holes would add up, and look just like a leak
         self.monitor.mark("train", may_estimate=True)
         return values
