@@ -8,9 +8,11 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import yaml
 from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.hydra import Hydra
@@ -25,7 +27,7 @@ from omegaconf import DictConfig, OmegaConf
 from leanloop.config.defaults import register_resolvers
 from leanloop.config.schema import PATH_KEYS
 from leanloop.system.errors import UserError
-from leanloop.system.nested import literal
+from leanloop.system.nested import leaves, literal
 from leanloop.system.patching import patched
 
 # A wheel carries configs/ inside the package; a clone keeps it at the top.
@@ -90,8 +92,11 @@ class Arguments:
 
     def asks_for_sweep(self) -> bool:
         """Whether `hydra.mode` does, on the command line or in a config file."""
-        mode = self.hydra().get_mode(self.name, self.quoted(sweeping=True))
-        return mode == RunMode.MULTIRUN and not self.is_job_of_sweep
+        try:
+            mode = self.composed.hydra.mode
+        except Exception:  # such as for a list of values, which only a sweep can take
+            mode = self.hydra().get_mode(self.name, self.quoted(sweeping=True))
+        return bool(mode == RunMode.MULTIRUN) and not self.is_job_of_sweep
 
     def quoted(self, *, sweeping: bool = False) -> list[str]:
         return [quote_path(override, sweeping=sweeping) for override in self.overrides]
@@ -101,7 +106,7 @@ class Arguments:
         version.setbase("1.3")
         if self.config_name or self.config_path:
             # For `defaults: [leanloop]` in a primary config, which may be named config.yaml too.
-            ConfigStore.instance().store("leanloop", OmegaConf.load(CONFIG_DIR / "config.yaml"))
+            ConfigStore.instance().store("leanloop", shipped_config())
         search_path = create_config_search_path(self.config_path or str(CONFIG_DIR))
         further = {"command-line": self.config_dir, "leanloop": self.config_path and CONFIG_DIR}
         for provider, folder in further.items():
@@ -109,8 +114,23 @@ class Arguments:
                 search_path.prepend(provider, f"file://{folder}", SearchPathQuery("schema"))
         return Hydra("train", ConfigLoaderImpl(search_path))
 
-    def compose(self) -> DictConfig:
+    @cached_property
+    def composed(self) -> DictConfig:
+        """It takes a tenth of a second, so it is done once."""
         return self.hydra().compose_config(self.name, self.quoted(), RunMode.RUN)
+
+
+@cache
+def shipped_config() -> dict[str, Any]:
+    """leanloop's own config.yaml, unresolved."""
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    return dict(yaml.load((CONFIG_DIR / "config.yaml").read_text("utf-8"), loader))
+
+
+@cache
+def shipped_settings() -> dict[str, Any]:
+    """The same by dotted keys, without what is for Hydra."""
+    return {k: v for k, v in leaves(shipped_config()) if not k.startswith(("defaults", "hydra."))}
 
 
 def hydra_parser() -> argparse.ArgumentParser:
@@ -136,9 +156,13 @@ def resolving(composed: DictConfig) -> Iterator[None]:
 
 def as_dict(config: DictConfig, resolve: bool = True) -> Any:
     """Without Hydra's own node."""
-    job = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-    OmegaConf.copy_cache(config, job)  # so that each ${now:...} is the same time
-    return OmegaConf.to_container(job, resolve=resolve, throw_on_missing=resolve)
+    values: Any = OmegaConf.to_container(config)
+    values.pop("hydra", None)
+    for key in values if resolve else ():
+        values[key] = value = config[key]
+        if OmegaConf.is_config(value):
+            values[key] = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+    return values
 
 
 def quote_path(override: str, *, sweeping: bool = False) -> str:

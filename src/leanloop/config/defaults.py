@@ -6,8 +6,6 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from leanloop.system.nested import leaves
-
 _OPTIMIZER_PRESETS = ("adamw", "adam", "sgd")
 # The settings that the resolvers below look at.
 DECIDING = (
@@ -44,11 +42,12 @@ def is_given(key: str, *, _root_: DictConfig) -> bool:
 
 def model_input(name: str, default: Any, *, _root_: DictConfig) -> Any:
     """How the chosen timm model's images were prepared. `default` for any other model."""
-    if _is_timm(_root_.get("model", {})):
+    model = _root_.get("model") or {}
+    if model.get("builder") == "timm" and not model.get("_target_"):
         with suppress(ImportError, RuntimeError):
             import timm
 
-            if own := timm.get_pretrained_cfg(str(_root_.model.name)):
+            if own := timm.get_pretrained_cfg(str(model.get("name"))):
                 side = OmegaConf.select(_root_, "model.options.img_size")
                 return {
                     "image_size": side if isinstance(side, int) else own.input_size[-1],
@@ -64,24 +63,13 @@ def register_resolvers() -> None:
         OmegaConf.register_new_resolver(resolver.__name__, resolver, replace=True)
 
 
-def left_to_model(raw: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
-    """The settings that nobody has given, and that a timm model therefore decides."""
-    keys = [key for key, text in leaves(raw) if "${model_input:" in str(text)]
-    is_timm = _is_timm(values.get("model"))
-    return {key: value for key, value in leaves(values) if is_timm and key in keys}
-
-
 def _is_own(part: str, section: Any) -> bool:
     if part == "data":
         is_built_in = section.get("source") in ("folder", "stream")
         return bool(section.get("datasets")) or not is_built_in or section["function"] != "demo"
     if part == "optimizer" and not section.get("_target_"):
         # One that is only named is not the one that the chosen preset's numbers are for.
-        preset = HydraConfig.get().runtime.choices.get("optimizer") or "adamw"
+        choices = HydraConfig.get().runtime.choices if HydraConfig.initialized() else {}
+        preset = choices.get("optimizer") or "adamw"
         return preset not in _OPTIMIZER_PRESETS or str(section.get("name")).lower() != preset
     return bool(section.get("_target_"))
-
-
-def _is_timm(model: Any) -> bool:
-    is_section = isinstance(model, dict | DictConfig)
-    return is_section and model.get("builder") == "timm" and not model.get("_target_")

@@ -12,10 +12,9 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
-from leanloop.config.composing import Arguments, as_dict
+from leanloop.config.composing import as_dict, shipped_settings
 from leanloop.config.schema import PATH_KEYS, Config, settings
 from leanloop.system.errors import UserError, wants_traceback
-from leanloop.system.nested import leaves
 
 _OPEN_ENDED = re.compile(r"\.options\.|^logger\.|^data\.datasets\.|^predict\.transform\.")
 _OWN_PRIMARY = (
@@ -60,7 +59,7 @@ def refuse_lookalikes(cfg: Config) -> None:
 def _unknown(key: str, how_to_add: str = "") -> str:
     if _OPEN_ENDED.search(key):
         return f"{key} is not in the config yet. Add it with a plus: +{key}=VALUE"
-    known = [name for name, _ in leaves(as_dict(Arguments([]).compose(), resolve=False))]
+    known = list(shipped_settings())
     if key in known:
         return f"The config has no {key}. {_OWN_PRIMARY}"
     close = difflib.get_close_matches(key, known, 1) or [k for k in known if k.endswith(f".{key}")]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -13,14 +14,15 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from leanloop.config.composing import (
-    CONFIG_DIR,
     Arguments,
     absolute,
     as_dict,
     quote_path,
     resolving,
+    shipped_config,
+    shipped_settings,
 )
-from leanloop.config.defaults import DECIDING, left_to_model
+from leanloop.config.defaults import DECIDING
 from leanloop.config.explaining import explaining_settings
 from leanloop.config.references import as_stored, find_references, refuse_masked
 from leanloop.config.schema import PATH_KEYS, Config, Origin, Section, settings
@@ -36,62 +38,61 @@ _NEW_RUN_DIR = "outputs/train_${now:%Y-%m-%d_%H-%M-%S}"
 
 def load_config(*overrides: str) -> Config:
     """Hydra's flags that choose a config may be among them."""
-    arguments = Arguments.parse(overrides)
+    return config_from(Arguments.parse(overrides))
+
+
+def config_from(arguments: Arguments) -> Config:
     with explaining_settings():
-        composed = arguments.compose()
+        composed = arguments.composed
         composed.hydra.mode = RunMode.MULTIRUN if arguments.is_job_of_sweep else RunMode.RUN
         run_dir = _settle_run_dir(composed, arguments.keys)
         with resolving(composed):
             is_resumed = OmegaConf.select(composed, "resume")
             job = _on_top_of_run(str(run_dir), composed, arguments) if is_resumed else composed
-            values = as_dict(job) | {"run_dir": run_dir}
-            cfg, shipped = from_values(values), dict(leaves(_shipped_config()))
-            references = find_references(job, cfg, shipped)
-    raw = as_dict(composed, resolve=False)
-    uses_demo = OmegaConf.select(composed, "demo.enabled") and not cfg.resume
-    from_demo = tuple(key for key, value in leaves(raw) if uses_demo and "${demo." in str(value))
-    from_model = left_to_model(raw, values)
+            values = as_dict(job)
+            cfg = from_values(values | {"run_dir": run_dir})
+            references = find_references(job, cfg)
+    written = dict(leaves(as_dict(composed, resolve=False)))
+    uses_demo = (values.get("demo") or {}).get("enabled") and not cfg.resume
+    from_demo = tuple(key for key, text in written.items() if uses_demo and "${demo." in str(text))
+    from_model = {
+        key: value
+        for key, value in leaves(values)
+        if cfg.model.maker == "timm" and "${model_input:" in str(written.get(key))
+    }
     cfg._origin = Origin(composed, from_demo, from_model, references=references)
-    written = dict(leaves(raw))
-    cfg.mark_as_unset(
-        key
-        for key, _, _ in settings(cfg)
-        if key in written and written[key] == shipped.get(key) and key not in arguments.keys
-    )
+    untouched = {key for key, text in written.items() if text == shipped_settings().get(key)}
+    untouched -= {*arguments.keys}
+    cfg.mark_as_unset(key for key, _, _ in settings(cfg) if key in untouched)
     return cfg
 
 
 def defaults_for(cfg: Config) -> dict[str, Any]:
     """Each setting's default, given the data, model, task and optimizer that `cfg` names."""
-    composed = cfg.origin.composed or Arguments([]).compose()
-    tree = OmegaConf.create(_shipped_config())
-    tree.demo = as_dict(composed, resolve=False).get("demo", tree.demo)
-    shipped = dict(leaves(_shipped_config()))
+    composed, tree = cfg.origin.composed, OmegaConf.create(shipped_config())
+    if composed and "demo" in composed:
+        tree.demo = composed.demo
     for key in DECIDING:
         # A resumed run has parts that nobody has set again. Only a derived default stays open.
-        if cfg.is_set(key) or "${" not in str(shipped.get(key)):
+        if cfg.is_set(key) or "${" not in str(shipped_settings().get(key)):
             OmegaConf.update(tree, key, with_texts(cfg.value_of(key), literal), merge=False)
-    with resolving(composed):
+    with resolving(composed) if composed else nullcontext():
         return dict(leaves(as_dict(tree)))
 
 
 @cache
-def _shipped_config() -> dict[str, Any]:
-    return dict(yaml.safe_load((CONFIG_DIR / "config.yaml").read_text("utf-8")))
-
-
-@cache
 def default_settings() -> dict[str, Any]:
-    composed = Arguments([]).compose()
-    with resolving(composed):
+    with resolving(composed := Arguments([]).composed):
         return dict(as_dict(composed))
 
 
 def from_hydra(job: DictConfig) -> Config:
     """From a config that the caller's own application has composed."""
-    cfg = from_values(as_dict(job))
-    references = find_references(job, cfg, dict(leaves(_shipped_config())))
-    cfg._origin = Origin(references=references)
+    # A secret that came from outside this node could not be traced.
+    alone = DictConfig(as_dict(job, resolve=False))
+    OmegaConf.copy_cache(job, alone)
+    cfg = from_values(as_dict(alone))
+    cfg._origin = Origin(references=find_references(alone, cfg))
     return cfg
 
 
@@ -100,7 +101,7 @@ def from_values(values: Mapping[str, Any]) -> Config:
     own = {k: _without_paths(v) for k, v in values.items() if k not in ("demo", "hydra")}
     with explaining_settings():
         cfg = Config.model_validate(upgrade(own))
-    refuse_masked(cfg)
+    refuse_masked(cfg.as_dict())
     for key in PATH_KEYS:
         *section, name = key.split(".")
         owner = getattr(cfg, section[0]) if section else cfg
@@ -207,7 +208,7 @@ def _on_top_of_run(folder: str, composed: DictConfig, arguments: Arguments) -> D
             | {k: merged(saved[k], raw[k], default.get(k), f"{prefix}{k}") for k in both}
         )
 
-    defaults = as_dict(replace(arguments, overrides=[]).compose(), resolve=False)
+    defaults = as_dict(replace(arguments, overrides=[]).composed, resolve=False)
     values = merged(saved, raw, defaults, "")
     return DictConfig(values | dict.fromkeys(("run_dir", "resume"), literal(str(run))))
 

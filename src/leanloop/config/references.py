@@ -1,4 +1,11 @@
-"""Settings that came from the environment, which are stored as `${oc.env:NAME}` again."""
+"""Settings that came from the environment, which are written as `${oc.env:NAME}` again.
+
+The settings have three forms besides their true one, and none has a typed password in it:
+
+    as_stored   for a config file: every variable is a reference, which a resumed run reads again
+    concealed   for a checkpoint or a tracker: only a variable that may be a secret is a reference
+    essential   for comparing two starts of a run: only credentials are left out. Never written
+"""
 
 import os
 import re
@@ -10,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from omegaconf.resolvers.oc import env
 
-from leanloop.config.composing import absolute, as_dict, as_override_value
+from leanloop.config.composing import absolute, as_dict, as_override_value, shipped_settings
 from leanloop.config.schema import PATH_KEYS, Config, settings
 from leanloop.system.console import for_shell
 from leanloop.system.errors import UserError
@@ -21,17 +28,14 @@ from leanloop.system.masking import (
     is_credential,
     is_masked,
     is_secret,
+    mask,
     masked,
     may_be_secret,
     remember,
     scrubbed,
-    without_credentials,
 )
-from leanloop.system.nested import leaves, literal, with_texts
+from leanloop.system.nested import children, leaves, literal, walk, with_texts
 
-# Resolved with `_traced`, a text has each variable's name between these private characters.
-_OPEN, _CLOSE = "\ue000", "\ue001"
-_TRACE = re.compile(f"{_OPEN}(.*?){_CLOSE}")
 # What these settings hold is handed to other people's code, so it may be a credential.
 _PASSED_ON = ("options", "datasets", "transforms", "transform", "logger")
 
@@ -39,61 +43,36 @@ _PASSED_ON = ("options", "datasets", "transforms", "transform", "logger")
 class Reference(NamedTuple):
     value: Any  # what the setting came to
     expression: str  # from which OmegaConf works that out again
-    concealed: Any  # the value, with a reference only for what may be a secret
+    concealed: Any
 
 
 # Those that this process has met and that conceal something, by the `ascii` of their values.
 _met: dict[str, Reference] = {}
 
 
-def find_references(
-    job: DictConfig, cfg: Config, defaults: Mapping[str, Any]
-) -> dict[str, Reference]:
-    """Resolve `job` again with a trace in place of each variable, and see where that arrives.
-
-    `cfg` is what `job` came to. Those of the `defaults` that only look at another setting to
-    choose a value hold nothing of it.
-    """
-    raw, values, checked = as_dict(job, resolve=False), as_dict(job), dict(_items(cfg.as_dict()))
-    traced = DictConfig(with_texts(raw, lambda t: re.sub(r"\$\{\s*oc\.env", "${traced_env", t)))
-    OmegaConf.copy_cache(job, traced)
-    found = {}
-    for key, text, value, trace in _traces(raw, values, traced):
-        if text == defaults.get(key):
-            continue
-        for inner, reference in _references(key, text, value, trace):
-            if inner in checked:  # where paths have become absolute
-                found[inner] = reference._replace(value=checked[inner])
+def find_references(job: DictConfig, cfg: Config) -> dict[str, Reference]:
+    """`cfg` is what `job` came to. From now on, the logs hide its secrets."""
+    masked(cfg.as_dict())
+    checked = dict(walk(cfg.as_dict()))  # where paths have become absolute
+    found = {key: each._replace(value=checked[key]) for key, each in _traced(job) if key in checked}
     if root := found.get("data.root"):  # a table's path is completed with it
         for key, path in checked.items():
             if key.startswith("data.labels") and str(path).startswith(root.value + os.sep):
                 rest = path.removeprefix(root.value)
                 below = Reference(path, root.expression + literal(rest), root.concealed + rest)
                 found.setdefault(key, below)
-    masked(cfg.as_dict())  # so that the logs know the typed secrets too
-    _met.update(
-        {ascii(each.value): each for each in found.values() if each.concealed != each.value}
-    )
+    _met.update((ascii(one.value), one) for one in found.values() if one.concealed != one.value)
     return found
 
 
 def recognized_references(cfg: Config) -> dict[str, Reference]:
     """A script may have copied a variable's value out of other settings, as `as_dict` does."""
-    values = ((key, ascii(value)) for key, value in _items(cfg.as_dict()))
-    choices = _choices(cfg)
-    known = {key: _met[text] for key, text in values if text in _met and key not in choices}
+    values = ((key, ascii(value)) for key, value in walk(cfg.as_dict()))
+    known = {key: _met[text] for key, text in values if text in _met and not _is_choice(cfg, key)}
     return known | cfg.origin.references
 
 
-def variables_in(expression: Any) -> dict[str, str]:
-    """The variables that it reads, with their values."""
-    names = re.findall(r"oc\.env:\s*(\w+)", str(expression))
-    return {name: os.environ[name] for name in names if os.environ.get(name)}
-
-
 def as_stored(cfg: Config) -> dict[str, Any]:
-    """For a config file, which OmegaConf reads."""
-
     def stored(key: str, value: Any) -> Any:
         if (reference := cfg.origin.references.get(key)) is None:
             return with_texts(value, literal)
@@ -105,15 +84,8 @@ def as_stored(cfg: Config) -> dict[str, Any]:
 
 
 def concealed(cfg: Config, key: str, value: Any) -> Any:
-    """A setting or a section for a checkpoint or a tracker, which read no environment.
-
-    So numbers stay, as do the names by which leanloop's own settings choose a model and the like.
-    """
-    choices = _choices(cfg)
-
     def conceal(key: str, value: Any) -> Any:
-        reference = cfg.origin.references.get(key)
-        if not reference or ".".join(key.split(".")[:2]) in choices or key.endswith("_target_"):
+        if (reference := cfg.origin.references.get(key)) is None or _is_choice(cfg, key):
             return value
         return reference.concealed if reference.value == value else with_texts(value, scrubbed)
 
@@ -121,19 +93,23 @@ def concealed(cfg: Config, key: str, value: Any) -> Any:
 
 
 def essential(cfg: Config, key: str, value: Any) -> Any:
-    """`without_credentials`, and without those that only a variable's name gives away."""
-
     def rotatable(key: str, value: Any) -> Any:
         reference = cfg.origin.references.get(key)
         variables = variables_in(reference and reference.expression)
         secrets = [re.escape(text) for name, text in variables.items() if is_credential(name, text)]
         return with_texts(value, partial(re.sub, "|".join(secrets), MASK)) if secrets else value
 
-    return without_credentials(_mapped(cfg, key, value, rotatable), key)
+    return masked(_mapped(cfg, key, value, rotatable), key, is_credential)
 
 
-def refuse_masked(cfg: Config) -> None:
-    for key, value in leaves(cfg.as_dict()):
+def variables_in(expression: Any) -> dict[str, str]:
+    """The variables that it reads, with their values."""
+    names = re.findall(r"oc\.env:\s*(\w+)", str(expression))
+    return {name: os.environ[name] for name in names if os.environ.get(name)}
+
+
+def refuse_masked(values: Mapping[str, Any]) -> None:
+    for key, value in leaves(values):
         if is_masked(value, key):
             raise UserError(
                 f"{key} holds a secret, which the run did not store. Give it again with "
@@ -147,9 +123,8 @@ def given_again(cfg: Config, key: str, saved: dict[str, Any]) -> dict[str, Any]:
     A checkpoint may not choose a variable, since it could also choose where that is sent.
     """
     given = cfg.value_of(key)
-    lacking = [name for name, v in saved.items() if is_masked(v, name) or REFERENCE.search(str(v))]
-    hidden = concealed(cfg, key, given)
-    if wanted := overrides_for(key, {name: saved[name] for name in lacking}, hidden):
+    lacking = {k: v for k, v in saved.items() if is_masked(v, k) or REFERENCE.search(str(v))}
+    if wanted := overrides_for(key, lacking, concealed(cfg, key, given)):
         raise UserError(f"A checkpoint holds no secrets. Add {for_shell(*wanted)}")
     return saved | {name: given[name] for name in lacking}
 
@@ -167,81 +142,79 @@ def overrides_for(key: str, saved: dict[str, Any], given: dict[str, Any]) -> lis
 def with_paths_from_environment(data: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint's `data`. A variable is read only to find a path that exists here."""
 
-    def found(stored: str, *others: str) -> str:
-        if not REFERENCE.search(stored):
-            return stored
-        text = REFERENCE.sub(lambda match: os.environ.get(match[1]) or match[0], stored)
-        for path in (absolute(os.path.join(folder, text)) for folder in ("", *others)):
-            if os.path.exists(path):
+    def found(stored: str, folder: str = "") -> str:
+        if REFERENCE.search(stored):
+            paths = (absolute(os.path.join(each, _filled(stored))) for each in ("", folder))
+            if path := next(filter(os.path.exists, paths), None):
                 remember(path, stored)
                 return path
         return stored
 
     root = with_texts(data["root"], found)
-    return data | {"root": root, "labels": with_texts(data["labels"], lambda t: found(t, root))}
+    return data | {"root": root, "labels": with_texts(data["labels"], partial(found, folder=root))}
 
 
-def _choices(cfg: Config) -> set[str]:
-    return {key for key, _, _ in settings(cfg) if not key.endswith(_PASSED_ON)} - {*PATH_KEYS}
+def _traced(job: DictConfig) -> Iterator[tuple[str, Reference]]:
+    """Resolve `job` again with each variable left as its reference, and see where that arrives."""
+    raw = as_dict(job, resolve=False)
+    if "oc.env" not in str(raw):
+        return
+    traced = DictConfig(with_texts(raw, partial(re.sub, r"\$\{\s*oc\.env", "${env_reference")))
+    OmegaConf.copy_cache(job, traced)  # so that each ${now:...} is the same time
+    values = dict(walk(as_dict(job)))
+    for key, text in walk(raw):
+        # A default only looks at other settings to choose a value, and holds nothing of them.
+        if not isinstance(text, str) or "${" not in text or text == shipped_settings().get(key):
+            continue
+        trace, value = _resolved(traced, key), values[key]
+        if trace == value:
+            continue
+        if with_texts(trace, _filled) == value:
+            texts = ((inner, each) for inner, each in walk(trace, key) if isinstance(each, str))
+            yield from ((k, _reference(k, each)) for k, each in texts if REFERENCE.search(each))
+        else:  # a resolver has worked on the variable, so only what was written will do
+            hidden = with_texts(value, lambda each: mask(each) if may_be_secret(each) else each)
+            yield key, Reference(value, text, hidden)
 
 
-def _traced(name: str, *default: Any) -> Any:
+def _env_reference(name: str, *default: Any) -> Any:
     if not (value := os.environ.get(name)):
         return env(name, *default)
     if may_be_secret(value):
         remember(value, f"${{oc.env:{name}}}")
-    return f"{_OPEN}{name}{_CLOSE}"
+    return f"${{oc.env:{name}}}"
 
 
-OmegaConf.register_new_resolver("traced_env", _traced, replace=True)
+OmegaConf.register_new_resolver("env_reference", _env_reference, replace=True)
 
 
-def _traces(
-    raw: Any, values: Any, traced: Any, prefix: str = ""
-) -> Iterator[tuple[str, str, Any, Any]]:
-    """Each interpolation that depends on a variable: its key, text, value and traced value."""
-    for name, text in _children(raw):
-        if isinstance(text, dict | list):
-            yield from _traces(text, values[name], traced[name], f"{prefix}{name}.")
-        elif isinstance(text, str) and "${" in text:
-            try:
-                trace = traced[name]
-                if OmegaConf.is_config(trace):
-                    trace = OmegaConf.to_container(trace, resolve=True)
-            except OmegaConfBaseException:  # a resolver such as oc.decode needs the real value
-                trace = _OPEN
-            if trace != values[name]:
-                yield f"{prefix}{name}", text, values[name], trace
-
-
-def _references(key: str, text: str, value: Any, trace: Any) -> Iterator[tuple[str, Reference]]:
-    def variable(match: re.Match[str]) -> str:
-        return os.environ[match[1]]
-
-    def reference(match: re.Match[str]) -> str:
-        return f"${{oc.env:{match[1]}}}"
-
-    def if_secret(match: re.Match[str]) -> str:
-        hides = is_secret(match[1], variable(match)) or may_be_secret(variable(match))
-        return reference(match) if hides else variable(match)
-
-    def unless_secret(part: str) -> str:
-        if not may_be_secret(part):
-            return part
-        remember(part)
+def _resolved(traced: DictConfig, key: str) -> Any:
+    try:
+        trace = OmegaConf.select(traced, key)
+        return OmegaConf.to_container(trace, resolve=True) if OmegaConf.is_config(trace) else trace
+    except OmegaConfBaseException:  # a resolver such as oc.decode needs the real value
         return MASK
 
-    if with_texts(trace, lambda each: _TRACE.sub(variable, each)) != value:
-        # A resolver has worked on the variable, so only the expression as it was written will do.
-        yield key, Reference(value, text, with_texts(value, unless_secret))
-        return
-    for inner, each in _items(trace, key):
-        if isinstance(each, str) and _OPEN in each:
-            resolved, hidden = _TRACE.sub(variable, each), _TRACE.sub(if_secret, each)
-            if inner in PATH_KEYS and inner != "data.labels":  # it is read from any folder later
-                each = each if each.startswith(_OPEN) else absolute(each)
-                hidden = hidden if hidden.startswith("${") else absolute(hidden)
-            yield inner, Reference(resolved, _TRACE.sub(reference, literal(each)), hidden)
+
+def _reference(key: str, trace: str) -> Reference:
+    def unless_secret(match: re.Match[str]) -> str:
+        value = _filled(match[0])
+        return match[0] if is_secret(match[1], value) or may_be_secret(value) else value
+
+    texts = [trace, REFERENCE.sub(unless_secret, trace)]
+    if key in PATH_KEYS and key != "data.labels":  # it is read from any folder later
+        texts = [text if text.startswith("${") else absolute(text) for text in texts]
+    return Reference(_filled(trace), _with_live_references(literal(texts[0])), texts[1])
+
+
+def _filled(text: str) -> str:
+    return REFERENCE.sub(lambda match: os.environ.get(match[1]) or match[0], text)
+
+
+def _is_choice(cfg: Config, key: str) -> bool:
+    """A name by which a model or the like is chosen is no secret, and a checkpoint needs it."""
+    own = {name for name, _, _ in settings(cfg) if not name.endswith(_PASSED_ON)} - {*PATH_KEYS}
+    return ".".join(key.split(".")[:2]) in own or key.endswith("_target_")
 
 
 def _with_live_references(text: str) -> str:
@@ -254,18 +227,5 @@ def _mapped(cfg: Config, key: str, value: Any, change: Callable[[str, Any], Any]
     if key in cfg.origin.references or not isinstance(value, dict | list):
         return change(key, value)
     prefix = key and f"{key}."
-    items = {n: _mapped(cfg, f"{prefix}{n}", item, change) for n, item in _children(value)}
+    items = {name: _mapped(cfg, f"{prefix}{name}", item, change) for name, item in children(value)}
     return items if isinstance(value, dict) else list(items.values())
-
-
-def _items(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """The value and all that is inside it, by dotted keys."""
-    yield key, value
-    for name, item in _children(value):
-        yield from _items(item, f"{key}.{name}" if key else str(name))
-
-
-def _children(value: Any) -> list[tuple[Any, Any]]:
-    if isinstance(value, dict):
-        return list(value.items())
-    return list(enumerate(value)) if isinstance(value, list) else []

@@ -60,9 +60,7 @@ def refuse_unread(
 
     A value in `nothing` asks for what happens anyway.
     """
-    changed = _changed(cfg, keys, nothing)
-    if "unread_settings" in cfg.data.as_is:
-        return
+    changed = [] if "unread_settings" in cfg.data.as_is else _changed(cfg, keys, nothing)
     if cfg.checkpoint and "checkpoint" not in changed:
         return  # the settings are those of a run that has passed this check
     if idle := [key for key in changed if key in _HARMLESS]:
@@ -92,8 +90,9 @@ def _changed(cfg: Config, keys: Iterable[str], nothing: Sequence[Any]) -> list[s
     if not given:
         return []
     # `defaults_for` takes the settings that decide other defaults from `cfg` itself.
-    shipped = {key: value for key, value in leaves(default_settings()) if key in DECIDING}
-    defaults = defaults_for(cfg) | shipped
+    defaults = defaults_for(cfg)
+    if deciding := {*given} & {*DECIDING}:
+        defaults |= {key: value for key, value in leaves(default_settings()) if key in deciding}
     return [key for key in given if cfg.value_of(key) != defaults.get(key)]
 
 

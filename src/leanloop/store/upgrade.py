@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from leanloop.system.masking import masked, slow_digest, without_credentials
+from leanloop.system.masking import is_credential, masked, slow_digest
 from leanloop.system.nested import leaves, literal, with_texts
 
 FORMAT_VERSION = 2  # of checkpoints and saved settings
@@ -198,7 +198,7 @@ def _secrets(settings: Stored) -> Stored:
     """Format 1 stored every value, so the digests of those that are now concealed can be made."""
     salt = os.urandom(16).hex()
     by_key = {key.removesuffix(" arguments"): value for key, value in settings.items()}
-    values = leaves(without_credentials(by_key))
+    values = leaves(masked(by_key, hides=is_credential))
     digests = {k: slow_digest(ascii(v), salt) for k, v in values if masked(v, k) != v}
     return {"salt": salt, "digests": digests}
 

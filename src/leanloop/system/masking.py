@@ -54,6 +54,7 @@ _OPTION = re.compile(
 _LOGIN = re.compile(
     r"""((?<!\S)(?:-u\s*|--[\w-]*user[=\s]\s*)["']?(?!\d+:|\w:[\\/])[\w.@-]+:)(\S+)"""
 )
+_MASK_IN_TEXT = re.compile(r"""(://|\?|\w\ ?=\ ?|":\ ?|Bearer\ |Basic\ )\*\*\*(?![*\w])""")
 
 # What to write in place of each secret that this process has met.
 _stand_ins: dict[str, str] = {}
@@ -86,6 +87,15 @@ def remember(secret: str, stand_in: str = MASK) -> None:
             _stand_ins[spelling] = stand_in
 
 
+def mask(secret: str) -> str:
+    """What to write for it. An interpolation only says where the secret is."""
+    if "${" in secret:
+        return secret
+    if may_be_secret(secret):
+        remember(secret)
+    return MASK
+
+
 def scrubbed(text: str) -> str:
     """For a log or a message, where nothing tells which part came from where."""
     if found := [secret for secret in list(_stand_ins) if secret in text]:
@@ -95,19 +105,14 @@ def scrubbed(text: str) -> str:
 
 
 def masked(value: Any, name: str = "", hides: Callable[[str, Any], bool] = is_secret) -> Any:
-    """Nested settings without the secrets that were typed. References stay."""
+    """Nested settings without the secrets that were typed, which `scrubbed` then knows too."""
     if isinstance(value, dict):
         return {key: masked(item, f"{name}.{key}", hides) for key, item in value.items()}
     if isinstance(value, list):
         return [masked(item, name, hides) for item in value]
     if hides(name, value):
-        return _mask(str(value))
+        return mask(str(value))
     return _masked_text(value, hides) if isinstance(value, str) else value
-
-
-def without_credentials(value: Any, name: str = "") -> Any:
-    """What must stay the same for a run to be the same. It may hold secrets, so never store it."""
-    return masked(value, name, is_credential)
 
 
 @cache
@@ -122,12 +127,9 @@ def is_masked(value: Any, name: str = "") -> bool:
         return any(is_masked(item, f"{name}.{key}") for key, item in value.items())
     if isinstance(value, list):
         return any(is_masked(item, name) for item in value)
-    if not isinstance(value, str) or MASK not in value:
-        return False
-    pairs = [(name, value), *(match.group("name", "value") for match in _PAIR.finditer(value))]
-    names = (_CREDENTIAL, _TOKEN, _KEY, _IN_DOUBT)
-    is_named = any(text == MASK and each.search(key) for key, text in pairs for each in names)
-    return is_named or f"://{MASK}@" in value or value.endswith(f"?{MASK}")
+    if value == MASK:
+        return any(pattern.search(name) for pattern in (_CREDENTIAL, _TOKEN, _KEY, _IN_DOUBT))
+    return isinstance(value, str) and bool(_MASK_IN_TEXT.search(value))
 
 
 def comparable(value: Any) -> Any:
@@ -152,30 +154,19 @@ def masked_command(words: Sequence[str]) -> list[str]:
             continue
         is_value = option and not re.fullmatch(r"--.*|-\w", word) and is_secret(option, word)
         if is_value:
-            shown = _mask(word)
+            shown = mask(word)
         elif equals and re.fullmatch(r"[+\w.-]+", name) and is_secret(name.lstrip("+"), value):
-            shown = f"{name}={_mask(value)}"
+            shown = f"{name}={mask(value)}"
         elif login := _LOGIN.fullmatch(f"{option} {word}"):
-            shown = word.removesuffix(login[2]) + _mask(login[2])
+            shown = word.removesuffix(login[2]) + mask(login[2])
         else:
             shown = word
         # A word may hold a whole command, as after `sh -c`, or a dict of settings.
-        shown = _LOGIN.sub(lambda match: match[1] + _mask(match[2]), scrubbed(shown))
+        shown = _LOGIN.sub(lambda match: match[1] + mask(match[2]), scrubbed(shown))
         result.append(_masked_pairs(shown, _OPTION, is_secret))
         if not (is_value and option.endswith("keys")):  # a list of them goes on
             option = word if re.fullmatch(r"-[\w.-]+", word) else ""
     return result
-
-
-def masked_hydra_node(hydra: dict[str, Any]) -> dict[str, Any]:
-    """Hydra's record has the command line, and the values of the variables that it copies."""
-    job = hydra["job"]
-    overrides = {name: masked_command(words) for name, words in hydra["overrides"].items()}
-    job = job | {
-        "override_dirname": masked_command([job["override_dirname"]])[0],
-        "env_set": job["env_set"] | {name: f"${{oc.env:{name}}}" for name in job["env_copy"]},
-    }
-    return dict(masked(hydra | {"overrides": overrides, "job": job}))
 
 
 def _is_filled(value: Any) -> bool:
@@ -192,7 +183,7 @@ def _looks_random(value: Any) -> bool:
 def _masked_text(text: str, hides: Callable[[str, Any], bool]) -> str:
     if "://" in text:
         for pattern in (_URL_PASSWORD, _URL_TOKEN, _SIGNED_QUERY):
-            text = pattern.sub(lambda m: MASK if _mask(m["secret"]) == MASK else m[0], text)
+            text = pattern.sub(lambda m: MASK if mask(m["secret"]) == MASK else m[0], text)
     return _masked_pairs(text, _PAIR, hides)
 
 
@@ -204,14 +195,5 @@ def _masked_pairs(text: str, pattern: re.Pattern[str], hides: Callable[[str, Any
         if value[0] not in "'\"":  # a quote at its end belongs to the text around the pair
             value = value.rstrip("'\"")
         if match.start() >= end and hides(match["name"], value):
-            kept, end = kept + text[end : match.end()] + _mask(value), match.end() + len(value)
+            kept, end = kept + text[end : match.end()] + mask(value), match.end() + len(value)
     return kept + text[end:]
-
-
-def _mask(secret: str) -> str:
-    """What to write for it. An interpolation only says where the secret is."""
-    if "${" in secret:
-        return secret
-    if may_be_secret(secret):
-        remember(secret)
-    return MASK

@@ -14,6 +14,19 @@ def leaves(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield f"{prefix}{name}", value
 
 
+def children(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, dict):
+        return list(value.items())
+    return list(enumerate(value)) if isinstance(value, list) else []
+
+
+def walk(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """The value and all that is inside it, by dotted keys."""
+    yield key, value
+    for name, item in children(value):
+        yield from walk(item, f"{key}.{name}" if key else str(name))
+
+
 def with_texts(value: Any, change: Callable[[str], str]) -> Any:
     """A copy of nested dicts and lists, with `change` applied to every string in them."""
     if isinstance(value, dict):

@@ -15,7 +15,7 @@ from leanloop.config.composing import Arguments, as_dict, quoted
 from leanloop.config.references import variables_in
 from leanloop.store.outputs import digest_of
 from leanloop.system.errors import Outdated
-from leanloop.system.masking import masked, masked_command, slow_digest, without_credentials
+from leanloop.system.masking import is_credential, masked, masked_command, slow_digest
 from leanloop.system.nested import leaves, literal
 from leanloop.system.processes import run_module
 
@@ -34,14 +34,10 @@ class JobRunner:
         overrides, offered = list(hydra.overrides.task), Path(hydra.runtime.output_dir)
         keyed = zip(Arguments(overrides).keys, overrides, strict=True)
         swept = {key: override for key, override in keyed if key not in self.common_keys}
-        own, run_dir = (
-            " ".join(masked_command([*swept.values()])),
-            os.path.relpath(offered, ledger.folder),
-        )
-        salt = ledger.salt
-        digests = _digests(cfg, salt) | _digests_of_model_files(cfg)
+        own = " ".join(masked_command([*swept.values()]))
+        digests = _digests(cfg, [*swept], ledger.salt) | _digests_of_model_files(cfg)
+        run_dir = os.path.relpath(offered, ledger.folder)
         entry = Entry(ledger.start, hydra.job.num, own, [*swept], digests, run_dir)
-        entry.as_typed = slow_digest(ascii(swept), salt)
         _remove_if_empty(offered)
         print(f"\nJob {entry.job}: {own}", flush=True)
         command = ["train", *self.words, *overrides, f"++hydra.job.num={entry.job}"]
@@ -76,16 +72,18 @@ class JobRunner:
         ledger.write(entry)
 
 
-def _digests(cfg: DictConfig, salt: str) -> dict[str, str]:
+def _digests(cfg: DictConfig, swept: list[str], salt: str) -> dict[str, str]:
     """Unresolved, since `${now:...}` differs at each start, but with the variables it reads.
 
-    What is plainly a credential is left out, so that a new token does not make a new job.
+    A new token does not make a new job, unless the sweep is over it.
     """
     digests = {}
-    for key, value in leaves(without_credentials(as_dict(cfg, resolve=False))):
-        variables = without_credentials([*without_credentials(variables_in(value)).values()], key)
-        text = ascii([value, variables])
-        if variables or masked(value, key) != value:
+    for key, value in leaves(as_dict(cfg, resolve=False)):
+        parts = [value, *masked(variables_in(value), hides=is_credential).values()]
+        if not key.startswith(tuple(swept)):
+            parts = masked(parts, key, is_credential)
+        text = ascii(parts)
+        if len(parts) > 1 or masked(parts, key) != parts:
             text = slow_digest(text, salt)
         digests[key] = hashlib.sha256(text.encode()).hexdigest()[:12]
     return digests
@@ -95,16 +93,12 @@ def _digests_of_model_files(cfg: DictConfig) -> dict[str, str]:
     """Only a first start reads initial weights, so the job cannot tell that they were replaced."""
     digests = {}
     for key, _ in leaves({"model": as_dict(cfg, resolve=False).get("model")}):
-        with suppress(
-            OmegaConfBaseException, OSError, ValueError
-        ):  # the job will say what is wrong
+        # The job will say what is wrong with a setting.
+        with suppress(OmegaConfBaseException, OSError, ValueError):
             path = Path(os.path.expanduser(str(OmegaConf.select(cfg, key))))
-            if path.is_file():
-                digests[f"the file in {key}"] = digest_of(path)
-            elif key == "model.weights":  # a run
-                digests |= {
-                    f"{f.name} in {key}": digest_of(f) for f in path.glob("checkpoints/*.pt")
-                }
+            of_a_run = path.glob("checkpoints/*.pt") if key == "model.weights" else ()
+            for file in filter(Path.is_file, (path, *of_a_run)):
+                digests[f"{file.name} in {key}"] = digest_of(file)
     return digests
 
 

@@ -17,13 +17,14 @@ from leanloop.cli.sweep.jobs import JobRunner
 from leanloop.cli.sweep.ledger import Ledger
 from leanloop.config.composing import Arguments, absolute, as_dict, quoted, resolving
 from leanloop.config.explaining import explaining_settings
+from leanloop.config.hydra_record import masked_hydra_node
 from leanloop.config.overrides import load_config, sweep_choices
 from leanloop.config.plugins import search_working_folder
 from leanloop.store.files import make_folder, write_text
 from leanloop.store.outputs import refuse_foreign
 from leanloop.system.console import for_shell, log
 from leanloop.system.errors import Failure, Interrupted, UserError, first_line, wants_traceback
-from leanloop.system.masking import masked, masked_hydra_node
+from leanloop.system.masking import masked
 from leanloop.system.nested import literal
 from leanloop.system.patching import patched
 from leanloop.system.processes import ask_to_stop, python_path
@@ -84,7 +85,7 @@ def sweep(arguments: Arguments) -> int:
 def _folder(arguments: Arguments, first_job: list[str]) -> Path:
     """Loading the first job's settings also finds a typo before anything starts."""
     job = Arguments.parse([*arguments.flags, *first_job, "++hydra.job.num=0", "++hydra.job.id=0"])
-    with explaining_settings(), resolving(composed := job.compose()):
+    with explaining_settings(), resolving(composed := job.composed):
         # A ??? is for the sweeper to fill in, so such a job cannot be checked yet.
         if "???" not in OmegaConf.to_yaml(as_dict(composed, resolve=False)):
             load_config(*job.words)

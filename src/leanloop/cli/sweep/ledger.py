@@ -36,7 +36,6 @@ class Entry:
     digests: dict[str, str]  # of each setting
     run_dir: str  # from the sweep's folder
     exit_status: int | None = None
-    as_typed: str = ""  # a digest of `overrides` before they were masked
 
     def differences(self, other: "Entry") -> list[str]:
         return sorted({key for key, _ in self.digests.items() ^ other.digests.items()})
@@ -83,13 +82,10 @@ class Ledger:
         for each in self.entries():
             latest.setdefault(each.run_dir, each)
         usable = [e for e in latest.values() if e.run_dir not in outdated and self._can_check(e)]
-        # Digests leave out credentials, so only what was typed tells some jobs apart.
-        usable = [e for e in usable if e.start != self.start or e.as_typed == entry.as_typed]
         # Another job of this start may still be using its folder.
         earlier = [e for e in usable if e.start != self.start or e.job == entry.job]
         done = [e for e in usable if e.exit_status == 0]
         same = [e for e in done + earlier if e.digests == entry.digests]
-        same.sort(key=lambda e: e.as_typed != entry.as_typed)
         if known := same or [e for e in earlier if entry.may_continue(e)]:
             entry.run_dir = known[0].run_dir
         else:
