@@ -1,14 +1,16 @@
 """Hydra itself: its flags, its search path, and the config that it composes."""
 
 import argparse
+import copy
+import io
 import os
 import re
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -37,8 +39,9 @@ CONFIG_DIR = (
 )
 _ONE_FOLDER = ("run_dir", "hydra.run.dir", "hydra.sweep.dir")  # a comma in these starts no sweep
 TEXT_KEYS = ("data.label_separator", "data.label_pattern")  # these are taken as they are typed
-_RESOLVING = threading.RLock()  # Hydra's node is one for the whole process
+_LOCK = threading.RLock()  # for what Hydra and OmegaConf have once in the whole process
 _NO_LOGGER = re.compile(r"^(logger=)(null|false)$", re.IGNORECASE)
+_parsed: dict[str, Any] = {}  # config files, by their text
 
 register_resolvers()
 
@@ -116,8 +119,19 @@ class Arguments:
 
     @cached_property
     def composed(self) -> DictConfig:
-        """It takes a tenth of a second, so it is done once."""
-        return self.hydra().compose_config(self.name, self.quoted(), RunMode.RUN)
+        with _LOCK, patched(OmegaConf, "load", partial(_load_once, OmegaConf.load)):
+            return self.hydra().compose_config(self.name, self.quoted(), RunMode.RUN)
+
+
+def _load_once(load: Callable[[Any], Any], file: Any) -> Any:
+    """Parsing the files is half the cost of composing, and a command composes several times."""
+    if not isinstance(file, io.TextIOWrapper):
+        return load(file)
+    text = file.read()
+    if text not in _parsed:
+        file.seek(0)
+        _parsed[text] = load(file)
+    return copy.deepcopy(_parsed[text])
 
 
 @cache
@@ -148,7 +162,7 @@ def lenient_argparse() -> Iterator[None]:
 @contextmanager
 def resolving(composed: DictConfig) -> Iterator[None]:
     """In this block, `${hydra:...}` refers to this config's `hydra` node as it is now."""
-    with _RESOLVING, patched(HydraConfig.instance(), "cfg", None):
+    with _LOCK, patched(HydraConfig.instance(), "cfg", None):
         HydraConfig.instance().set_config(composed)
         OmegaConf.set_readonly(composed.hydra, False)
         yield

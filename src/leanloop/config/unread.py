@@ -4,9 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from omegaconf import OmegaConf
-
-from leanloop.config.composing import Arguments, as_override_value
+from leanloop.config.composing import as_override_value
 from leanloop.config.defaults import DECIDING
 from leanloop.config.overrides import default_settings, defaults_for
 from leanloop.config.schema import Config, Section
@@ -70,19 +68,9 @@ def refuse_unread(
         as_is = as_override_value([*cfg.data.as_is, "unread_settings"])
         instead = f", or {_INSTEAD[changed[0]]}" if changed[0] in _INSTEAD else ""
         raise UserError(
-            f"{_no_effect(changed, reader)} Leave that out{_where(cfg, changed[0])}{instead}. "
+            f"{_no_effect(changed, reader)} Leave that out of the command or the config{instead}. "
             f"To go on all the same, add: {for_shell(f'data.as_is={as_is}')}"
         )
-
-
-def _where(cfg: Config, key: str) -> str:
-    """Nobody would look for a setting in an experiment's file without being told."""
-    if cfg.origin.composed is None:
-        return ""
-    hydra = cfg.origin.composed.hydra
-    typed = Arguments(OmegaConf.to_container(hydra.overrides.task)).keys  # type: ignore[arg-type]
-    experiment = hydra.runtime.choices.get("experiment")
-    return f" (see experiment={experiment})" if experiment and key not in typed else ""
 
 
 def _changed(cfg: Config, keys: Iterable[str], nothing: Sequence[Any]) -> list[str]:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from .machine import memory_room
 from .sizes import MIB, parse_size
 
-# A margin is a small share of each ceiling; see `MemoryBudget`. With fewer than this many left, a run is
-# interrupted inside a step, is saved and stopped between two steps, or is not started as it is.
+# A margin is a small share of each ceiling. With fewer than this many left, a run is interrupted
+# inside a step, is saved and stopped between two steps, or is not started as it is.
 INTERRUPT, STOP, START = 0.5, 1.0, 1.5
 
 

@@ -43,7 +43,7 @@ def usable_cores() -> int:
 
 
 def free_shared_memory() -> int | None:
-    """MemoryBudget in /dev/shm, through which workers send batches. None where there is no such limit."""
+    """Workers send their batches through /dev/shm. None where there is no such limit."""
     return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None
 
 

@@ -1,4 +1,4 @@
-"""What one process holds: a PSS sample, which is slow, and an RSS sample, which is not.
+"""What one process holds. Its RSS is quick to read, but only its PSS accounts for shared pages.
 
 Held memory is `Pss_Anon + Pss_Shmem`. Summed RSS would count a shared page once for each worker,
 and the file part of PSS would make reading a mapped file look like a leak.
@@ -60,7 +60,7 @@ def reset_high_water_mark(pid: int) -> bool:
 
 
 def read_process(pid: int) -> tuple[Usage, RssSample, str]:
-    """The usage, an RSS sample from the same moment, and the best measure that this system offers."""
+    """The usage by the best measure this system has, the RSS at that moment, and the measure."""
     pages = {n: int(kib) * 1024 for n, kib in _SIZE.findall(read_proc(f"{pid}/smaps_rollup"))}
     now, shared = read_rss(pid), 0
     now = now._replace(anonymous=pages.get(b"Anonymous", now.anonymous))

@@ -19,19 +19,19 @@ SUDDEN_GROWTH = GIB
 # limit is near, for a row of the log, and while copy-on-write may be nearing the limit.
 CALM, BUSY, FOR_A_ROW, URGENT = 0.005, 0.015, 0.02, 0.05
 FIRST_COPIES = 32 * MIB  # what a forked worker that was never read may have copied
-WHOLE_SHARE = 0.024  # for all sampling together; readings that can wait do so above it
+WHOLE_SHARE = 0.024  # for all sampling together; above it, a PSS sample waits if it can
 
 
 class Sampler:
-    """One thread reads every process's RSS at each tick. Another takes the slow, PSS samples."""
+    """One thread reads every process's RSS at each tick. Another reads the PSS, which is slow."""
 
     def __init__(self, main: int | None = None) -> None:
-        self._started = self._read_at = time.monotonic()
+        self._started = self._pss_at = time.monotonic()
         began, self._tree = time.thread_time(), Tree(main)
         self.pss_as_of = time.time()  # when the latest PSS sample began
-        self.seconds = self._cost = time.thread_time() - began
+        self.seconds = self._pss_cost = time.thread_time() - began
         self.latest = self._tree.estimate()
-        self.peak = self._peak_since_asked = self._held_when_read = self.latest.held
+        self.peak = self._peak_since_asked = self._held_at_pss = self.latest.held
         self.main_peak = 0  # of its anonymous pages, since someone last set this
         self.limit = float("inf")
         self.has_cache = False
@@ -43,7 +43,7 @@ class Sampler:
         self._closing = threading.Event()
         self._threads = [
             threading.Thread(target=self._repeat, args=[job], name="memory monitor", daemon=True)
-            for job in (self._tick, self._read_when_due)
+            for job in (self._tick, self._sample_pss_when_due)
         ]
 
     def __enter__(self) -> Self:
@@ -60,7 +60,7 @@ class Sampler:
         """Fast enough for every step."""
         with self._lock:
             began = time.thread_time()
-            # Each worker maps the same pages of a cache, so RSS samples would count them many times.
+            # Each worker maps the same pages of a cache, so their RSS would count them many times.
             self.latest = self._tree.estimate(with_shared=not self.has_cache)
             self._peak_since_asked = max(self._peak_since_asked, self.latest.peak)
             self.peak = max(self.peak, self.latest.peak)
@@ -69,25 +69,25 @@ class Sampler:
             return self.latest
 
     def read(self) -> Reading:
-        """A PSS sample. It takes about 30 ms for each GiB of each process."""
+        """Take a PSS sample, which costs about 30 ms for each GiB of each process."""
         began, moment = time.thread_time(), time.time()
-        self._tree.read()
+        self._tree.sample_pss()
         with self._lock:
-            self._cost, self.pss_as_of = time.thread_time() - began, moment
-            self.seconds += self._cost
+            self._pss_cost, self.pss_as_of = time.thread_time() - began, moment
+            self.seconds += self._pss_cost
             estimated, now = self.latest, time.monotonic()
             read = self.estimate()
             unseen = (read.workers.private - read.workers.anonymous) - (
                 estimated.workers.private - estimated.workers.anonymous
             )
-            self._unseen_rate = unseen / max(1, now - self._read_at)
-            self._read_at, self._held_when_read = now, read.held
+            self._unseen_rate = unseen / max(1, now - self._pss_at)
+            self._pss_at, self._held_at_pss = now, read.held
             return read
 
     def can_afford(self, share: float = float("inf")) -> bool:
         """Whether a PSS sample now keeps to this share since the last, and to the whole share."""
         now = time.monotonic()
-        is_within = self.seconds + self._cost < self.whole_share * (now - self._started)
+        is_within = self.seconds + self._pss_cost < self.whole_share * (now - self._started)
         # Copy-on-read is diagnosed from PSS samples alone, so they must not be rare meanwhile.
         is_copying = share < 1 and self._unseen_rate > MIB / 2
         return self._is_older(CALM) or ((is_within or is_copying) and self._is_older(share))
@@ -103,7 +103,7 @@ class Sampler:
         return peak
 
     def _is_older(self, share: float) -> bool:
-        return time.monotonic() - self._read_at >= self._cost / share
+        return time.monotonic() - self._pss_at >= self._pss_cost / share
 
     def _repeat(self, job: Callable[[], float]) -> None:
         pause = TICK_SECONDS
@@ -127,11 +127,11 @@ class Sampler:
         """A step that only returns to the peak of the one before is no danger."""
         return self.main_peak + self.latest.workers.private
 
-    def _read_when_due(self) -> float:
+    def _sample_pss_when_due(self) -> float:
         held = self.latest.held
-        is_busy = abs(held - self._held_when_read) > held / 50 or held > 0.8 * self.limit
+        is_busy = abs(held - self._held_at_pss) > held / 50 or held > 0.8 * self.limit
         is_busy = is_busy or self.has_unread_processes
-        unseen = self._unseen_rate * (time.monotonic() - self._read_at)
+        unseen = self._unseen_rate * (time.monotonic() - self._pss_at)
         unseen += self.has_unread_processes * self.latest.worker_count * FIRST_COPIES
         is_urgent = unseen > abs(self.limit - held) / 3
         if self.can_afford(BUSY if is_busy else CALM) or (is_urgent and self._is_older(URGENT)):

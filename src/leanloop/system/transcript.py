@@ -11,19 +11,15 @@ class Transcript:
     """It holds text back until `start`, so that a refused resume leaves the file as it was."""
 
     def __init__(self) -> None:
-        self._path: Path | None = None
+        self.path: Path | None = None
         self._waiting: list[str] | None = None
-
-    @property
-    def path(self) -> Path | None:
-        return self._path
 
     def keep_for(self, path: Path, header: str) -> bool:
         """False if the shell writes the file already, as after `>> train.log`."""
         with suppress(OSError), path.open("rb") as file:
             if any(os.path.sameopenfile(file.fileno(), out) for out in (1, 2)):
                 return False
-        self._path, self._waiting = path, [header]
+        self.path, self._waiting = path, [header]
         return True
 
     def start(self) -> None:
@@ -31,16 +27,16 @@ class Transcript:
         self.write("".join(waiting or ()))
 
     def stop(self) -> None:
-        self._path = self._waiting = None
+        self.path = self._waiting = None
 
     def write(self, text: str) -> None:
-        if not (self._path and text) or text.startswith(("\r", "\x1b[A")):  # a bar's redrawing
+        if not (self.path and text) or text.startswith(("\r", "\x1b[A")):  # a bar's redrawing
             return
         if self._waiting is not None:
             self._waiting.append(text)
             return
         # Opened each time, since ranks and forked workers all append to it.
-        with suppress(OSError), self._path.open("ab", buffering=0) as file:
+        with suppress(OSError), self.path.open("ab", buffering=0) as file:
             file.write(scrubbed(text).encode(errors="backslashreplace"))
 
 

@@ -124,12 +124,9 @@ def fixed_settings(cfg: Config) -> dict[str, Any]:
 
 def secret_digests(cfg: Config, salt: str) -> dict[str, str]:
     """For each fixed value that `fixed_settings` conceals, unless it is plainly a credential."""
-    stored = dict(leaves({key: concealed(cfg, key, value) for _, key, value in _fixed(cfg)}))
-    return {
-        key: slow_digest(ascii(value), salt)
-        for key, value in _essentials(cfg).items()
-        if value != comparable({key: stored.get(key)})[key]
-    }
+    stored = dict(leaves(comparable({k: concealed(cfg, k, value) for _, k, value in _fixed(cfg)})))
+    hidden = {key: value for key, value in _essentials(cfg).items() if value != stored.get(key)}
+    return {key: slow_digest(ascii(value), salt) for key, value in hidden.items()}
 
 
 def _essentials(cfg: Config) -> dict[str, Any]:

@@ -142,7 +142,7 @@ class Probe:
 
     @contextmanager
     def _declaring_copies(self) -> Iterator[None]:
-        """All workers walk at about the same time, and an RSS sample does not show what they copy."""
+        """All workers walk at about the same time, and their RSS does not show what they copy."""
         size = 0 if self._parents_frames or self._has_walked_all else WHOLE_WALK_BYTES
         size += MOST_COPIED_BYTES if self._unexplained >= self._next_search else 0
         if not (self._is_forked and size):
@@ -225,6 +225,7 @@ class Probe:
 
 _folders: dict[str, int] = {}  # where to report, and which process reads there
 _probe: Probe | None = None
+_fork: Any = getattr(os, "fork", None)  # which is wrapped only while a probe runs
 
 
 def attach(folder: str, reader: int) -> None:
@@ -247,6 +248,8 @@ def current() -> Probe | None:
 def _start(probe: Probe) -> None:
     global _probe
     _probe = probe
+    if _fork and os.fork is _fork:
+        os.fork = _fork_after_a_survey
     _thread.start_new_thread(probe.run, ())  # `threading.enumerate()` stays as the program expects
 
 
@@ -255,6 +258,8 @@ def _stop() -> None:
     if probe := _probe:
         with probe.lock:
             probe.is_stopped, _probe = True, None
+        if _fork and os.fork is _fork_after_a_survey:
+            os.fork = _fork
 
 
 def _fork_after_a_survey() -> int:
@@ -262,7 +267,7 @@ def _fork_after_a_survey() -> int:
     if probe := _probe:
         with probe.lock:
             probe.survey()
-    return _fork()
+    return int(_fork())
 
 
 def _before_fork() -> None:
@@ -293,6 +298,5 @@ def _levels() -> dict[str, int]:
 
 
 atexit.register(_stop)  # a thread that is inside torch while Python exits would abort the process
-if hasattr(os, "register_at_fork"):
-    _fork, os.fork = os.fork, _fork_after_a_survey
+if _fork:
     os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
