@@ -6,15 +6,19 @@ import signal
 import subprocess
 import sys
 import time
+from importlib import import_module
 from pathlib import Path
 
+import own
 import pytest
 import torch
 from jobs import Job
 from running import (
+    EXACT,
     STEPS,
     Result,
     command,
+    exhaustive,
     on_small_disk,
     put_image,
     put_text,
@@ -24,6 +28,8 @@ from running import (
     train,
 )
 
+import leanloop
+from leanloop import recipe
 from leanloop.run.checkpoints import Checkpoints
 from leanloop.store.files import write_bytes, write_text
 from leanloop.store.outputs import RECORD, is_foreign, record
@@ -49,20 +55,27 @@ def arguments(verb, photos, reference):
     return [*trained, f"data.root={photos / 'train'}", "evaluate.split=all", "predict.save=logits"]
 
 
+def run_here(verb, folder, *words):
+    words = [*words, *EXACT, "loader.num_workers=0", f"run_dir={folder}"]
+    if verb == "train":
+        return leanloop.train(leanloop.load_config(*words))
+    return import_module(f"leanloop.cli.verbs.{verb}").main(words, recipe)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("verb", OUTPUTS)
 def test_no_verb_replaces_someone_elses_file(verb, photos, reference, tmp_path):
     for number, name in enumerate(OUTPUTS[verb].split()):
         (folder := tmp_path / str(number)).mkdir()
         (folder / name).write_text('{"mine": 1}')
-        result = command(verb, folder, *arguments(verb, photos, reference), status=2)
-        assert f"holds {name}," in result.output
+        with pytest.raises(ValueError, match=f"holds {name},"):
+            run_here(verb, folder, *arguments(verb, photos, reference))
         (folder / ".lock").unlink(missing_ok=True)
         assert snapshot(folder) == {folder / name: b'{"mine": 1}'}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("verb", list(OUTPUTS)[1:])
+@pytest.mark.parametrize("verb", ["check", "evaluate", "export", "plan", exhaustive("compare")])
 def test_every_verb_replaces_its_own_files(verb, photos, reference):
     for _ in range(2):
         result = command(verb, "out", *arguments(verb, photos, reference))
@@ -70,22 +83,21 @@ def test_every_verb_replaces_its_own_files(verb, photos, reference):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", OUTPUTS["predict"].split())
-def test_a_corrected_output_is_kept(name, photos, reference):
-    words = arguments("predict", photos, reference)
-    out = command("predict", "out", *words).folder
-    with (out / name).open("ab") as file:
-        file.write(b"mine.jpg,red,1\n")
-    before = snapshot(out)
-    assert f"holds {name}," in command("predict", out, *words, status=2).output
-    assert snapshot(out) == before
+def test_predict_replaces_only_its_own_files_and_only_as_it_wrote_them(photos, reference):
+    words, out = arguments("predict", photos, reference), Path("out")
+    for _ in range(2):
+        run_here("predict", out, *words)
+    for name in OUTPUTS["predict"].split():
+        written = (out / name).read_bytes()
+        (out / name).write_bytes(written + b"mine.jpg,red,1\n")
+        before = snapshot(out)
+        with pytest.raises(ValueError, match=f"holds {name},"):
+            run_here("predict", out, *words)
+        assert snapshot(out) == before
+        (out / name).write_bytes(written)
 
-
-def test_predict_removes_its_earlier_vectors_but_nobody_elses(photos, reference):
-    words = arguments("predict", photos, reference)
-    out = command("predict", "out", *words).folder
     (out / "embeddings.npy").write_text("mine")
-    command("predict", out, *words, "predict.save=none", f"data.root={photos / 'val'}")
+    run_here("predict", out, *words, "predict.save=none", f"data.root={photos / 'val'}")
     assert [path.name for path in out.glob("*.npy")] == ["embeddings.npy"]
 
 
@@ -145,7 +157,9 @@ def test_a_run_resumes_with_an_edited_config_and_keeps_a_copy(reference):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("moment", [RECORD, "metrics.jsonl", "skipped.csv", "checkpoints/last.pt"])
+@pytest.mark.parametrize(
+    "moment", [RECORD, *map(exhaustive, ("metrics.jsonl", "skipped.csv")), "checkpoints/last.pt"]
+)
 def test_a_killed_run_still_knows_its_files(photos, reference, moment):
     job = Job("train", *settings(photos, "run_dir=run"))
     assert job.wait_for(Path("run", moment).exists)
@@ -175,15 +189,19 @@ def test_only_recorded_pictures_are_left_out_of_the_data(tmp_path):
     assert list(images_under(tmp_path)) == ["ours/a.png", "theirs/a.png", "theirs/confusion.png"]
 
 
+@pytest.mark.slow
 def test_someone_elses_report_is_kept_and_the_run_still_finishes(photos, tmp_path):
     (tmp_path / "report.html").write_text("mine")
-    assert "No report was written" in train(photos, tmp_path, "trainer.report=true").output
+    run = train(photos, tmp_path, "trainer.report=true", "trainer.max_steps=1")
+    assert "No report was written" in run.output
     command("report", tmp_path, status=2)
     assert (tmp_path / "report.html").read_text() == "mine"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("content", ["[1]", "5", '{"status": "finished"}', '{"sta'])
+@pytest.mark.parametrize(
+    "content", ['{"status": "finished"}', *map(exhaustive, ("[1]", "5", '{"sta'))]
+)
 def test_a_malformed_summary_stops_neither_the_report_nor_the_run(
     photos, reference, tmp_path, content
 ):
@@ -213,9 +231,10 @@ def test_a_run_directory_that_is_moved_gets_a_short_message(photos):
         ("trainer.epochs=50 trainer.patience=1", "trainer.patience"),
     ],
 )
-def test_a_finished_run_names_what_ended_it(photos, overrides, named):
-    train(photos, "run", *overrides.split())
-    assert f"raise {named}." in train(photos, "run", *overrides.split()).output
+def test_a_finished_run_names_what_ended_it(overrides, named):
+    words = own.settings(*overrides.split())
+    command("train", "run", *words)
+    assert f"raise {named}." in command("train", "run", *words).output
 
 
 @pytest.mark.slow
@@ -237,7 +256,7 @@ def test_a_run_under_nohup_ignores_a_hangup_and_a_closed_pipe(photos, monkeypatc
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("verb", ["check", "evaluate", "predict", "export"])
+@pytest.mark.parametrize("verb", ["predict", *map(exhaustive, ("check", "evaluate", "export"))])
 def test_a_full_disk_gets_a_short_message_in_any_verb(verb, photos, reference, tmp_path):
     (tmp_path / "disk").mkdir()
     words = [*arguments(verb, photos, reference), "run_dir=disk"]
@@ -252,7 +271,7 @@ def test_a_full_disk_gets_a_short_message_in_any_verb(verb, photos, reference, t
     ("limit", "greed"),
     [
         (24, "loader.num_workers=16"),
-        (64, "loader.num_workers=16"),
+        exhaustive(64, "loader.num_workers=16"),
         (40, "loader.prefetch_factor=64 trainer.max_steps=99 trainer.eval_every=99"),
     ],
 )

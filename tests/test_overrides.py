@@ -78,6 +78,12 @@ def test_sweeps_split_values_but_not_existing_paths(tmp_path):
     ]
 
 
+def test_a_config_file_is_read_again_once_it_has_changed(tmp_path):
+    for seed in (1, 2, 1):
+        (tmp_path / "config.yaml").write_text(f"defaults: [leanloop, _self_]\nseed: {seed}")
+        assert load_config("--config-path=.").seed == seed
+
+
 def test_load_config_inside_another_hydra_application():
     with initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
         assert load_config("seed=3").seed == 3

@@ -18,7 +18,7 @@ from leanloop import train as train_in_python
 from leanloop.cli.verbs.trained import load_trained
 from leanloop.config.overrides import to_yaml
 from leanloop.system.masking import comparable, is_masked, masked, masked_command
-from leanloop.training.resume import secret_digests
+from leanloop.training import resume
 
 SECRET = "s3cr3tVALUE"
 PARTS = """
@@ -112,13 +112,15 @@ def test_a_concealed_value_has_a_digest_unless_it_is_a_credential(
     def digests(value, salt="salt"):
         monkeypatch.setenv(variable, value)
         cfg = load_config(f"+model.options.{setting.replace('VALUE', value)}")
-        return secret_digests(cfg, salt)
+        return resume.secret_digests(cfg, salt)
 
+    monkeypatch.setattr(resume, "slow_digest", lambda text, salt: (text, salt))
     first = digests("f1rstT3xt")
     assert (first != digests("s3condT3xt")) == is_compared
     assert (first != digests("f1rstT3xt", "pepper")) == is_compared
 
 
+@pytest.mark.slow
 def test_a_changed_concealed_value_is_asked_about(monkeypatch):
     monkeypatch.setenv("POOL", "maximum")
     words = with_parts("+model.hub=${oc.env:POOL}", "run_dir=run", "trainer.stop_after=2")
@@ -162,6 +164,11 @@ def test_a_secret_may_move_into_the_environment_but_a_host_may_not_change():
 def test_a_command_keeps_all_but_its_secrets(typed, written, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", SECRET)
     assert masked_command(typed) == (written or typed)
+
+
+@pytest.mark.parametrize("text", ["a *** b", "**/*.png", "x=****", "***"])
+def test_stars_that_someone_typed_are_no_mask(text):
+    assert not is_masked({"banner": text})
 
 
 def test_a_value_is_stored_by_where_it_came_from(monkeypatch, tmp_path):

@@ -12,7 +12,7 @@ import pytest
 import torch
 import yaml
 from jobs import Job
-from running import ROOT, exhaustive, leanloop, put_image, put_text, python, settings, snapshot
+from running import exhaustive, leanloop, put_image, put_text, snapshot
 
 pytestmark = pytest.mark.slow
 LAUNCHERS = {
@@ -28,21 +28,43 @@ def table(folder="sweep"):
 
 
 def sweep(*overrides, status=0):
-    return python(ROOT / "train.py", *own.settings(), "run_dir=sweep", *overrides, status=status)
+    return leanloop("train", *own.settings(), "run_dir=sweep", *overrides, status=status)
 
 
-def test_each_job_gets_a_fresh_process(photos):
-    words = settings(photos, "data.image_size=64,16", "trainer.max_steps=2", "hydra.mode=MULTIRUN")
-    leanloop("train", *words, "hydra.sweep.dir=sweep", "hydra.sweep.subdir=px${data.image_size}")
+@pytest.fixture
+def forked_jobs(monkeypatch, tmp_path):
+    """The basic launcher's jobs are forked, which saves each of them importing torch."""
+    put_text("site/sitecustomize.py", """
+        import multiprocessing, sys
+        from leanloop import main
+        from leanloop.cli.sweep import jobs
+
+        def train(words):
+            sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+            sys.exit(main(words))
+
+        def run_module(module, words):
+            (job := multiprocessing.get_context("fork").Process(target=train, args=[words])).start()
+            job.join()
+            return job.exitcode
+
+        jobs.run_module = run_module
+    """)  # fmt: skip
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
+
+
+def test_each_job_gets_a_fresh_process():
+    words = ["+model.width=8000,4", "trainer.max_steps=1", "hydra.mode=MULTIRUN"]
+    sweep(*words, "hydra.sweep.dir=sweep", "hydra.sweep.subdir=width${model.width}")
     first, last = table()
     assert int(last["peak_bytes"]) < int(first["peak_bytes"])
-    assert Path("sweep/px16/.hydra/config.yaml").exists()
+    assert Path("sweep/width4/.hydra/config.yaml").exists()
 
 
-@pytest.mark.parametrize("launcher", ["basic", exhaustive("joblib"), "submitit"])
-def test_a_failed_job_fails_the_sweep_and_a_repeat_skips_the_rest(launcher):
-    words = ["-m", *LAUNCHERS[launcher], "+model.activation=relu,nothing"]
-    output = sweep(*words, status=2)
+FAILING = "+model.activation=relu,nothing"
+
+
+def check_that_one_job_failed(output):
     good, bad = table()
     summary = json.loads(Path("sweep/0/summary.json").read_text())
     assert (good["overrides"], good["status"]) == ("'+model.activation=relu", "finished")
@@ -51,14 +73,22 @@ def test_a_failed_job_fails_the_sweep_and_a_repeat_skips_the_rest(launcher):
     assert (bad["status"], bad["exit_status"], bad["metric"]) == ("failed", "2", "")
     assert "The best is job 0" in output
 
+
+@pytest.mark.parametrize("launcher", [exhaustive("joblib"), "submitit"])
+def test_a_launchers_jobs_report_back(launcher):
+    check_that_one_job_failed(sweep("-m", *LAUNCHERS[launcher], FAILING, status=2))
+
+
+def test_a_failed_job_fails_the_sweep_and_a_repeat_skips_the_rest(forked_jobs):
+    check_that_one_job_failed(sweep("-m", FAILING, status=2))
     before = Path("sweep/0/train.log").read_text()
-    sweep(*words[:-1], "+model.activation=tanh,relu")
+    sweep("-m", "+model.activation=tanh,relu")
     assert [Path(row["run_dir"]).name for row in table()] == ["0_2", "0"]
     assert Path("sweep/0/train.log").read_text() == before
 
 
 @pytest.mark.parametrize("launcher", ["basic", "joblib"])
-def test_a_signal_saves_the_running_jobs_and_a_repeat_resumes_them(launcher):
+def test_a_signal_saves_the_running_jobs_and_a_repeat_resumes_them(launcher, request):
     words = [*own.settings(), "-m", *LAUNCHERS[launcher], "seed=1,2,3", "run_dir=sweep"]
     job = Job("train", *words, "trainer.max_steps=100000", "trainer.eval_every=100000")
     assert job.wait_for(lambda: Path("sweep/0/metrics.jsonl").exists())
@@ -70,23 +100,19 @@ def test_a_signal_saves_the_running_jobs_and_a_repeat_resumes_them(launcher):
     assert Path("sweep/0/checkpoints/last.pt").exists()
 
     steps = json.loads(Path("sweep/0/summary.json").read_text())["steps"]
-    output = python(
-        ROOT / "train.py",
-        *words,
-        "seed=1,1",
-        "trainer.eval_every=100000",
-        f"trainer.max_steps={steps + 1}",
-    )
+    request.getfixturevalue("forked_jobs")
+    output = sweep("-m", "seed=1,1", "trainer.eval_every=100000", f"trainer.max_steps={steps + 1}")
     assert f"Resuming at step {steps:,}" in output
 
 
-def test_a_job_is_known_by_what_it_learns(monkeypatch):
+def test_a_job_is_known_by_what_it_learns(forked_jobs, monkeypatch):
     def folders(*overrides):
-        sweep("-m", "+lot=${oc.env:LOT}", "+note=${now:%f}_${hydra:job.num}", *overrides)
+        own_keys = ["+lot=${oc.env:LOT}", "+note=${now:%f}_${hydra:job.num}"]
+        sweep("-m", *own_keys, "+password=first", *overrides)
         return [Path(row["run_dir"]).name for row in table()]
 
     monkeypatch.setenv("LOT", "1")
-    assert folders() == folders("trainer.epochs=3") == ["0"]
+    assert folders() == folders("trainer.epochs=3", "password=rotated") == ["0"]
     assert folders("trainer.epochs=3", "optimizer.lr=0.1") == ["0_2"]
     assert folders("trainer.epochs=3", "loader.num_workers=0,1") == ["0", "1"]
     monkeypatch.setenv("LOT", "2")
@@ -94,7 +120,7 @@ def test_a_job_is_known_by_what_it_learns(monkeypatch):
     assert folders("trainer.epochs=1") == ["0_4"]
 
 
-def test_jobs_that_differ_in_a_secret_each_keep_their_own_run():
+def test_jobs_that_differ_in_a_secret_each_keep_their_own_run(forked_jobs):
     def folders(values):
         sweep("-m", f"+db.password={values}", "trainer.max_steps=1")
         return [Path(row["run_dir"]).name for row in table()]
@@ -103,7 +129,7 @@ def test_jobs_that_differ_in_a_secret_each_keep_their_own_run():
     assert folders("b,a") == ["1", "0"]
 
 
-def test_other_initial_weights_or_validations_make_another_job():
+def test_other_initial_weights_or_validations_make_another_job(forked_jobs):
     def folder(*overrides):
         sweep("-m", "model.weights=start.pt", "trainer.max_steps=1", *overrides)
         return Path(table()[0]["run_dir"]).name
@@ -116,11 +142,12 @@ def test_other_initial_weights_or_validations_make_another_job():
     assert folder("trainer.patience=1") == "0_4"
 
 
-def test_a_repeat_on_changed_data_trains_afresh_and_keeps_the_old_runs(photos):
+def test_a_repeat_on_changed_data_trains_afresh_and_keeps_the_old_runs(forked_jobs, photos):
     root = shutil.copytree(photos, Path("photos"))
+    words = [*own.QUICK, f"data.root={root}", "model._target_=own.Net", "trainer.max_steps=1"]
 
     def folders():
-        leanloop("train", "-m", *settings(root, "trainer.max_steps=1"), "run_dir=sweep")
+        leanloop("train", "-m", *words, "run_dir=sweep")
         return [(Path(row["run_dir"]).name, row["status"]) for row in table()]
 
     assert folders() == [("0", "finished")]
@@ -133,7 +160,7 @@ def test_a_repeat_on_changed_data_trains_afresh_and_keeps_the_old_runs(photos):
     assert folders() == [("0_3", "finished")]
 
 
-def test_optuna_goes_on_after_a_failed_trial():
+def test_optuna_goes_on_after_a_failed_trial(forked_jobs):
     search = ["hydra.sweeper.n_trials=4", "+model.activation=choice(relu,nothing)"]
     sweep("hparams_search=optuna", *search, status=2)
     rows = table()
@@ -145,7 +172,7 @@ def test_optuna_goes_on_after_a_failed_trial():
     assert sweep("hparams_search=optuna", *search, status=2).count("has finished.") == finished
 
 
-def test_optuna_without_the_preset():
+def test_optuna_without_the_preset(forked_jobs):
     words = ["-m", "hydra/sweeper=optuna", "hydra.sweeper.n_trials=1", "hydra.sweeper.n_jobs=1"]
     words.append("optimizer.lr=interval(0.01,0.1)")
     assert "hydra.sweeper.direction=maximize" in sweep(*words, "hydra.sweeper.n_trials=3", status=2)

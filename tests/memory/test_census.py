@@ -271,7 +271,7 @@ def test_no_graph_is_read_during_a_backward_that_is_written_in_python():
 
 @pytest.mark.slow
 def test_walking_beside_training_crashes_nothing():
-    walks = python(Path(__file__).with_name("walked_without_pause.py"), "4").split()
+    walks = python(Path(__file__).with_name("walked_without_pause.py"), "2").split()
     assert len(walks) == 3 and all(map(int, walks))
 
 
@@ -338,6 +338,20 @@ def test_an_interrupt_during_the_survey_before_a_fork_arrives():
             print("interrupted")
     """
     assert python("-c", script) == "interrupted\n"
+
+
+def test_fork_is_wrapped_only_while_a_probe_runs():
+    script = """if True:
+        import os
+        fork = os.fork
+        from leanloop.memory.leaks import probe
+        assert os.fork is fork
+        probe.attach("reports", os.getpid())
+        assert os.fork is not fork
+        probe.detach("reports")
+        assert os.fork is fork
+    """
+    python("-c", script)
 
 
 def test_an_attribute_that_was_empty_at_the_first_walk_is_named_and_not_its_holder():

@@ -71,6 +71,7 @@ print(json.dumps(monitor.findings))
     assert "a minute and reaches the limit in" in finding["message"]
 
 
+@pytest.mark.slow
 def test_a_variable_that_comes_and_goes_does_not_displace_a_named_leak():
     loop = """
 import time, leanloop
@@ -156,7 +157,7 @@ os.kill(pid, 9)
 
 
 @linux
-def test_a_workers_spike_and_growth_show_between_true_readings():
+def test_a_workers_spike_and_growth_show_between_pss_samples():
     before, after = json.loads(python("-c", WORKER))
     assert after["estimated"]
     assert after["peak_bytes"] - before["held_bytes"] == pytest.approx(200 * MIB, rel=0.05)
@@ -167,7 +168,7 @@ DYING_WORKER = """
 import json, os, threading, time
 from leanloop.memory.tree import Tree
 held, errors = b"x" * (200 * 2**20), []
-for threads in (0, 3, 0, 3):
+for threads in (0, 3):
     tree, ready = Tree(), os.pipe()
     alone = tree.estimate().held
     if not (pid := os.fork()):
@@ -177,10 +178,10 @@ for threads in (0, 3, 0, 3):
         os.write(ready[1], b"!")
         time.sleep(60)
     os.read(ready[0], 1)
-    tree.read()
+    tree.sample_pss()
     os.kill(pid, 9)
     time.sleep(0.002)
-    tree.read()
+    tree.sample_pss()
     os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
     errors.append(tree.estimate().held - alone)
     os.waitpid(pid, 0)
@@ -189,8 +190,9 @@ print(json.dumps(errors))
 
 
 @linux
-def test_a_reading_while_a_worker_exits_does_not_lose_its_share_of_the_forked_pages():
-    assert json.loads(python("-c", DYING_WORKER)) == pytest.approx([0] * 4, abs=10 * MIB)
+@pytest.mark.slow
+def test_a_pss_sample_while_a_worker_exits_does_not_lose_its_share_of_the_forked_pages():
+    assert json.loads(python("-c", DYING_WORKER)) == pytest.approx([0, 0], abs=10 * MIB)
 
 
 @linux

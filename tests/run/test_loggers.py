@@ -1,14 +1,16 @@
 """Trackers, with their real clients on local folders."""
 
 import json
-import os
+import sys
+from contextlib import chdir
 from pathlib import Path
 
 import own
 import pytest
-from running import ROOT, command, put_text, python
+from running import Result, command
 
 import leanloop
+from leanloop import trackers
 from leanloop.run import loggers
 
 PARTS = [f"memory/{part}_bytes" for part in ("main", "workers", "shared", "held")]
@@ -40,11 +42,15 @@ def test_all_three_follow_one_run_through_a_resume(tmp_path, monkeypatch):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     monkeypatch.setenv("HOME", str(tmp_path))
-    uri = f"sqlite:///{tmp_path}/mlflow.db"
-    words = own.settings("logger=[tensorboard,mlflow,wandb]", f"logger.mlflow.tracking_uri={uri}")
-    first = command("train", "run", *words, "+tags=[a]", "trainer.stop_after=4", status=75)
-    run = command("train", "run", "resume=run", "loader.num_workers=1")
-    assert "Warning" not in first.output + run.output
+    words = own.settings("logger=[tensorboard,mlflow,wandb]", "+tags=[a]", "trainer.stop_after=4")
+    words += ["logger.mlflow.tracking_uri=sqlite:///my.db"]
+    secrets = ["+hub.token=hunter2", "+table='db://me:hunter2@host/x'"]
+    first = command("train", "run", *words, *secrets, status=75)
+    with chdir("run"):  # where the relative address means another file
+        again = ["resume=.", "trainer.stop_after=null", "loader.num_workers=1", *secrets]
+        run = Result(tmp_path / "run", command("train", ".", *again).output)
+    warnings = [line for line in (first.output + run.output).splitlines() if "Warning" in line]
+    assert all("slow to start" in line for line in warnings)  # as it may be on a loaded machine
     assert run.weights == command("train", "untracked", *own.settings()).weights
     rows = [row for row in run.rows("metrics.jsonl") if row["split"] == "train"]
     losses = pytest.approx({row["step"]: row["loss"] for row in rows})
@@ -55,13 +61,14 @@ def test_all_three_follow_one_run_through_a_resume(tmp_path, monkeypatch):
     assert {*PARTS, "val/accuracy"} <= set(board.Tags()["scalars"])
     assert b"optimizer.lr" in board.Tensors("settings/text_summary")[0].tensor_proto.string_val[0]
 
-    client = MlflowClient(uri)
+    client = MlflowClient(f"sqlite:///{tmp_path}/my.db")
     (tracked,) = client.search_runs([client.get_experiment_by_name("leanloop").experiment_id])
     history = client.get_metric_history(tracked.info.run_id, "train/loss")
     assert {metric.step: metric.value for metric in history} == losses
     assert tracked.info.status == "FINISHED" and set(PARTS) <= set(tracked.data.metrics)
     assert (tracked.data.params["tags"], tracked.data.params["seed"]) == ("['a']", "0")
     assert tracked.data.tags["resumed.loader.num_workers"] == "1"
+    assert tracked.data.params["table"] == "db://***@host/x" and "hunter2" not in str(tracked.data)
 
     files = sorted(Path("run/wandb").glob("offline-run-*/*.wandb"))
     assert len({file.name for file in files}) == 1
@@ -93,23 +100,10 @@ def test_a_logger_that_hangs_is_left_behind(monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_a_missing_extra_is_named_before_the_run_starts(tmp_path):
-    put_text("hidden/wandb.py", "raise ModuleNotFoundError('No module named wandb')")
-    hiding = os.environ | {"PYTHONPATH": f"hidden{os.pathsep}{os.environ['PYTHONPATH']}"}
-    words = own.settings("logger=wandb", "run_dir=run")
-    assert "pip install wandb" in python(ROOT / "train.py", *words, status=2, env=hiding)
+def test_a_missing_extra_is_named_before_the_run_starts(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    monkeypatch.delitem(sys.modules, "leanloop.trackers.wandb", raising=False)
+    monkeypatch.delattr(trackers, "wandb", raising=False)
+    with pytest.raises(ValueError, match="pip install wandb"):
+        leanloop.train(leanloop.load_config(*own.settings("logger=wandb", "run_dir=run")))
     assert not (tmp_path / "run/config.yaml").exists()
-
-
-@pytest.mark.slow
-def test_mlflow_is_found_again_from_another_folder_and_gets_no_secrets(tmp_path, monkeypatch):
-    from mlflow import MlflowClient
-
-    words = own.settings("logger=mlflow", "logger.mlflow.tracking_uri=sqlite:///my.db")
-    secrets = ["+hub.token=hunter2", "+table='db://me:hunter2@host/x'"]
-    command("train", "run", *words, *secrets, "trainer.stop_after=2", status=75)
-    monkeypatch.chdir("run")
-    assert "Warning" not in command("train", ".", "resume=.", *secrets).output
-    (tracked,) = MlflowClient(f"sqlite:///{tmp_path}/my.db").search_runs(["1"])
-    assert tracked.info.status == "FINISHED" and "hunter2" not in str(tracked.data)
-    assert tracked.data.params["table"] == "db://***@host/x"

@@ -12,6 +12,9 @@ import pytest
 from leaky_loops import LOOPS
 from running import ROOT, command, exhaustive, free_port, put_text, python
 
+from leanloop.cli.verbs import watch
+from leanloop.system.console import showing_log
+
 WATCH = [sys.executable, "-m", "leanloop", "watch"]
 QUIET = [*WATCH, "run_dir=out", "trainer.report=false", "--"]
 LEAK = """
@@ -97,9 +100,11 @@ def test_a_signal_arrives_once(send, leaves):
         ("run_dir=mine -- true", "did not write"),
     ],
 )
-def test_what_is_refused(words, said):
+def test_what_is_refused(words, said, capsys):
     put_text("mine/summary.json", "{}")
-    assert said in python(*WATCH[1:], *words.split(), status=2)
+    with showing_log():  # which puts the log's handlers back
+        assert watch.main(words.split()) == 2
+    assert said in capsys.readouterr().err
 
 
 @slow
@@ -135,8 +140,9 @@ def test_it_follows_the_ranks_of_torchrun():
 @pytest.mark.parametrize(
     "name",
     [
-        *("figures_beside_workers", "array_of_objects", "native", "fragmentation"),
-        *("at_each_validation", "bounded_cache", "preloading", "three_lists"),
+        *("figures_beside_workers", "native", "fragmentation", "at_each_validation"),
+        *("bounded_cache", "three_lists"),
+        *map(exhaustive, ("array_of_objects", "preloading")),
         *map(exhaustive, ("cache_in_a_forkservers_workers", "library_registry", "exceptions")),
         *map(exhaustive, ("cache_of_the_first_epoch", "evicting_dict", "filling_a_buffer")),
         *map(exhaustive, ("beside_a_list_of_references", "references_alone")),
