@@ -1,16 +1,20 @@
 """Hydra itself: its flags, its search path, and the config that it composes."""
 
 import argparse
+import copy
+import io
 import os
 import re
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
+import yaml
 from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.hydra import Hydra
@@ -25,7 +29,7 @@ from omegaconf import DictConfig, OmegaConf
 from leanloop.config.defaults import register_resolvers
 from leanloop.config.schema import PATH_KEYS
 from leanloop.system.errors import UserError
-from leanloop.system.nested import literal
+from leanloop.system.nested import leaves, literal
 from leanloop.system.patching import patched
 
 # A wheel carries configs/ inside the package; a clone keeps it at the top.
@@ -35,8 +39,9 @@ CONFIG_DIR = (
 )
 _ONE_FOLDER = ("run_dir", "hydra.run.dir", "hydra.sweep.dir")  # a comma in these starts no sweep
 TEXT_KEYS = ("data.label_separator", "data.label_pattern")  # these are taken as they are typed
-_RESOLVING = threading.RLock()  # Hydra's node is one for the whole process
+_LOCK = threading.RLock()  # for what Hydra and OmegaConf have once in the whole process
 _NO_LOGGER = re.compile(r"^(logger=)(null|false)$", re.IGNORECASE)
+_parsed: dict[str, Any] = {}  # config files, by their text
 
 register_resolvers()
 
@@ -90,8 +95,11 @@ class Arguments:
 
     def asks_for_sweep(self) -> bool:
         """Whether `hydra.mode` does, on the command line or in a config file."""
-        mode = self.hydra().get_mode(self.name, self.quoted(sweeping=True))
-        return mode == RunMode.MULTIRUN and not self.is_job_of_sweep
+        try:
+            mode = self.composed.hydra.mode
+        except Exception:  # such as for a list of values, which only a sweep can take
+            mode = self.hydra().get_mode(self.name, self.quoted(sweeping=True))
+        return bool(mode == RunMode.MULTIRUN) and not self.is_job_of_sweep
 
     def quoted(self, *, sweeping: bool = False) -> list[str]:
         return [quote_path(override, sweeping=sweeping) for override in self.overrides]
@@ -101,7 +109,7 @@ class Arguments:
         version.setbase("1.3")
         if self.config_name or self.config_path:
             # For `defaults: [leanloop]` in a primary config, which may be named config.yaml too.
-            ConfigStore.instance().store("leanloop", OmegaConf.load(CONFIG_DIR / "config.yaml"))
+            ConfigStore.instance().store("leanloop", shipped_config())
         search_path = create_config_search_path(self.config_path or str(CONFIG_DIR))
         further = {"command-line": self.config_dir, "leanloop": self.config_path and CONFIG_DIR}
         for provider, folder in further.items():
@@ -109,8 +117,34 @@ class Arguments:
                 search_path.prepend(provider, f"file://{folder}", SearchPathQuery("schema"))
         return Hydra("train", ConfigLoaderImpl(search_path))
 
-    def compose(self) -> DictConfig:
-        return self.hydra().compose_config(self.name, self.quoted(), RunMode.RUN)
+    @cached_property
+    def composed(self) -> DictConfig:
+        with _LOCK, patched(OmegaConf, "load", partial(_load_once, OmegaConf.load)):
+            return self.hydra().compose_config(self.name, self.quoted(), RunMode.RUN)
+
+
+def _load_once(load: Callable[[Any], Any], file: Any) -> Any:
+    """Parsing the files is half the cost of composing, and a command composes several times."""
+    if not isinstance(file, io.TextIOWrapper):
+        return load(file)
+    text = file.read()
+    if text not in _parsed:
+        file.seek(0)
+        _parsed[text] = load(file)
+    return copy.deepcopy(_parsed[text])
+
+
+@cache
+def shipped_config() -> dict[str, Any]:
+    """leanloop's own config.yaml, unresolved."""
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    return dict(yaml.load((CONFIG_DIR / "config.yaml").read_text("utf-8"), loader))
+
+
+@cache
+def shipped_settings() -> dict[str, Any]:
+    """The same by dotted keys, without what is for Hydra."""
+    return {k: v for k, v in leaves(shipped_config()) if not k.startswith(("defaults", "hydra."))}
 
 
 def hydra_parser() -> argparse.ArgumentParser:
@@ -128,7 +162,7 @@ def lenient_argparse() -> Iterator[None]:
 @contextmanager
 def resolving(composed: DictConfig) -> Iterator[None]:
     """In this block, `${hydra:...}` refers to this config's `hydra` node as it is now."""
-    with _RESOLVING, patched(HydraConfig.instance(), "cfg", None):
+    with _LOCK, patched(HydraConfig.instance(), "cfg", None):
         HydraConfig.instance().set_config(composed)
         OmegaConf.set_readonly(composed.hydra, False)
         yield
@@ -136,9 +170,13 @@ def resolving(composed: DictConfig) -> Iterator[None]:
 
 def as_dict(config: DictConfig, resolve: bool = True) -> Any:
     """Without Hydra's own node."""
-    job = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-    OmegaConf.copy_cache(config, job)  # so that each ${now:...} is the same time
-    return OmegaConf.to_container(job, resolve=resolve, throw_on_missing=resolve)
+    values: Any = OmegaConf.to_container(config)
+    values.pop("hydra", None)
+    for key in values if resolve else ():
+        values[key] = value = config[key]
+        if OmegaConf.is_config(value):
+            values[key] = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+    return values
 
 
 def quote_path(override: str, *, sweeping: bool = False) -> str:

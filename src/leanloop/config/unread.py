@@ -4,9 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from omegaconf import OmegaConf
-
-from leanloop.config.composing import Arguments, as_override_value
+from leanloop.config.composing import as_override_value
 from leanloop.config.defaults import DECIDING
 from leanloop.config.overrides import default_settings, defaults_for
 from leanloop.config.schema import Config, Section
@@ -60,9 +58,7 @@ def refuse_unread(
 
     A value in `nothing` asks for what happens anyway.
     """
-    changed = _changed(cfg, keys, nothing)
-    if "unread_settings" in cfg.data.as_is:
-        return
+    changed = [] if "unread_settings" in cfg.data.as_is else _changed(cfg, keys, nothing)
     if cfg.checkpoint and "checkpoint" not in changed:
         return  # the settings are those of a run that has passed this check
     if idle := [key for key in changed if key in _HARMLESS]:
@@ -72,19 +68,9 @@ def refuse_unread(
         as_is = as_override_value([*cfg.data.as_is, "unread_settings"])
         instead = f", or {_INSTEAD[changed[0]]}" if changed[0] in _INSTEAD else ""
         raise UserError(
-            f"{_no_effect(changed, reader)} Leave that out{_where(cfg, changed[0])}{instead}. "
+            f"{_no_effect(changed, reader)} Leave that out of the command or the config{instead}. "
             f"To go on all the same, add: {for_shell(f'data.as_is={as_is}')}"
         )
-
-
-def _where(cfg: Config, key: str) -> str:
-    """Nobody would look for a setting in an experiment's file without being told."""
-    if cfg.origin.composed is None:
-        return ""
-    hydra = cfg.origin.composed.hydra
-    typed = Arguments(OmegaConf.to_container(hydra.overrides.task)).keys  # type: ignore[arg-type]
-    experiment = hydra.runtime.choices.get("experiment")
-    return f" (see experiment={experiment})" if experiment and key not in typed else ""
 
 
 def _changed(cfg: Config, keys: Iterable[str], nothing: Sequence[Any]) -> list[str]:
@@ -92,8 +78,9 @@ def _changed(cfg: Config, keys: Iterable[str], nothing: Sequence[Any]) -> list[s
     if not given:
         return []
     # `defaults_for` takes the settings that decide other defaults from `cfg` itself.
-    shipped = {key: value for key, value in leaves(default_settings()) if key in DECIDING}
-    defaults = defaults_for(cfg) | shipped
+    defaults = defaults_for(cfg)
+    if deciding := {*given} & {*DECIDING}:
+        defaults |= {key: value for key, value in leaves(default_settings()) if key in deciding}
     return [key for key in given if cfg.value_of(key) != defaults.get(key)]
 
 
