@@ -28,8 +28,8 @@ from leanloop.vision.images.colour import (
     is_deep_colour,
     to_rgb,
 )
-from leanloop.vision.images.faults import Ambiguous, TooLarge, Unsupported, check_size
-from leanloop.vision.images.profiles import conversion, jpeg_profile
+from leanloop.vision.images.faults import Ambiguous, Unsupported, check_size
+from leanloop.vision.images.profiles import conversion
 
 T = TypeVar("T")
 Pixels = NDArray[np.uint8]
@@ -120,7 +120,7 @@ class Picture:
         check_size(height, width)
         self._stored_size = height, width
         self._space = {"Gray": "L", "CMYK": "CMYK", "YCCK": "CMYK"}.get(colours, "RGB")
-        self._orientation = _jpeg_orientation(self.content)
+        self._orientation, self._profile = _jpeg_tags(self.content)
         self.size = (width, height) if self._orientation in (5, 6, 7, 8) else (height, width)
         return True
 
@@ -129,8 +129,8 @@ class Picture:
         pixels = self._decode_with_libjpeg(factor)
         if pixels is None:
             return self._decode_with_pillow(factor)
-        profile = jpeg_profile(self.content) if self._rules.as_displayed else b""
-        to_srgb = conversion(profile, self._space) if profile else None
+        has_profile = self._profile and self._rules.as_displayed
+        to_srgb = conversion(self._profile, self._space) if has_profile else None
         if self._orientation == 1 and not to_srgb:
             return pixels
         image = Image.fromarray(pixels)
@@ -174,10 +174,8 @@ class Picture:
 
     def _refuse_stack(self) -> None:
         if not self._rules.takes_first_page and tiff.is_stack(io.BytesIO(self.content)):
-            raise Ambiguous(
-                "is a stack of several pages. Save each page as a file, or add stacks to "
-                "data.as_is to use only the first."
-            )
+            fix = "Save each page as a file, or add stacks to data.as_is to use only the first."
+            raise Ambiguous(f"is a stack of several pages. {fix}")
 
     def _upright_rgb(self, image: Image.Image) -> Image.Image:
         rgb = to_rgb(image, self.content, self._rules)
@@ -198,12 +196,11 @@ class Picture:
             raise UserError(f"{self._path} {error}") from None
         except UnidentifiedImageError:
             raise Unreadable(self._path, _why_unidentified(self.content)) from None
-        except TooLarge as error:
+        except Unsupported as error:
             raise Unreadable(self._path, str(error)) from None
         except Exception as error:  # decoders raise almost anything on damaged input
-            if isinstance(error, Unsupported) or _UNSUPPORTED.search(str(error)):
-                raise Unreadable(self._path, _unsupported(error)) from None
-            raise Unreadable(self._path, f"damaged or cut short ({error})") from None
+            fault = "unsupported" if _UNSUPPORTED.search(str(error)) else "damaged or cut short"
+            raise Unreadable(self._path, f"{fault} ({error})") from None
 
 
 def content_behind(image: Image.Image) -> bytes:
@@ -222,9 +219,7 @@ def read_file(path: str, size: int = -1) -> bytes:
         if not stat.S_ISREG(status.st_mode):  # opening a pipe would hang
             raise Unreadable(path, "not a regular file")
         if size < 0 and status.st_size > MAX_FILE_BYTES:
-            raise Unreadable(
-                path, f"over the limit of {MAX_FILE_BYTES >> 30} GiB a file; shrink it"
-            )
+            raise Unreadable(path, f"over the limit of {MAX_FILE_BYTES >> 30} GiB; shrink it")
         with open(path, "rb", buffering=0) as file:
             return file.read(size)
 
@@ -242,14 +237,9 @@ def with_retries(path: str, action: Callable[[], T]) -> T:
                 reason = "a link to nothing" if os.path.islink(path) else error.strerror
                 raise Unreadable(path, str(reason)) from None
             if (pause := next(pauses, None)) is None:
-                raise Failure(
-                    f"Reading {path} keeps failing ({error}). Check the disk or the network share."
-                ) from None
+                fix = "Check the disk or the network share."
+                raise Failure(f"Reading {path} keeps failing ({error}). {fix}") from None
             time.sleep(pause)
-
-
-def _unsupported(reason: object) -> str:
-    return f"unsupported ({reason}); convert it to PNG or JPEG"
 
 
 def _turned(image: Image.Image, orientation: int) -> Image.Image:
@@ -259,18 +249,19 @@ def _turned(image: Image.Image, orientation: int) -> Image.Image:
     return image
 
 
-def _jpeg_orientation(content: bytes) -> int:
-    """Opening with Pillow costs a tenth of a small decode, so it is done only for EXIF or XMP."""
-    start = 2
-    while content[start : start + 1] == b"\xff" and content[start + 1] not in (0xE1, 0xFF):
+def _jpeg_tags(content: bytes) -> tuple[int, bytes]:
+    """The orientation and the colour profile."""
+    start, orientation, profile = 2, 1, b""
+    # Opening with Pillow costs a tenth of a small decode, so look for their segments first.
+    while content[start : start + 1] == b"\xff" and content[start + 1] not in (0xE1, 0xE2, 0xFF):
         if content[start + 1] == 0xDA:  # the pixels begin
-            return 1
+            return orientation, profile
         start += 2 + int.from_bytes(content[start + 2 : start + 4])
     with suppress(OSError, SyntaxError, TypeError, ValueError), _our_pillow_limits():
-        exif = Image.open(io.BytesIO(content), formats=["JPEG"]).getexif()
-        if (orientation := exif.get(ExifTags.Base.Orientation, 1)) in range(2, 9):
-            return int(orientation)
-    return 1
+        image = Image.open(io.BytesIO(content), formats=["JPEG"])
+        profile = image.info.get("icc_profile") or b""
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    return int(orientation) if orientation in range(2, 9) else 1, profile
 
 
 def jpeg_factor(shrink: float) -> int:
@@ -313,12 +304,4 @@ def _why_unidentified(content: bytes) -> str:
         return "HEIC needs the heic extra: pip install pillow-heif"
     if re.match(rb"(\xef\xbb\xbf)?\s*<", content):
         return "a web page or other markup, not an image"
-    for name in _formats():  # `Image.open` does not pass on a format's own reason
-        make, accepts = Image.OPEN[name]
-        try:
-            if accepts and accepts(content[:16]):
-                make(io.BytesIO(content), "")
-        except Exception as error:
-            if _UNSUPPORTED.search(str(error)):
-                return _unsupported(error)
-    return "a damaged header" if SIGNATURE.match(content) else "not in a supported image format"
+    return "unsupported, or its header is damaged"

@@ -3,10 +3,6 @@
 MAX_PIXELS = 2**28  # 268 megapixels
 
 
-class TooLarge(ValueError):
-    pass
-
-
 class Unsupported(ValueError):
     pass
 
@@ -17,6 +13,5 @@ class Ambiguous(ValueError):
 
 def check_size(height: int, width: int) -> None:
     if height * width > MAX_PIXELS:
-        raise TooLarge(
-            f"{width}x{height} is over the limit of {MAX_PIXELS // 10**6} megapixels; shrink it"
-        )
+        limit = f"{MAX_PIXELS // 10**6} megapixels"
+        raise Unsupported(f"{width}x{height} is over the limit of {limit}; shrink it")

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from leanloop.data.packed import PackedList
+from leanloop.system.console import progress_bar
 from leanloop.vision.images.labels import File, Labelled
 from leanloop.vision.images.overlap import BATCH, overlapped
 
@@ -29,16 +30,15 @@ class FoundFiles:
         return len(self.batches) and BATCH * (len(self.batches) - 1) + len(self.batches[-1].paths)
 
     def __iter__(self) -> Iterator[Row]:
-        return (file for batch in self.batches for file in zip(*batch, strict=True))
+        return chain.from_iterable(zip(*batch, strict=True) for batch in self.batches)
+
+    def column(self, name: str) -> Iterator[Any]:
+        return chain.from_iterable(getattr(batch, name) for batch in self.batches)
 
     def sample(self, count: int) -> list[Labelled]:
         """About so many, evenly spread. An odd step takes both of files that alternate."""
         step = max(1, len(self) // count) | 1
-        batches = enumerate(self.batches)
-        rows = (
-            zip(*(x[-n * BATCH % step :: step] for x in b[:4]), strict=True) for n, b in batches
-        )
-        return [Labelled(*row) for some in rows for row in some]
+        return [Labelled(*file[:4]) for file in islice(self, 0, None, step)]
 
 
 def in_batches(rows: Iterator[Row]) -> Iterator[Batch]:
@@ -55,6 +55,8 @@ def with_sizes(base: Path, files: Iterator[File]) -> Iterator[Batch]:
         except OSError:  # it keeps its place, and is reported when it is read
             return -1
 
-    while some := list(islice(files, BATCH)):
-        paths, labels, splits, groups = zip(*some, strict=True)
-        yield Batch(paths, labels, splits, groups, tuple(overlapped(size_of, paths)))
+    with progress_bar("Indexing", unit=" files") as bar:
+        while some := list(islice(files, BATCH)):
+            paths, labels, splits, groups = zip(*some, strict=True)
+            yield Batch(paths, labels, splits, groups, tuple(overlapped(size_of, paths)))
+            bar.update(len(some))

@@ -30,18 +30,8 @@ _FLAGS: dict[str | float, bool] = {
 }
 NOT_KNOWN = {
     *("na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "null", "-", "--", "?", "??", "???"),
-    *(
-        "#value!",
-        "#ref!",
-        "#name?",
-        "#div/0!",
-        "\\n",
-        "\u2013",
-        "\u2014",
-        "tbd",
-        "unlabeled",
-        "unlabelled",
-    ),
+    *("#value!", "#ref!", "#name?", "#div/0!", "\\n", "\u2013", "\u2014"),
+    *("tbd", "unlabeled", "unlabelled"),
 }
 _NO_NUMBER = {*NOT_KNOWN, "", "none"}  # none may well be a class
 _WITH_THOUSANDS = {
@@ -86,9 +76,8 @@ class LabelReader:
 
 
 def classes_in(kind: TaskKind, label: str) -> list[str]:
-    return (
-        [label] if kind == "classification" else json.loads(label) if kind == "multilabel" else []
-    )
+    names: list[str] = json.loads(label) if kind == "multilabel" else [label]
+    return [] if kind == "regression" else names
 
 
 def count_classes(kind: TaskKind, labels: Sequence[str]) -> Counter[str]:

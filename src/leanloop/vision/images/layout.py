@@ -1,10 +1,9 @@
 """Working out what a folder's subfolders mean. Whatever is unclear is refused or said."""
 
 import re
-from collections.abc import Iterator, Set
-from dataclasses import dataclass, field, replace
-from functools import cached_property, reduce
-from itertools import compress
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import reduce
 from operator import truediv
 from pathlib import Path
 
@@ -12,120 +11,16 @@ from leanloop.config.schema import DataConfig
 from leanloop.system.console import first_few
 from leanloop.system.errors import UserError
 from leanloop.vision.images.labels import File, Labelled
-from leanloop.vision.images.overlap import overlapped
-from leanloop.vision.images.walk import (
-    Contents,
-    Exclusions,
-    contents,
-    folders_above,
-    identity,
-    images_under,
-    nfc,
-)
-from leanloop.vision.images.words import any_split_named, split_named
+from leanloop.vision.images.walk import Folder, nfc
+from leanloop.vision.images.words import SPLITS, any_split_named, split_named
 
 _PICTURES = {"images", "image", "imgs", "img", "jpegimages"}
 _MASKS = {"masks", "mask", "labels", "label", "annotations", "gt", "segmentationclass"}
 
 
-class Level:
-    """One folder. What it holds is listed once, when it is first asked for."""
-
-    def __init__(
-        self, path: Path, excluded: Exclusions | None = None, above: Set[int] | None = None
-    ) -> None:
-        self.path, self.excluded, self._above = path, excluded, above
-        self._inside: dict[str, Level] = {}
-        # Up to Python 3.11, a cached_property would let only one thread list at a time.
-        self._found: Contents | None = None
-        self._has_images: bool | None = None
-        self._names = ""  # of its images, until they are walked; a list would take four times more
-
-    def __truediv__(self, name: str) -> "Level":
-        if name not in self._inside:
-            self._inside[name] = Level(self.path / name, self.excluded, self._with_above)
-        return self._inside[name]
-
-    def images(self, others: list[str] | None = None) -> Iterator[str]:
-        names, self._names = self._names, ""
-        top = replace(self._listed, images=names.split("/")) if names else None
-        return images_under(self.path, self.excluded, others, top, self._above)
-
-    @cached_property
-    def _with_above(self) -> Set[int]:
-        return folders_above(self.path) | {identity(self.path)}
-
-    @property
-    def _listed(self) -> Contents:
-        if not self._found:
-            found = contents(self.path, self.excluded)
-            self._found, self._names = (
-                replace(found, images=found.images[:6]),
-                "/".join(found.images),
-            )
-        return self._found
-
-    @cached_property
-    def folders(self) -> list[str]:
-        """Those with an image somewhere below."""
-        names = self._listed.folders
-        return list(compress(names, overlapped(Level.has_images, [self / name for name in names])))
-
-    def has_images(self) -> bool:
-        if self._has_images is None:
-            if self.path.is_symlink():  # it has other folders above it too
-                self._above = None
-            first = images_under(self.path, self.excluded, None, self._listed, self._above)
-            self._has_images = next(first, None) is not None
-        return self._has_images
-
-    @property
-    def empty(self) -> list[str]:
-        return [name for name in self._listed.folders if not (self / name).has_images()]
-
-    @property
-    def loose(self) -> list[str]:
-        """The first few images directly in it."""
-        return self._listed.images
-
-    @property
-    def others(self) -> list[str]:
-        return self._listed.others
-
-    @property
-    def tables(self) -> list[str]:
-        """The files that are label tables by their names alone."""
-        tables = [name for name in self.others if name.lower().endswith((".csv", ".tsv"))]
-        return tables or [name for name in self.others if re.fullmatch(r"(?i).*label.*\.txt", name)]
-
-    @property
-    def is_wrapper(self) -> bool:
-        inner = self / self.folders[0] if len(self.folders) == 1 else None
-        return bool(inner and (inner.folders or inner.tables))
-
-    @property
-    def train_split(self) -> str | None:
-        """Unlike a class called "train", a split holds folders and stands alone or with splits."""
-        splits = {name: split_named(name) for name in self.folders}
-        if len(splits) > 1 and not {"val", "test"} & set(splits.values()):
-            return None
-        trains = (name for name, split in splits.items() if split == "train")
-        return next((name for name in trains if (self / name).folders), None)
-
-    @property
-    def is_flat_with_table(self) -> bool:
-        """Whether it has a table, and its folders cannot be the classes."""
-        could_be_classes = len(self.folders) > 1 and not all(map(split_named, self.folders))
-        if not self.tables or could_be_classes or not (self.loose or self.folders):
-            return False
-        if set(map(str.lower, self.folders)) <= _PICTURES and "label" in self.tables[0].lower():
-            return True
-        return not any(len((self / name).folders) > 1 for name in self.folders)
-
-
 @dataclass
 class Layout:
-    levels: list[Level]  # the root, and each wrapper inside it
+    levels: list[Folder]  # the root, and each wrapper inside it
     class_folders: list[Labelled] = field(default_factory=list)
     unsorted: dict[str, str] = field(default_factory=dict)  # by split: why it has no class folders
     problem: UserError | None = None  # why the folders cannot be the labels
@@ -153,38 +48,65 @@ class Layout:
                 yield f"{folder}/{path}", label, split, ""
             passed_over += [f"{folder}/{name}" for name in others]
         if passed_over:
-            warnings.append(
-                f"Files in no supported format are left out, such as {first_few(passed_over[:3])}."
-            )
+            names = first_few(passed_over[:3])
+            warnings.append(f"Files in no supported format are left out, such as {names}.")
 
 
-def find_layout(root: Level, data: DataConfig) -> Layout:
+def find_layout(root: Folder, data: DataConfig) -> Layout:
     layout = Layout([root])
     try:
-        while (level := layout.levels[-1]).is_wrapper and not level.train_split:
+        while _is_wrapper(level := layout.levels[-1]) and not _has_train_split(level):
             _warn_of_leftovers(layout, level, root.path)
             layout.levels.append(level / level.folders[0])
-        if level.train_split:
+        if _has_train_split(level):
             _add_splits(layout, level)
         elif level.folders:
             _add_classes(layout, level, "")
             _check_not_splits(level)
             _add_inner_splits(layout, level, data)
         elif level.loose:
-            raise UserError(
-                f"{level.path} has images but no class folders. Put each class in a folder of its "
-                "own, or name a label table with data.labels."
-            )
+            fix = "Put each class in a folder of its own, or name a label table with data.labels."
+            raise UserError(f"{level.path} has images but no class folders. {fix}")
         else:
-            raise UserError(
-                f"{root.path} holds no images. Point data.root at a folder of class folders."
-            )
+            fix = "Point data.root at a folder of class folders."
+            raise UserError(f"{root.path} holds no images. {fix}")
     except UserError as problem:  # a table may still give the labels
         layout.problem = problem
     return layout
 
 
-def _add_splits(layout: Layout, level: Level) -> None:
+def tables_by_name(folder: Folder) -> list[str]:
+    """The files that are label tables by their names alone."""
+    names = folder.contents.others
+    tables = [name for name in names if name.lower().endswith((".csv", ".tsv"))]
+    return tables or [name for name in names if re.fullmatch(r"(?i).*label.*\.txt", name)]
+
+
+def is_flat_with_table(level: Folder) -> bool:
+    """Whether it has a table, and its folders cannot be the classes."""
+    tables, folders = tables_by_name(level), level.folders
+    could_be_classes = len(folders) > 1 and not all(map(split_named, folders))
+    if not tables or could_be_classes or not (level.loose or folders):
+        return False
+    if set(map(str.lower, folders)) <= _PICTURES and "label" in tables[0].lower():
+        return True
+    return not any(len((level / name).folders) > 1 for name in folders)
+
+
+def _is_wrapper(level: Folder) -> bool:
+    inner = level / level.folders[0] if len(level.folders) == 1 else None
+    return bool(inner and (inner.folders or tables_by_name(inner)))
+
+
+def _has_train_split(level: Folder) -> bool:
+    """Unlike a class called "train", a split holds folders and stands alone or with splits."""
+    splits = {name: split_named(name) for name in level.folders}
+    if len(splits) > 1 and not {"val", "test"} & set(splits.values()):
+        return False
+    return any(split == "train" and (level / name).folders for name, split in splits.items())
+
+
+def _add_splits(layout: Layout, level: Folder) -> None:
     folders: dict[str, str] = {}
     for name in level.folders:
         if not (split := split_named(name)):
@@ -193,9 +115,9 @@ def _add_splits(layout: Layout, level: Level) -> None:
             raise UserError(f"Both {folders[split]}/ and {name}/ look like {split}. Keep one.")
     _warn_of_leftovers(layout, level, layout.base)
     classes: set[str] = set()
-    for split in sorted(folders, key=("train", "val", "test").index):
+    for split in sorted(folders, key=SPLITS.index):
         inner = level / folders[split]
-        while inner.is_wrapper and nfc(inner.folders[0]) not in classes:
+        while _is_wrapper(inner) and nfc(inner.folders[0]) not in classes:
             inner /= inner.folders[0]
         names = set(map(nfc, inner.folders))
         if split == "train":
@@ -212,7 +134,7 @@ def _add_splits(layout: Layout, level: Level) -> None:
         _add_classes(layout, inner, split)
 
 
-def _add_classes(layout: Layout, level: Level, split: str) -> None:
+def _add_classes(layout: Layout, level: Folder, split: str) -> None:
     _refuse_masks(layout, level)
     _warn_of_leftovers(layout, level, layout.base)
     for name in level.folders:
@@ -221,7 +143,7 @@ def _add_classes(layout: Layout, level: Level, split: str) -> None:
         layout.class_folders.append(Labelled(path, nfc(name), split))
 
 
-def _add_inner_splits(layout: Layout, level: Level, data: DataConfig) -> None:
+def _add_inner_splits(layout: Layout, level: Folder, data: DataConfig) -> None:
     """Splits below the classes, as in cat/test, or beside them, as in test/cat."""
     inside = {name: (level / name).folders for name in level.folders}
     is_clean = all(
@@ -236,7 +158,7 @@ def _add_inner_splits(layout: Layout, level: Level, data: DataConfig) -> None:
     layout.class_folders, strays = [], list[str]()
     for name, folders in inside.items():
         splits = {each: its for each in folders if (its := named(each))}
-        split, holds_classes = any_split_named(name) or "", folders and {*folders} < inside.keys()
+        split, holds_classes = any_split_named(name), folders and {*folders} < inside.keys()
         if split in ("val", "test") and holds_classes:
             layout.class_folders += [Labelled(f"{name}/{f}", nfc(f), split) for f in folders]
             continue
@@ -253,7 +175,7 @@ def _add_inner_splits(layout: Layout, level: Level, data: DataConfig) -> None:
         layout.warnings.append(f"These are in no split and are left out: {first_few(strays)}.")
 
 
-def _check_not_splits(level: Level) -> None:
+def _check_not_splits(level: Folder) -> None:
     named = [name for name in level.folders if split_named(name)]
     if len(named) == len(level.folders) and len(set(map(split_named, named))) > 1:
         raise UserError(
@@ -262,7 +184,7 @@ def _check_not_splits(level: Level) -> None:
         )
 
 
-def _refuse_masks(layout: Layout, level: Level) -> None:
+def _refuse_masks(layout: Layout, level: Folder) -> None:
     pictures = [name for name in level.folders if name.lower() in _PICTURES]
     masks = [name for name in level.folders if name.lower() in _MASKS]
     if pictures and masks:
@@ -273,13 +195,11 @@ def _refuse_masks(layout: Layout, level: Level) -> None:
         )
 
 
-def _warn_of_leftovers(layout: Layout, level: Level, base: Path) -> None:
+def _warn_of_leftovers(layout: Layout, level: Folder, base: Path) -> None:
     def shown(names: list[str]) -> str:
         return first_few([(level.path / name).relative_to(base).as_posix() for name in names])
 
     if level.empty:
         layout.warnings.append(f"Folders without images are left out: {shown(level.empty)}.")
-    if level.loose:
-        layout.warnings.append(
-            f"Images outside any class folder are left out, such as {shown(level.loose[:3])}."
-        )
+    if loose := shown(level.loose[:3]):
+        layout.warnings.append(f"Images outside any class folder are left out, such as {loose}.")

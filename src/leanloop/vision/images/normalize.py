@@ -38,9 +38,8 @@ class Normalize:
 
     def reserve(self, images: Tensor) -> int:
         """Make room for a batch like this one, and return its size in bytes."""
-        return (
-            self._new(images).nbytes if self._takes(images) and self._preallocate != "none" else 0
-        )
+        has_buffer = self._takes(images) and self._preallocate != "none"
+        return self._new(images).nbytes if has_buffer else 0
 
     def __call__(self, images: Tensor) -> Tensor:
         if not self._takes(images):
@@ -52,9 +51,8 @@ class Normalize:
             self._scale, self._shift = self._scale.to(images.device), self._shift.to(images.device)
 
         if not self._channels_last:
-            planes = out.view(len(out), len(self._scale), *out.shape[1:3]).copy_(
-                images.permute(0, 3, 1, 2)
-            )
+            planes = out.view(len(out), len(self._scale), *out.shape[1:3])
+            planes.copy_(images.permute(0, 3, 1, 2))
             shift, scale = self._shift[:, None, None], self._scale[:, None, None]
             return torch.addcmul(shift, planes, scale, out=planes)
 

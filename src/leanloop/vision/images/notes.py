@@ -69,6 +69,10 @@ def as_is(data: DataConfig, rule: Rule) -> dict[str, Any]:
     return {"data.as_is": [*data.as_is, rule]}
 
 
+def excluding(data: DataConfig, *globs: str) -> dict[str, Any]:
+    return {"data.exclude": [*data.exclude, *globs]}
+
+
 def as_typed(settings: dict[str, Any]) -> list[str]:
     def typed(key: str, value: Any) -> str:
         text = value if key in TEXT_KEYS else as_override_value(value)

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -15,22 +14,18 @@ SLOW_SECONDS = 1e-4  # threads are used if each of those waits this much longer 
 
 def overlapped(call: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
     """`map`, on many threads while the calls wait. On a fast disk, threads would only slow it."""
-    return chain.from_iterable(_parts(call, items))
-
-
-def _parts(call: Callable[[T], R], items: Sequence[T]) -> Iterator[Iterator[R]]:
     for start in range(0, len(items), BATCH):
         least_wait, rest = math.inf, items[start + TRIED : start + BATCH]
         for item in items[start : start + TRIED]:
             waited = _waited_less_computed()
             result = call(item)
             least_wait = min(least_wait, _waited_less_computed() - waited)
-            yield iter([result])
+            yield result
         if least_wait < SLOW_SECONDS:
-            yield map(call, rest)
+            yield from map(call, rest)
         else:
             with ThreadPoolExecutor(THREADS) as pool:
-                yield pool.map(call, rest)
+                yield from pool.map(call, rest)
 
 
 def _waited_less_computed() -> float:

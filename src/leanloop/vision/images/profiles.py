@@ -57,20 +57,6 @@ def conversion(profile: bytes, space: str) -> Conversion | None:
     return lambda image: image.point(table)
 
 
-def jpeg_profile(content: bytes) -> bytes:
-    """Read from the segments, since opening with Pillow costs a tenth of a small decode."""
-    parts, start = [], 2
-    while content.startswith(b"\xff", start) and not content.startswith(b"\xff\xda", start):
-        if content.startswith(b"\xff\xff", start):  # padding
-            start += 1
-            continue
-        end = start + 2 + int.from_bytes(content[start + 2 : start + 4])
-        if content.startswith(b"ICC_PROFILE\0", start + 4):
-            parts.append(content[start + 16 : end])
-        start = end
-    return b"".join(part[2:] for part in sorted(parts))  # each begins with its number and the count
-
-
 def _changes_colours(transform: ImageCms.ImageCmsTransform, space: str) -> bool:
     cube = np.mgrid[0:256:15, 0:256:15, 0:256:15].reshape(3, 1, -1).T.astype(np.uint8)
     probe = Image.fromarray(cube).convert(space)

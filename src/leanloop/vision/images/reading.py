@@ -1,16 +1,17 @@
 """Reading a folder for a command: a result, or a refusal with overrides that have been tried."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from leanloop.config.schema import DataConfig, TaskKind
 from leanloop.system.errors import UserError
 from leanloop.system.nested import with_texts
-from leanloop.vision.images.index import FileCounts, Listing, count_files, list_files
+from leanloop.vision.images.index import FileCounts, Listing, count_files, list_files, root_of
 from leanloop.vision.images.notes import Notes, Reading, Unclear, with_readings
+from leanloop.vision.images.questions.paths import suggest_labels_in_names
 from leanloop.vision.images.questions.pixels import ask_about_pixels
 
 T = TypeVar("T")
@@ -21,8 +22,7 @@ MOST_QUESTIONS = 4  # that a suggestion may still lead to
 def read_for_training(data: DataConfig, kind: TaskKind, notes: Notes) -> tuple[Listing, FileCounts]:
     listing = list_files(data, kind, notes)
     counted = count_files(listing)
-    paths = chain.from_iterable(batch.paths for batch in listing.files.batches)
-    ask_about_pixels(listing.base, paths, data)
+    ask_about_pixels(listing.base, listing.files.column("paths"), data)
     return listing, counted
 
 
@@ -41,6 +41,9 @@ class Reader(Generic[T]):
             notes.suggestions, lines = unclear.readings, [unclear.text]
         except UserError as refusal:
             lines = [str(refusal), *notes.warnings]
+            with suppress(UserError):
+                if not self.data.label_pattern:
+                    suggest_labels_in_names(root_of(self.data), notes)
         notes.suggestions = self.tried(notes.suggestions, lines[0])
         raise UserError(with_readings("\n".join(lines), notes.suggestions))
 
@@ -49,7 +52,7 @@ class Reader(Generic[T]):
 
     def _works(self, reading: Reading, asked: tuple[str, ...]) -> bool:
         """Whether it leads to a result, perhaps after answers to other questions than `asked`."""
-        other = self._with(dict(reading.settings))
+        other = self.following(reading)
         if other == self or not (self.may_change_task or other.kind == self.kind):
             return False
         try:
@@ -62,9 +65,9 @@ class Reader(Generic[T]):
             return False
         return True
 
-    def _with(self, settings: dict[str, Any]) -> "Reader[T]":
-        kind = settings.pop("task", self.kind)
-        changes = {key.removeprefix("data."): value for key, value in settings.items()}
+    def following(self, reading: Reading) -> "Reader[T]":
+        changes = {key.removeprefix("data."): value for key, value in reading.settings.items()}
+        kind = changes.pop("task", self.kind)
         if changes.get("labels"):
             root = Path(self.data.root or "")
             changes["labels"] = with_texts(changes["labels"], lambda name: str(root / name))

@@ -8,59 +8,55 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import compress, groupby, islice
+from pathlib import Path
 
 import numpy as np
 
 from leanloop.config.schema import DataConfig, TaskKind
 from leanloop.system.console import first_few, plain
 from leanloop.system.errors import UserError
-from leanloop.vision.images.found import Batch, FoundFiles
+from leanloop.vision.images.found import FoundFiles
 from leanloop.vision.images.labels import classes_in, target_of
 from leanloop.vision.images.notes import Notes, Reading, Unclear, as_is
-from leanloop.vision.images.overlap import BATCH
 from leanloop.vision.images.twins import find_twins
 from leanloop.vision.images.walk import nfc
-from leanloop.vision.images.words import GROUP_WORDS
+from leanloop.vision.images.words import GROUP_WORDS, SPLITS
 
-SPLITS = ("train", "val", "test")
 TRAIN, VAL, TEST, UNUSED, LEAKING = range(5)  # the last would give a held-out image away
 _CODES = {"": TRAIN} | {name: code for code, name in enumerate(SPLITS)}
 _GROUP_IN_PATH = re.compile(rf"(?i)(?<![a-z])({'|'.join(GROUP_WORDS[:-1])})[ _-]?(id[ _-]?)?\d+")
 
 
 def assign_splits(
-    base: str, files: FoundFiles, given: set[str], data: DataConfig, kind: TaskKind, notes: Notes
+    base: Path, files: FoundFiles, given: set[str], data: DataConfig, kind: TaskKind, notes: Notes
 ) -> bytes:
     """For each file, its split's place in `SPLITS`, or else `UNUSED` or `LEAKING`."""
     by_hash = not data.folds and "val" not in given
-    in_paths = data.group_column is None and not notes.grouped_by and _group_word_in_paths(files)
-    notes.grouped_by = in_paths or notes.grouped_by
-    splits, keys = bytearray(), bytearray()
-    for batch in files.batches:
-        splits.extend(map(_CODES.__getitem__, batch.splits))
-        groups = _groups_in_paths(batch) if in_paths else batch.groups
-        # A hash decides, so adding files moves none between train and val.
-        names = [group or path for group, path in zip(groups, batch.paths, strict=True)]
-        keys += _hashes(f"{data.split_seed}/", names)
-    codes, hashes = np.frombuffer(splits, np.uint8), np.frombuffer(keys, ">u8").astype(np.uint64)
-    del keys
+    groups = files.column("groups")
+    if data.group_column is None and not notes.grouped_by and (word := _group_in_paths(files)):
+        groups, notes.grouped_by = map(_group_of, files.column("paths")), f"{word} in the paths"
+    codes = np.fromiter(map(_CODES.__getitem__, files.column("splits")), np.uint8, len(files))
+    # A hash decides, so adding files moves none between train and val.
+    names = (group or path for group, path in zip(groups, files.column("paths"), strict=True))
+    hashes = np.fromiter(_hashes(f"{data.split_seed}/", names), np.uint64, len(files))
     limit = np.uint64(data.val_fraction * 2**64 * by_hash)
     if data.folds and "val" in given:
         notes.warnings.append("data.folds divides the training images, so val's own are left out.")
         codes[codes == VAL] = UNUSED
     if "copies" not in data.as_is:
         is_linked = data.folds or notes.grouped_by  # then any two files may end up apart
-        twins = find_twins(base, files, None if is_linked else (codes != TRAIN) | (hashes < limit))
+        twins = find_twins(
+            str(base), files, None if is_linked else (codes != TRAIN) | (hashes < limit)
+        )
         _leave_out_leaks(files, codes, hashes, twins, data, notes)
         _join_twins(files, codes, hashes, twins, notes)
     pool = np.flatnonzero(codes == TRAIN)
     if data.folds:
-        strata = _strata(lambda: (f[1] for f in compress(files, codes == TRAIN)), kind, data.folds)
+        strata = _strata(lambda: compress(files.column("labels"), codes == TRAIN), kind, data.folds)
         codes[pool[_folds(hashes[pool], strata, data.folds) == data.fold]] = VAL
         by_group = f" by {notes.grouped_by}" if notes.grouped_by else ""
-        notes.split_from.append(
-            f"val is fold {data.fold} of {data.folds} stratified ones{by_group}"
-        )
+        fold = f"fold {data.fold} of {data.folds}"
+        notes.split_from.append(f"val is {fold} stratified ones{by_group}")
     elif by_hash:
         if limit and notes.grouped_by and "held_out" not in data.as_is and pool.size:
             limit = max(limit, hashes[pool].min() + np.uint64(1))  # few groups could leave none
@@ -69,36 +65,30 @@ def assign_splits(
             _keep_every_class(files, codes, hashes)
         unit, share = notes.grouped_by or "path", 100 * data.val_fraction
         notes.split_from.append(f"a hash of each {unit} holds out {share:g}% as val")
-    return bytes(splits)
+    return codes.tobytes()
 
 
 def _keep_every_class(files: FoundFiles, codes: np.ndarray, hashes: np.ndarray) -> None:
     """A class that the hash holds out altogether could never be learned, so it goes back."""
-    trained, held_out = set[str](), set[str]()
-    for start, batch in zip(range(0, len(codes), BATCH), files.batches, strict=True):
-        for labels, code in ((trained, TRAIN), (held_out, VAL)):
-            labels.update(compress(batch.labels, (codes[start : start + BATCH] == code).tolist()))
-    if lost := held_out - trained:
-        is_lost = np.fromiter((file[1] in lost for file in files), bool) & (codes == VAL)
-        codes[np.isin(hashes, hashes[is_lost]) & (codes == VAL)] = TRAIN
+    trained = set(compress(files.column("labels"), codes == TRAIN))
+    is_trained = np.fromiter(map(trained.__contains__, files.column("labels")), bool)
+    codes[np.isin(hashes, hashes[~is_trained & (codes == VAL)]) & (codes == VAL)] = TRAIN
 
 
-def _group_word_in_paths(files: FoundFiles) -> str:
-    """As in cat/video_7/1.jpg, if that holds for most files and each class has several."""
+def _group_in_paths(files: FoundFiles) -> str:
+    """The word in cat/video_7/1.jpg, if most files have one and each class has several."""
     sample = files.sample(200)
     found = [(m, file.label) for file in sample if (m := _GROUP_IN_PATH.search(file.path))]
     pairs = {(match[0], label) for match, label in found}
     if 2 * len(found) < len(sample) or len(pairs) <= len({file.label for file in sample}):
         return ""
     # A number that counts the files of each class, as in person_7.jpg, is no group.
-    batch = files.batches[0]
-    rows = zip(_groups_in_paths(batch), batch.labels, batch.splits, strict=True)
-    first = [row for row in rows if row[0]]
-    return f"{found[0][0][1].lower()} in the paths" * (len(set(first)) < len(first))
+    first = [(group, *file[1:3]) for file in islice(files, 512) if (group := _group_of(file[0]))]
+    return found[0][0][1].lower() if len(set(first)) < len(first) else ""
 
 
-def _groups_in_paths(batch: Batch) -> Iterator[str]:
-    return (found[0] if (found := _GROUP_IN_PATH.search(path)) else "" for path in batch.paths)
+def _group_of(path: str) -> str:
+    return found[0] if (found := _GROUP_IN_PATH.search(path)) else ""
 
 
 def _leave_out_leaks(
@@ -120,7 +110,7 @@ def _leave_out_leaks(
     for reason, is_shared in reasons.items():
         if not (count := np.count_nonzero(leaks := is_shared & (codes == TRAIN))):
             continue
-        names = first_few([file[0] for file in islice(compress(files, leaks), 5)])
+        names = first_few([*islice(compress(files.column("paths"), leaks), 5)])
         what = f"{count:,} training images {reason} in val or test"
         if 2 * count > np.count_nonzero(is_training):
             raise Unclear(
@@ -143,16 +133,17 @@ def _join_twins(
             key = joined[key]
         return key
 
-    twins = [
-        some for members in twins if len(some := [n for n in members if codes[n] == TRAIN]) > 1
-    ]
+    example: list[int] = []
     for members in twins:
-        first, *rest = (root(hashes.item(n)) for n in members)
-        joined |= {key: first for key in rest if key != first}
+        roots = {root(hashes.item(n)): n for n in members if codes[n] == TRAIN}
+        if len(roots) > 1:
+            first, *rest = roots
+            joined |= dict.fromkeys(rest, first)
+            example = example or [*roots.values()][:2]
     if joined:
         places = np.flatnonzero(np.isin(hashes, np.fromiter(joined, np.uint64)))
         hashes[places] = np.array([root(key) for key in hashes[places].tolist()], np.uint64)
-        a, b = (plain(next(islice(files, n, None))[0]) for n in twins[0][:2])
+        a, b = (plain(next(islice(files, n, None))[0]) for n in example)
         notes.warnings.append(
             f"Identical files, such as {a} and {b}, stay on one side of the split."
         )
@@ -162,13 +153,12 @@ def portable(text: str) -> bytes:
     return nfc(text).encode(errors="surrogateescape")
 
 
-def _hashes(prefix: str, names: Iterable[str]) -> bytes:
-    start, digests = hashlib.blake2b(portable(prefix), digest_size=8), []
+def _hashes(prefix: str, names: Iterable[str]) -> Iterator[int]:
+    start = hashlib.blake2b(portable(prefix), digest_size=8)
     for name in names:
         one = start.copy()
         one.update(name.encode() if name.isascii() else portable(name))
-        digests.append(one.digest())
-    return b"".join(digests)
+        yield int.from_bytes(one.digest())
 
 
 def _strata(labels: Callable[[], Iterator[str]], kind: TaskKind, folds: int) -> np.ndarray:

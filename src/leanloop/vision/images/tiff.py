@@ -34,12 +34,9 @@ def first_page(content: bytes) -> Page:
         bands = (int(page.photometric), page.samplesperpixel)
         is_real = page.dtype is not None and page.dtype.kind in "uif"
         if bands not in ((1, 1), (2, 3), (2, 4), (1, 3)) or not is_real:
-            raise Unsupported(f"a TIFF with {bands[1]} bands of {page.dtype}")
-        values = page.asarray()
-        if "S" in page.axes:
-            values = np.moveaxis(values, page.axes.index("S"), -1)
-        else:
-            values = values[..., None]
+            raise Unsupported(f"unsupported ({bands[1]} bands of {page.dtype}); convert it to PNG")
+        values, axis = page.asarray(), page.axes.find("S")
+        values = np.moveaxis(values, axis, -1) if axis >= 0 else values[..., None]
         return Page(values, page.tags.valueof("Orientation", 1), page.iccprofile)
 
 

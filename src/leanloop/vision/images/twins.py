@@ -4,17 +4,15 @@ import hashlib
 import os
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import count
-from typing import TypeVar
+from itertools import compress, count
 
 import numpy as np
 
-from leanloop.vision.images.found import FoundFiles
-from leanloop.vision.images.overlap import BATCH, overlapped
+from leanloop.vision.images.found import FoundFiles, Row, in_batches
+from leanloop.vision.images.overlap import overlapped
 
-T = TypeVar("T")
 SMALL, PIECE, LONG_PIECE = 2**16, 2**10, 2**20  # bytes
 # In a large data set almost every size occurs twice. Beyond this many files, only those with the
 # same label are compared, since a copy under another label cannot raise a score.
@@ -53,24 +51,21 @@ def step_for(files: int) -> int:
 
 def find_twins(base: str, files: FoundFiles, sides: np.ndarray | None) -> list[list[int]]:
     """Each set of identical files, by their places. With `sides`, only those on both sides."""
-    keys = np.empty(len(files), np.int64)
-    for start, batch in zip(range(0, len(keys), BATCH), files.batches, strict=True):
-        keys[start : start + BATCH] = batch.sizes
-    keys[keys <= 0] = -1
-    is_suspect = _is_shared(keys, sides)
-    if np.count_nonzero(is_suspect) > MOST_COMPARED:
-        numbers = defaultdict[str, int](count().__next__)
-        for start, batch in zip(range(0, len(keys), BATCH), files.batches, strict=True):
-            keys[start : start + BATCH] |= np.array([numbers[x] for x in batch.labels]) << 32
-        is_suspect = _is_shared(keys, sides)
-    if not is_suspect.any():
-        return []
-    places = np.flatnonzero(is_suspect)
-    middles = _each(lambda path, size: _middle(f"{base}/{path}", size), files, is_suspect)
-    keys = np.fromiter(middles, np.int64, len(places))
-    is_suspect[places[~_is_shared(keys, None if sides is None else sides[places])]] = False
-    digests = _each(lambda path, _: _digest(f"{base}/{path}"), files, is_suspect)
-    return [*_sets(np.flatnonzero(is_suspect).tolist(), digests)]
+    keys = np.fromiter(files.column("sizes"), np.int64, len(files))
+    keys[keys == 0] = -1
+    if np.count_nonzero(_is_shared(keys, sides)) > MOST_COMPARED:
+        numbers = map(defaultdict[str, int](count().__next__).__getitem__, files.column("labels"))
+        keys |= np.fromiter(numbers, np.int64, len(files)) << 32
+    # Each round reads more, of only those files that still share their key with another.
+    for read in (_middle, _digest):
+        if not (is_suspect := _is_shared(keys, sides)).any():
+            return []
+        keys[:] = -1
+        keys[is_suspect] = np.fromiter(_each(read, base, compress(files, is_suspect)), np.int64)
+    sets = defaultdict(list)
+    for place in np.flatnonzero(_is_shared(keys, sides)).tolist():
+        sets[keys.item(place)].append(place)
+    return [*sets.values()]
 
 
 def _is_shared(keys: np.ndarray, sides: np.ndarray | None) -> np.ndarray:
@@ -87,13 +82,10 @@ def _is_shared(keys: np.ndarray, sides: np.ndarray | None) -> np.ndarray:
     return is_shared
 
 
-def _each(read: Callable[[str, int], T], files: FoundFiles, is_chosen: np.ndarray) -> Iterator[T]:
-    """`read` gets each chosen file's path and size."""
-    for number, start in enumerate(range(0, len(is_chosen), BATCH)):
-        if places := np.flatnonzero(is_chosen[start : start + BATCH]).tolist():
-            batch = files.batches[number]
-            chosen = [(batch.paths[n], batch.sizes[n]) for n in places]
-            yield from overlapped(lambda file: read(*file), chosen)
+def _each(read: Callable[[str, int], int], base: str, files: Iterator[Row]) -> Iterator[int]:
+    for batch in in_batches(files):
+        pairs = [*zip(batch.paths, batch.sizes, strict=True)]
+        yield from overlapped(lambda pair: read(f"{base}/{pair[0]}", pair[1]), pairs)
 
 
 def _middle(path: str, size: int) -> int:
@@ -105,17 +97,10 @@ def _middle(path: str, size: int) -> int:
             return zlib.crc32(os.read(descriptor, PIECE))
         finally:
             os.close(descriptor)
-    return 0
+    return -1
 
 
-def _digest(path: str) -> bytes:
+def _digest(path: str, size: int) -> int:
     with suppress(OSError), open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
-    return b""
-
-
-def _sets(places: list[int], digests: Iterable[bytes]) -> Iterator[list[int]]:
-    sets = defaultdict(list)
-    for place, digest in zip(places, digests, strict=True):
-        sets[digest].append(place)
-    return (members for digest, members in sets.items() if digest and len(members) > 1)
+        return int.from_bytes(hashlib.file_digest(file, "sha256").digest()[:8]) >> 1
+    return -1

@@ -3,13 +3,13 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from fnmatch import translate
-from functools import partial
-from itertools import chain
+from functools import cached_property, partial
+from itertools import chain, compress
 from pathlib import Path
+from typing import NamedTuple
 
 from leanloop.data.source import Unreadable
 from leanloop.store.outputs import PICTURES, RECORD, own_names
@@ -18,11 +18,10 @@ from leanloop.vision.images.decode import SIGNATURE, read_file
 from leanloop.vision.images.overlap import overlapped
 
 MAX_DEPTH = 64
-NETPBM_SUFFIXES = (".ppm", ".pgm", ".pbm", ".pnm")
 # These count as images whatever they hold, so that a broken one is reported and not passed over.
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".bmp", ".gif"),
-    *(".tif", ".tiff", ".jp2", ".j2k", ".heic", ".heif", *NETPBM_SUFFIXES),
+    *(".tif", ".tiff", ".jp2", ".j2k", ".heic", ".heif", ".ppm", ".pgm", ".pbm", ".pnm"),
 )
 # Camera raw files start like a TIFF, and Pillow would read their thumbnail as the picture.
 _RAW_SUFFIXES = (".dng", ".nef", ".cr2", ".arw", ".pef", ".srw")
@@ -37,11 +36,11 @@ _CLUTTER = {
 nfc = partial(unicodedata.normalize, "NFC")
 
 
-@dataclass
-class Contents:
+class Contents(NamedTuple):
     folders: list[str]
-    images: list[str]
+    images: str  # their names with slashes between them, since a list would take four times more
     others: list[str]
+    identity: object  # the same for every link to the folder
 
 
 class Exclusions:
@@ -61,85 +60,103 @@ class Exclusions:
         return bool(matching)
 
 
-def contents(folder: str | Path, excluded: Exclusions | None = None) -> Contents:
-    found, has_record = Contents([], [], []), False
+class Folder:
+    """What it holds is listed once, when it is first asked for."""
+
+    def __init__(self, path: Path, excluded: Exclusions | None = None) -> None:
+        self.path, self.excluded = path, excluded
+        self._inside: dict[str, Folder] = {}
+        self._contents: Contents | None = None
+
+    def __truediv__(self, name: str) -> "Folder":
+        return self._inside.setdefault(name, Folder(self.path / name, self.excluded))
+
+    @property
+    def contents(self) -> Contents:
+        # Up to Python 3.11, a cached_property would let only one thread list at a time.
+        self._contents = self._contents or _list(self.path, self.excluded)
+        return self._contents
+
+    @cached_property
+    def folders(self) -> list[str]:
+        """Those with an image somewhere below."""
+        inside = [self / name for name in self.contents.folders]
+        has_images = overlapped(lambda each: each.contents.images or any(each.images()), inside)
+        return list(compress(self.contents.folders, has_images))
+
+    @property
+    def empty(self) -> list[str]:
+        return sorted({*self.contents.folders} - {*self.folders})
+
+    @property
+    def loose(self) -> list[str]:
+        """The first few images directly in it."""
+        return [*filter(None, self.contents.images.split("/", 6)[:6])]
+
+    def images(self, others: list[str] | None = None) -> Iterator[str]:
+        """Relative paths with forward slashes. The first few other files are added to `others`."""
+        visited = set()
+
+        def look(prefix: str) -> Contents:
+            known = self._inside.get(prefix[:-1]) if prefix else self
+            return known.contents if known else _list(self.path / prefix, self.excluded)
+
+        def walk(prefixes: list[str]) -> Iterator[Iterator[str]]:
+            for prefix, found in zip(prefixes, overlapped(look, prefixes), strict=True):
+                if prefix.count("/") > MAX_DEPTH:
+                    raise UserError(f"{self.path} is over {MAX_DEPTH} folders deep. Flatten it.")
+                if found.identity not in visited:
+                    visited.add(found.identity)
+                    if others is not None and len(others) < 6:
+                        others.extend(prefix + name for name in found.others[:6])
+                    yield map(prefix.__add__, filter(None, found.images.split("/")))
+                    yield from walk([f"{prefix}{name}/" for name in found.folders])
+
+        return chain.from_iterable(walk([""]))
+
+
+def images_under(folder: Path, excluded: Exclusions | None = None) -> Iterator[str]:
+    return Folder(folder, excluded).images()
+
+
+def _list(folder: Path, excluded: Exclusions | None) -> Contents:
+    folders, images, others, has_record = list[str](), list[str](), list[str](), False
     try:
+        status = folder.stat()
         with os.scandir(folder) as entries:
             for entry in entries:
                 name = entry.name.lower()
                 has_record |= name == RECORD
                 if name[0] == "." or name in _CLUTTER or (excluded and excluded.match(entry.path)):
                     continue
-                try:
-                    is_folder = entry.is_dir()
-                except OSError:  # a link to itself
-                    is_folder = False
-                if is_folder:
-                    found.folders.append(entry.name)
+                # `is_dir` raises for a link to itself.
+                if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+                    if not (entry.is_symlink() and _leads_up(Path(entry))):
+                        folders.append(entry.name)
                 elif name.endswith(IMAGE_SUFFIXES) or _starts_like_an_image(entry.path):
-                    found.images.append(entry.name)
+                    images.append(entry.name)
                 else:
-                    found.others.append(entry.name)
+                    others.append(entry.name)
     except OSError as error:
-        raise UserError(
-            f"Cannot list {folder} ({error.strerror}). Make it readable, or move it away."
-        ) from None
+        fix = "Make it readable, or move it away."
+        raise UserError(f"Cannot list {folder} ({error.strerror}). {fix}") from None
     # With data.root=. the outputs land inside the data, and must not come back as a class.
-    if found.images and (own := own_names(Path(folder), [RECORD] if has_record else found.others)):
-        found.images = [name for name in found.images if name not in own]
-    for names in (found.folders, found.images, found.others):
+    if images and (own := own_names(folder, [RECORD] if has_record else others)):
+        images = [name for name in images if name not in own]
+    for names in (folders, images, others):
         names.sort(key=None if all(map(str.isascii, names)) else nfc)
-    return found
+    identity = (status.st_dev, status.st_ino) if status.st_ino else folder.resolve()
+    return Contents(folders, "/".join(images), others, identity)
 
 
-def images_under(
-    folder: Path,
-    excluded: Exclusions | None = None,
-    others: list[str] | None = None,
-    top: Contents | None = None,
-    above: Set[int] | None = None,
-) -> Iterator[str]:
-    """Relative paths with forward slashes. The first few other files are added to `others`.
-
-    A caller who knows the folder's `contents` or its `folders_above` can pass them.
-    """
-    visited = set(folders_above(folder) if above is None else above)
-
-    def look(prefix: str) -> tuple[int, Contents | None]:
-        if (seen := identity(folder / prefix)) in visited:
-            return seen, None
-        return seen, top if top and not prefix else contents(folder / prefix, excluded)
-
-    def walk(prefixes: list[str]) -> Iterator[Iterator[str]]:
-        for prefix, (seen, found) in zip(prefixes, overlapped(look, prefixes), strict=True):
-            if not found or seen in visited:
-                continue
-            visited.add(seen)
-            if prefix.count("/") > MAX_DEPTH:
-                raise UserError(
-                    f"{folder} is over the limit of {MAX_DEPTH} folders deep. Flatten it."
-                )
-            if others is not None and len(others) < 6:
-                others.extend(prefix + name for name in found.others[:6])
-            yield map(prefix.__add__, found.images)
-            yield from walk([f"{prefix}{name}/" for name in found.folders])
-
-    return chain.from_iterable(walk([""]))
-
-
-def folders_above(folder: Path) -> set[int]:
-    """A link back to one of these would pull in every other class."""
-    return set(map(identity, {*folder.parents, *folder.resolve().parents}))
-
-
-def identity(folder: Path) -> int:
-    status = folder.stat()
-    return status.st_dev << 64 | status.st_ino if status.st_ino else hash(folder.resolve())
+def _leads_up(link: Path) -> bool:
+    """A link to a folder that it lies in is a loop, and would pull in every other class."""
+    target = link.resolve()
+    return any(above.resolve().is_relative_to(target) for above in link.parents)
 
 
 def _starts_like_an_image(path: str) -> bool:
     with suppress(Unreadable):
-        return not path.lower().endswith(_RAW_SUFFIXES) and bool(
-            SIGNATURE.match(read_file(path, 32))
-        )
+        is_raw = path.lower().endswith(_RAW_SUFFIXES)
+        return not is_raw and bool(SIGNATURE.match(read_file(path, 32)))
     return False

@@ -1,22 +1,28 @@
 """Whether something beside the images holds out some of those that would be trained on."""
 
+import glob
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from leanloop.config.schema import DataConfig
 from leanloop.system.console import plain
 from leanloop.vision.images.found import FoundFiles
-from leanloop.vision.images.labels import to_flag
-from leanloop.vision.images.notes import Reading, Unclear, as_is
-from leanloop.vision.images.questions.tables import Surroundings
-from leanloop.vision.images.tables.columns import find_group, is_label_heading
-from leanloop.vision.images.tables.nearby import Nearby
+from leanloop.vision.images.labels import Labelled, to_flag
+from leanloop.vision.images.notes import Reading, Unclear, as_is, excluding
+from leanloop.vision.images.tables.columns import find_group
+from leanloop.vision.images.tables.nearby import Nearby, Unused
 from leanloop.vision.images.tables.rows import dialects
 from leanloop.vision.images.tables.table import FEW_VALUES, Table, cell
-from leanloop.vision.images.words import any_split_named, only_split_named, words_in
+from leanloop.vision.images.words import (
+    any_split_named,
+    is_label_heading,
+    only_split_named,
+    words_in,
+)
 
 LOOKED_UP = 200  # of the images that a table holds out
 _OF_TEXT = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".lst", ".list", ".yaml", ".yml", "")
@@ -24,22 +30,36 @@ _OF_ARRAYS = (".mat", ".npy", ".npz", ".pkl", ".xlsx", ".parquet")
 Rows = Iterable[list[str]]
 
 
-def ask_about_splits(around: Surroundings, files: FoundFiles, base: Path, given: set[str]) -> None:
-    data = around.data
+def ask_about_folders(sample: Sequence[Labelled], data: DataConfig) -> None:
+    """A folder that is named for val or test, in a place where it is not read as a split."""
+    if "held_out" in data.as_is:
+        return
+    unsplit = [file.path for file in sample if not file.split]
+    for name, count in Counter(part for path in unsplit for part in path.split("/")[:-1]).items():
+        if only_split_named(name) in ("val", "test") and count < len(sample):
+            raise Unclear(
+                f"The images in {plain(name)}/ would be trained on.",
+                Reading("If they are held out", excluding(data, glob.escape(name))),
+                Reading("If they are for training", as_is(data, "held_out")),
+            )
+
+
+def ask_about_splits(nearby: Nearby, files: FoundFiles, base: Path, given: set[str]) -> None:
+    data = nearby.data
     if "held_out" in data.as_is or data.split_column is False or data.labels is False:
         return
     all_for_training = Reading("If they are for training all the same", as_is(data, "held_out"))
-    for table, rows, what, readings in _marked_rows(around):
+    for table, rows, what, reading in _marked_rows(nearby):
         if example := _first_for_training(table, rows, files, base):
             text = f"{what} seems to hold out images that would be trained on, such as {example}."
-            raise Unclear(text, *readings, all_for_training)
-    for each in () if "test" in given else around.unused:
-        name = plain(around.name(each.path))
+            raise Unclear(text, reading, all_for_training)
+    for each in () if "test" in given else nearby.unused:
+        name = plain(nearby.name(each.path))
         if each.table and only_split_named(each.path.stem) == "train" and "val" not in given:
             if len(files) / 2 <= each.table.length < len(files):
                 raise Unclear(
                     f"{name} lists only some of the images, and the others may be held out.",
-                    Reading("To use only those that it lists", around.with_tables(each.table)),
+                    Reading("To use only those that it lists", nearby.naming(each.table)),
                     all_for_training,
                 )
         elif _may_hold_out(each, files, given):
@@ -50,29 +70,30 @@ def ask_about_splits(around: Surroundings, files: FoundFiles, base: Path, given:
             )
 
 
-def _marked_rows(around: Surroundings) -> Iterator[tuple[Table, Rows, str, list[Reading]]]:
+def _marked_rows(nearby: Nearby) -> Iterator[tuple[Table, Rows, str, Reading]]:
     """Each way in which a table marks rows as val or test, with the settings that follow it."""
-    used = {table.split for table in around.used}
-    lists = {t.split: t for t in reversed(around.tables) if t.split and t.split not in used}
-    for table in around.tables:
+    used = {table.split for table in nearby.used}
+    lists = {t.split: t for t in reversed(nearby.spare) if t.split and t.split not in used}
+    for table in nearby.spare:
         if table.split in ("val", "test") and (table.is_list or not _says_split(table.path.stem)):
-            settings = around.with_tables(*(lists | {table.split: table}).values())
-            name, rows = plain(around.name(table.path)), (row for _, row in table.rows())
-            yield table, rows, name, [Reading("If it gives the split", settings)]
-    for table in (*around.used, *around.tables):
-        is_used = any(table is each for each in around.used)
+            settings = nearby.naming(*(lists | {table.split: table}).values())
+            name, rows = plain(nearby.name(table.path)), (row for _, row in table.rows())
+            yield table, rows, name, Reading("If it gives the split", settings)
+    for table in (*nearby.used, *nearby.spare):
+        is_used = any(table is each for each in nearby.used)
         taken = (table.split_column, *table.labels) if is_used else ()
         for column in sorted({*range(len(table.headings))} - {table.file, *taken}):
             if marks := _marks(table, column):
                 heading = table.heading(column)
-                settings = {} if is_used else around.with_tables(table)
+                settings = {} if is_used else nearby.naming(table)
                 condition = "If it gives the split"
                 if all(to_flag(each) is not None for each in marks):
                     is_for_training = only_split_named(str(heading)) == "train"
                     condition = f"If {int(not is_for_training)} there means held out"
-                what = f"Column {heading!r} of {plain(around.name(table.path))}"
+                what = f"Column {heading!r} of {plain(nearby.name(table.path))}"
                 reading = Reading(condition, settings | {"data.split_column": heading})
-                yield table, _rows_with(table, column, marks), what, [reading]
+                rows = (row for _, row in table.rows() if cell(row, column) in marks)
+                yield table, rows, what, reading
 
 
 def _marks(table: Table, column: int) -> set[str]:
@@ -90,10 +111,6 @@ def _marks(table: Table, column: int) -> set[str]:
     if split and None not in map(to_flag, values):
         return {text for text in values if to_flag(text) == (split != "train")}
     return set(values) - {values.most_common(1)[0][0]}
-
-
-def _rows_with(table: Table, column: int, marks: set[str]) -> Rows:
-    return (row for _, row in table.rows() if cell(row, column) in marks)
 
 
 def _first_for_training(table: Table, rows: Rows, files: FoundFiles, base: Path) -> str | None:
@@ -114,7 +131,7 @@ def _says_split(name: str) -> bool:
     return is_named or {"train", "test"} <= {*words}
 
 
-def _may_hold_out(file: Nearby, files: FoundFiles, given: set[str]) -> bool:
+def _may_hold_out(file: Unused, files: FoundFiles, given: set[str]) -> bool:
     """For a file whose rows could not be looked up. A result or a config may have such a name."""
     stem, suffix = file.path.stem, file.path.suffix.lower()
     says_split = _says_split(stem) and "val" not in given
@@ -131,24 +148,22 @@ def _may_hold_out(file: Nearby, files: FoundFiles, given: set[str]) -> bool:
         tokens = set(re.findall(r"[\w-]+", text.read(2**20)))
         if says_split or re.search(r"(?i)ids|idx|indices", stem):
             return sum(any(map(str.isdecimal, token)) for token in tokens) > 5
-        names = (x for file in files if file[2] in ("", "train") for x in (_stem(file[0]), file[3]))
+        names = (
+            x for file in files if file[2] in ("", "train") for x in (Path(file[0]).stem, file[3])
+        )
         # Mere numbers are found in any log.
         return len({name for name in names if name in tokens and not name.isdecimal()}) > 1
     return False
 
 
-def _stem(path: str) -> str:
-    return path.rpartition("/")[2].rpartition(".")[0]
-
-
-def ask_about_groups(around: Surroundings, classes: int, given: set[str]) -> None:
-    data = around.data
+def ask_about_groups(nearby: Nearby, classes: int, given: set[str]) -> None:
+    data = nearby.data
     if data.group_column is not None or data.labels is False or "val" in given:
         return
-    for table in () if any(each.group is not None for each in around.used) else around.tables:
+    for table in () if any(each.group is not None for each in nearby.used) else nearby.spare:
         if (column := find_group(table, classes)) is not None:
-            heading, name = table.heading(column), plain(around.name(table.path))
-            grouped = around.with_tables(table) | {"data.group_column": heading}
+            heading, name = table.heading(column), plain(nearby.name(table.path))
+            grouped = nearby.naming(table) | {"data.group_column": heading}
             raise Unclear(
                 f"Images with the same {heading!r} in {name} would be on both sides of the split.",
                 Reading("To keep them together", grouped),

@@ -1,19 +1,19 @@
-"""What the names of files and folders may say: that they are masks, held out, or the labels."""
+"""What the names of files and folders may say: that they are masks, or the labels."""
 
-import glob
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from itertools import islice
 
 from leanloop.config.schema import DataConfig
 from leanloop.system.console import first_few, plain
 from leanloop.vision.images.found import FoundFiles
 from leanloop.vision.images.labels import Labelled
-from leanloop.vision.images.notes import Notes, Reading, Unclear, as_is
-from leanloop.vision.images.walk import nfc
+from leanloop.vision.images.notes import Notes, Reading, Unclear, as_is, excluding
+from leanloop.vision.images.walk import Folder, nfc
 from leanloop.vision.images.words import are_batches, only_split_named
 
+SAMPLED = 500  # paths
 _MASK = re.compile(
     r"(?i)(?:^|[/_ .-]|(?<=\d))(masks?|segs?|segment(?:ed|ations?)|gt|ground_?truth|labels?|lbl|trimaps?"
     r"|anno(?:tations?)?|depth|matte)(?=[/_ .-]|\d)"
@@ -25,24 +25,6 @@ _IN_NAMES = (  # before a number, after a number, and a number that comes first
     r"\d[._ -]+([^\W\d][^/\d]*)\.\w+$",
     r"(?:^|/)(\d+)[_ -][^/]*$",
 )
-
-
-def excluding(data: DataConfig, *globs: str) -> dict[str, Any]:
-    return {"data.exclude": [*data.exclude, *globs]}
-
-
-def ask_about_held_out_folders(sample: Sequence[Labelled], data: DataConfig) -> None:
-    """A folder that is named for val or test, in a place where it is not read as a split."""
-    if "held_out" in data.as_is:
-        return
-    unsplit = [file.path for file in sample if not file.split]
-    for name, count in Counter(part for path in unsplit for part in path.split("/")[:-1]).items():
-        if only_split_named(name) in ("val", "test") and count < len(sample):
-            raise Unclear(
-                f"The images in {plain(name)}/ would be trained on.",
-                Reading("If they are held out", excluding(data, glob.escape(name))),
-                Reading("If they are for training", as_is(data, "held_out")),
-            )
 
 
 def ask_about_subfolders(sample: Sequence[Labelled], data: DataConfig) -> None:
@@ -58,12 +40,8 @@ def ask_about_subfolders(sample: Sequence[Labelled], data: DataConfig) -> None:
     are_names = not any(
         re.search(r"\d", b) or only_split_named(b) or a in b.split() for a, b in pairs
     )
-    if (
-        pairs
-        and are_names
-        and not are_batches(lower)
-        and (len(lower) > len(upper) or are_batches(upper))
-    ):
+    are_more_telling = not are_batches(lower) and (len(lower) > len(upper) or are_batches(upper))
+    if pairs and are_names and are_more_telling:
         raise Unclear(
             f"There are two levels of folders: {first_few(sorted(map('/'.join, pairs)))}.",
             Reading("If the lower ones are the classes", {"data.label_pattern": "([^/]+)/[^/]+$"}),
@@ -131,13 +109,14 @@ def _scene(path: str, label: str) -> tuple[str, ...]:
     return label, *_name(path, label)
 
 
-def suggest_labels_in_names(paths: Sequence[str], data: DataConfig, notes: Notes) -> None:
-    for pattern in () if data.label_pattern else _IN_NAMES:
+def suggest_labels_in_names(root: Folder, notes: Notes) -> None:
+    paths = list(islice(root.images(), 100 * SAMPLED))
+    paths = paths[:: max(1, len(paths) // SAMPLED)]
+    for pattern in _IN_NAMES:
         found = [(match[1], path) for path in paths if (match := re.search(pattern, path))]
         labels = Counter(label for label, _ in found)
         if len(found) >= len(paths) / 3 and 1 < len(labels) <= len(found) / 2:
-            notes.suggest(
-                f"If the names hold the labels, such as {found[0][0]!r} in {plain(found[0][1])}",
-                {"data.label_pattern": pattern},
-            )
+            example = f"{found[0][0]!r} in {plain(found[0][1])}"
+            condition = f"If the names hold the labels, such as {example}"
+            notes.suggest(condition, {"data.label_pattern": pattern})
             return

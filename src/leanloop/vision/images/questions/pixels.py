@@ -4,9 +4,9 @@ import io
 import math
 import random
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,7 @@ from PIL import Image, UnidentifiedImageError
 
 from leanloop.config.schema import DataConfig
 from leanloop.vision.images import tiff
-from leanloop.vision.images.colour import (
-    Extent,
-    PixelRules,
-    deep_values,
-    is_deep_colour,
-    is_deep_grey,
-)
+from leanloop.vision.images.colour import Extent, deep_values, is_deep_colour, is_deep_grey
 from leanloop.vision.images.decode import content_behind, open_with_pillow, read_file
 from leanloop.vision.images.faults import check_size
 from leanloop.vision.images.notes import Reading, Unclear, as_is
@@ -31,7 +25,6 @@ from leanloop.vision.images.notes import Reading, Unclear, as_is
 # is in doubt the look goes on, so that the range on offer comes from many files.
 FIRST_HEADERS, FIRST_DECODED, FIRST_VALUES = 64, 4, 2**20
 MOST_FILES, MOST_VALUES = 512, 2**28
-CHUNK = 2**15  # paths held at once
 DARK = 1 / 4  # of the default range: 14 bits in 16, or fewer
 BIT_DEPTHS = (8, 10, 12, 14, 16)
 
@@ -44,21 +37,17 @@ def ask_about_pixels(
     base: Path, paths: Iterable[str], data: DataConfig, is_range_known: bool = False
 ) -> None:
     """`paths` are below `base`. The same paths in the same order give the same question."""
-    rules = PixelRules.of(data)
-    is_range_open = _is_range_open(rules) and not is_range_known
-    if rules.takes_first_page and not is_range_open:
-        return
-    samples = [names for names in _samples(paths) if _may_have_deep_files(base, names)]
-    if is_range_open:
+    samples = _samples(paths)
+    if _is_range_open(data) and not is_range_known:
         extents: dict[str, Extent] = {}
         for names in samples:
             _measure(base, names, extents)
         _ask_about_range(extents)
-    if not rules.takes_first_page:
-        first = chain.from_iterable(names[:FIRST_HEADERS] for names in samples)
-        if stack := next((name for name in first if _is_stack(f"{base}/{name}")), None):
+    first = chain.from_iterable(names[:FIRST_HEADERS] for names in samples)
+    for name in () if "stacks" in data.as_is else first:
+        if _begins_with(f"{base}/{name}", tiff.SIGNATURE) and tiff.is_stack(f"{base}/{name}"):
             raise Unclear(
-                f"{stack} is a stack of several pages, and a file gives only one image. To use "
+                f"{name} is a stack of several pages, and a file gives only one image. To use "
                 "every page, save each as a file.",
                 Reading("If the first page is enough", as_is(data, "stacks")),
             )
@@ -70,10 +59,8 @@ def has_deep_images(base: str, paths: Iterable[str]) -> bool:
 
 def ask_about_images(images: Iterable[tuple[str, Image.Image]], data: DataConfig) -> None:
     """The same judgement of a few open images, each after its name."""
-    if not _is_range_open(PixelRules.of(data)):
-        return
     extents = {}
-    for name, image in images:
+    for name, image in images if _is_range_open(data) else ():
         with suppress(OSError, ValueError):  # a broken image is reported when it is loaded
             content = content_behind(image) if data.as_displayed else b""
             if (values := _values_in(content) if content else deep_values(image, b"")) is not None:
@@ -81,30 +68,22 @@ def ask_about_images(images: Iterable[tuple[str, Image.Image]], data: DataConfig
     _ask_about_range(extents)
 
 
-def _is_range_open(rules: PixelRules) -> bool:
-    return rules.value_range is None and not rules.stretches
+def _is_range_open(data: DataConfig) -> bool:
+    return data.value_range is None and "value_range" not in data.as_is
 
 
 def _samples(paths: Iterable[str]) -> list[list[str]]:
     """A shuffled one for each suffix, so that a few TIFFs among a million JPEGs are seen."""
-    rng, remaining = random.Random(0), iter(paths)
-    kept: dict[str, list[str]] = {ending: [] for ending in (*_ENDINGS, "any other")}
-    while chunk := list(islice(remaining, CHUNK)):
-        groups: dict[str, list[str]] = {ending: [] for ending in kept}
-        others = groups["any other"]
-        for path in chunk:
-            groups.get(path[-4:].lower(), others).append(path)
-        for ending, group in groups.items():
-            kept[ending] += _some(group, rng)
-    return [_some(group, rng) for group in kept.values()]
-
-
-def _some(paths: list[str], rng: random.Random) -> list[str]:
-    return rng.sample(paths, min(len(paths), MOST_FILES))
-
-
-def _may_have_deep_files(base: Path, names: list[str]) -> bool:
-    return any(_begins_with(f"{base}/{name}", _MAY_BE_DEEP) for name in names[:FIRST_HEADERS])
+    rng, seen = random.Random(0), dict.fromkeys(("", *_ENDINGS), 0)
+    kept: dict[str, list[str]] = {ending: [] for ending in seen}
+    for path in paths:
+        ending = ending if (ending := path[-4:].lower()) in seen else ""
+        seen[ending] += 1
+        if seen[ending] <= MOST_FILES:
+            kept[ending].append(path)
+        elif (place := int(rng.random() * seen[ending])) < MOST_FILES:
+            kept[ending][place] = path
+    return [rng.sample(names, len(names)) for names in kept.values()]
 
 
 def _measure(base: Path, names: list[str], extents: dict[str, Extent]) -> None:
@@ -125,10 +104,6 @@ def _begins_with(path: str, signature: re.Pattern[bytes]) -> bool:
     return False
 
 
-def _is_stack(path: str) -> bool:
-    return _begins_with(path, tiff.SIGNATURE) and tiff.is_stack(path)
-
-
 def _read_if_deep(path: str) -> NDArray[Any] | None:
     if not _begins_with(path, _MAY_BE_DEEP):
         return None
@@ -136,10 +111,10 @@ def _read_if_deep(path: str) -> NDArray[Any] | None:
         try:
             with open_with_pillow(path) as image:
                 is_deep = is_deep_grey(image) or is_deep_colour(image)
+            return _values_in(read_file(path)) if is_deep else None
         except UnidentifiedImageError:
             values = tiff.first_page(read_file(path)).values
             return None if values.dtype == np.uint8 else values
-        return _values_in(read_file(path)) if is_deep else None
     return None
 
 
@@ -149,46 +124,33 @@ def _values_in(content: bytes) -> NDArray[Any] | None:
         return deep_values(image, content)
 
 
-def _misfit(extents: Mapping[str, Extent]) -> dict[str, Extent]:
-    """The floats or else the integers, if together they do not fit their own default range."""
+def _misfit(extents: Mapping[str, Extent]) -> Extent | None:
+    """That of the floats or else the integers, if together they do not fit their default range."""
     for is_float in (True, False):
-        if alike := {name: each for name, each in extents.items() if each.is_float == is_float}:
-            together = _together(alike.values())
+        if alike := [each for each in extents.values() if each.is_float == is_float]:
+            together = Extent(min(x.least for x in alike), max(x.most for x in alike), is_float)
             is_blank = together.least == together.most == 0
             is_dark = together.most <= DARK * together.default_white and not is_blank
             if together.exceeds_default or is_dark:
-                return alike
-    return {}
+                return together
+    return None
 
 
 def _ask_about_range(extents: Mapping[str, Extent]) -> None:
     if not (misfit := _misfit(extents)):
         return
-    together = _together(misfit.values())
-    default = together.default_white
-    example = max(misfit, key=lambda name: (misfit[name].exceeds_default, misfit[name].most))
-    fault = (
-        f"exceed the default range of 0 to {default}"
-        if together.exceeds_default
-        else f"fill little of the default range of 0 to {default}, so they would look dark"
-    )
-    kind = "float" if together.is_float else "16-bit"
-    text = (
-        f"A sample of the {kind} images, such as {example}, has {together}, which {fault}. "
-        "One range applies to all of them, and values beyond it become black or white."
-    )
-    if len(misfit) < len(extents):
-        text += " It applies to floats and integers alike, so convert one kind if they differ."
+    alike = (name for name, each in extents.items() if each.is_float == misfit.is_float)
+    example = max(alike, key=lambda name: (extents[name].exceeds_default, extents[name].most))
     readings = [
         Reading(f"If {black} is black and {white} is white", {"data.value_range": [black, white]})
-        for black, white in (_fitting_range(together), (0, default))
+        for black, white in (_fitting_range(misfit), (0, misfit.default_white))
     ]
-    raise Unclear(text, *readings)
-
-
-def _together(extents: Collection[Extent]) -> Extent:
-    leasts, mosts, are_floats = zip(*extents, strict=True)
-    return Extent(min(leasts), max(mosts), any(are_floats))
+    raise Unclear(
+        f"A sample of the images, such as {example}, has {misfit}. The default range of 0 to "
+        f"{misfit.default_white} would clip them or leave them dark. One range applies to all "
+        "16-bit and float images.",
+        *readings,
+    )
 
 
 def _fitting_range(extent: Extent) -> tuple[float, float]:

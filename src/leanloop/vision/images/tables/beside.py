@@ -1,14 +1,12 @@
 """Tables beside class folders: whether they agree with them, add to them or overrule them."""
 
-import re
 from collections.abc import Iterator
 
 from leanloop.vision.images.labels import Labelled
 from leanloop.vision.images.layout import Layout
 from leanloop.vision.images.notes import Tally
 from leanloop.vision.images.tables.join import Entry, Joined
-from leanloop.vision.images.tables.table import LABEL_WORDS, Table, word
-from leanloop.vision.images.words import split_in_path
+from leanloop.vision.images.words import split_folder, split_named
 
 UNLABELLED = "images have no label and are left out"
 UNLISTED = "images are in no split's table and are left out"
@@ -77,7 +75,7 @@ class Survey:
                     yield Labelled(path, folder.label, split, entry.group)
             elif entry.label is not None and (split := self._unsorted_split(path, entry)) in added:
                 yield Labelled(path, self._class_in(entry.label), split, entry.group)
-            elif split_in_path(path)[1] in added:
+            elif split_named(split_folder(path)) in added:
                 problems.add(UNLABELLED, path)
         warnings += problems.sentences()
 
@@ -96,12 +94,5 @@ class Survey:
         return self._folders.get(path)
 
     def _unsorted_split(self, path: str, entry: Entry | None) -> str:
-        split = split_in_path(path)[1]
+        split = split_named(split_folder(path))
         return split if entry and entry.label is not None and split in self._layout.unsorted else ""
-
-
-def is_plainly_labelled(table: Table) -> bool:
-    """A column that is merely the only one left, such as the photographer, overrules no folders."""
-    is_headed = bool(table.labels) and word(str(table.heading(table.labels[0]))) in LABEL_WORDS
-    is_for_a_split = re.fullmatch(r"train(ing)?(list|labels?|set)?", word(table.path.stem))
-    return is_headed or table.are_flags or (bool(is_for_a_split) and not table.headings)

@@ -5,15 +5,15 @@ from array import array
 from collections.abc import Iterator
 from functools import lru_cache, partial
 from itertools import chain
+from operator import itemgetter
 from typing import NamedTuple
 
-from leanloop.config.schema import TaskKind
 from leanloop.data.packed import PackedList
 from leanloop.system.console import first_few, plain, progress_bar
 from leanloop.system.errors import UserError
 from leanloop.vision.images.labels import LabelReader, Values, decimal_mark_of, to_flag
 from leanloop.vision.images.notes import Tally
-from leanloop.vision.images.tables.table import Table, cell, cell_getter
+from leanloop.vision.images.tables.table import Table, cell, split_meant
 
 CONFLICTING = "images have conflicting rows and are left out"
 SEVERAL = "images have several labels and are left out"
@@ -34,12 +34,11 @@ class Entry(NamedTuple):
 class Joined:
     """What the rows say waits in a mapped file, and a few integers link each image to its own."""
 
-    def __init__(
-        self, tables: list[Table], kind: TaskKind, separator: str | None, by_name: bool
-    ) -> None:
+    def __init__(self, tables: list[Table], reader: LabelReader, by_name: bool) -> None:
         """`by_name` says that a table's name gives its rows a split."""
         self.tables, self.problems, self.warnings = tables, Tally(), list[str]()
-        self._reader, self.by_name = LabelReader(kind, separator), by_name
+        self._reader, self.by_name = reader, by_name
+        self.name = first_few([table.name for table in tables])
         self.negatives: set[str] = set()  # the cells that are read as false, in columns of flags
         # If so, an image that no table puts in a split is in none.
         self.lists_training = by_name and any(table.split == "train" for table in tables)
@@ -93,21 +92,24 @@ class Joined:
     def _read(self, table: Table) -> Iterator[Said]:
         has_labels = table.labels and (len(self.tables) == 1 or any(map(table.cells, table.labels)))
         split_of = lru_cache(REMEMBERED)(partial(self._split, table))
-        values_of = lru_cache(REMEMBERED)(
-            partial(_values, table, self._reader_for(table), self.negatives)
-        )
-        pick = cell_getter(table.file, table.split_column, table.group, *table.labels)
+        reader = self._reader_for(table)
+        values_of = lru_cache(REMEMBERED)(partial(_values, table, reader, self.negatives))
+        # A row may be short, and a column missing. Either gives an empty cell of the padding.
+        columns = (table.file, table.split_column, table.group, *table.labels)
+        pick = itemgetter(*(-1 if column is None else column for column in columns))
+        padding = [""] * (1 + max(column or 0 for column in columns))
         width = len(table.headings) or math.inf
         for line, row in progress_bar("Reading labels", table.rows(), unit=" rows"):
-            name, said, group, *cells = pick(row)
+            name, said, group, *cells = pick(row + padding)
             values = None
             try:
                 split = split_of(said)
-                found = table.find(name, split, exactly=True)
-                place = found[0] if len(found) == 1 else self._place(table, name, split, found)
-                if place is None:
+                if not (found := table.find(name, split)):
                     self.problems.add(MISSING, name or f"line {line}")
                     continue
+                if len(found) > 1:
+                    paths = first_few([self._paths[n] for n in found])
+                    raise ValueError(f"{plain(name)} could be {paths}. Give its path")
                 if has_labels:
                     is_long = len(row) > width and any(row[len(table.headings) :])
                     values, problems = values_of(is_long, *cells)
@@ -115,8 +117,8 @@ class Joined:
                         self.problems.add(problem, name)
             except ValueError as error:
                 raise UserError(f"{table.path.name}, line {line}: {error}.") from None
-            self._previous.append(self._last[place])
-            self._last[place] = len(self._previous) - 1
+            self._previous.append(self._last[found[0]])
+            self._last[found[0]] = len(self._previous) - 1
             yield values, split, group
 
     def _reader_for(self, table: Table) -> LabelReader:
@@ -130,29 +132,19 @@ class Joined:
     def _split(self, table: Table, said: str) -> str:
         named, flagged = table.split if self.by_name else "", table.flagged
         if flagged and (flag := to_flag(said)) is not None:
-            otherwise = (
-                "val" if flagged == "train" else named or ("train" if flagged == "val" else "")
-            )
-            return flagged if flag else otherwise
-        split = said and table.split_named(said)
-        if not split and table.has_named_split:
-            if not any(map(table.split_named, table.cells(table.split_column or 0))):
-                split = CODES.get(said)
+            if flag:
+                return flagged
+            return {"train": "val", "val": named or "train", "test": named}[flagged]
+        split = split_meant(said, table.data)
+        if not split and table.data.split_column:
+            if not any(split_meant(x, table.data) for x in table.cells(table.split_column or 0)):
+                split = CODES.get(said, "")
             elif said.isdecimal() or said.lower().startswith("train"):  # a fold, or "trainval"
                 split = "train"
         if said and not split:
-            raise ValueError(
-                f"{said!r} is not train, val or test. Change it, or use data.split_column=false"
-            )
+            fix = "Change it, or use data.split_column=false"
+            raise ValueError(f"{said!r} is not train, val or test. {fix}")
         return split or named
-
-    def _place(self, table: Table, name: str, split: str, found: list[int]) -> int | None:
-        """For a name that, as it is written, has `found` no image or several."""
-        found = found or table.find(name, split)
-        if len(found) > 1:
-            paths = first_few([self._paths[n] for n in found])
-            raise ValueError(f"{plain(name)} could be {paths}. Give its path")
-        return found[0] if found else None
 
 
 def _values(

@@ -28,10 +28,11 @@ class Files:
         self._hashes, self._places = (array("q", each.tobytes()) for each in (hashes[order], order))
         self._starts = [0, *np.bincount(hashes % BUCKETS, minlength=BUCKETS).cumsum().tolist()]
 
-    def find(self, name: str, split: str | None = None) -> list[int]:
+    def find(self, name: str, split: str) -> list[int]:
         """The best matches. Of equally good ones, those in a folder named for `split`."""
         name = nfc(name.replace("\\", "/"))
-        if not (places := self._with_stem(stem(name)) or self._with_stem(stem(name + ".jpg"))):
+        places = self._with_stem(stem(name)) or self._with_stem(stem(name + ".jpg"))
+        if not (name and places):
             return []
         if len(places) == 1 and "/" not in name:
             return [places.start]
@@ -67,11 +68,11 @@ def stem(path: str) -> str:
     return (name.lstrip("0") or "0") if name.isdecimal() else name
 
 
-def _closeness(path: str, name: str, split: str | None) -> tuple[int, ...]:
+def _closeness(path: str, name: str, split: str) -> tuple[int, ...]:
     """Ranks files that share a stem. The first number is 0 if the folders contradict."""
     *folders, file = nfc(path).split("/")
     *named_folders, named_file = [part for part in name.split("/") if part != "."] or [""]
     agree = [a == b for a, b in zip(folders[::-1], named_folders[::-1], strict=False)]
-    in_split = split is not None and split in map(split_named, folders)
+    in_split = bool(split) and split in map(split_named, folders)
     exact = (file == named_file, os.path.splitext(file)[0] == named_file)
     return all(agree), sum(agree), *exact, in_split, folders == named_folders

@@ -2,25 +2,20 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice, pairwise, zip_longest
-from operator import itemgetter
 from pathlib import Path
 
 from leanloop.config.schema import DataConfig
 from leanloop.system.console import first_few
 from leanloop.system.errors import UserError
+from leanloop.vision.images.labels import NOT_KNOWN
 from leanloop.vision.images.tables.names import Files, as_local, stem
 from leanloop.vision.images.tables.rows import PREVIEW_ROWS, Dialect, Row, dialects
-from leanloop.vision.images.words import any_split_named, split_named
+from leanloop.vision.images.words import LABEL_WORDS, any_split_named, bare, split_named
 
-# Headings, without case or punctuation. Earlier ones win.
-LABEL_WORDS = (
-    *("label", "labels", "labelname", "classname", "class", "category", "species", "breed"),
-    *("diagnosis", "target", "classid", "labelid", "categoryid", "y"),
-)
 FEW_VALUES = 12
 _FILE_HEADINGS = (r"(?i)file|im(age|g)|path|\bname", r"(?i)id\b")
 
@@ -33,26 +28,20 @@ class NamesNoImages(UserError):
 class Table:
     dialect: Dialect
     files: Files
+    data: DataConfig
     split: str  # the one that its name, its folder or data.labels stands for
     folder: str  # the split's folder that it lies in, whose images alone it can name
-    is_exact: bool  # `data.exact_names`
-    split_named: Callable[[str], str | None]  # for its name, its headings and its cells
+    preview: list[list[str]]  # rows below the header: see `_look_through`
+    is_cut: bool  # whether the file may have more rows than that
     is_foreign: bool = False  # whether the folders in its paths are those of another machine
-    preview: list[list[str]] = field(
-        default_factory=list
-    )  # rows below the header: see `look_through`
-    is_cut: bool = False  # whether the file may have more rows than that
     headings: list[str] = field(default_factory=list)
     rows_above: int = 0
     file: int = 0
     # `columns.py` fills these in.
-    unknown: Set[str] = frozenset()  # in lower case, the cells that say that a value is not known
-    is_literal: bool = False  # whether other spellings of true and false, such as 1.00, are text
     labels: list[int] = field(default_factory=list)
     are_flags: bool = False  # whether each of those stands for a class
     others: list[int] = field(default_factory=list)  # which hold something, and are not used
     split_column: int | None = None
-    has_named_split: bool = False  # by data.split_column, which makes 0, 1 and 2 splits too
     flagged: str = ""  # the split that true stands for, if that column holds true and false
     group: int | None = None
 
@@ -86,37 +75,25 @@ class Table:
         return bool(re.search(r"(?i)submission|predict", self.path.name))
 
     @cached_property
+    def unknown(self) -> set[str]:
+        """In lower case, the cells that say that a value is not known."""
+        given = {str(each).lower() for each in self.data.na_values or ()}
+        return given if "unknown_labels" in self.data.as_is else given | NOT_KNOWN
+
+    @cached_property
     def records(self) -> list[list[str]]:
         """The preview, without a row or two of units or totals."""
         named = [row for row in self.preview if self.find(cell(row, self.file))]
         return named if len(named) >= len(self.preview) - 2 else self.preview
 
-    def look_through(self) -> None:
-        """Make the preview stand for the whole table, whose first rows may all be alike.
-
-        It takes evenly spread rows, and the first row with each of a column's first few values.
-        """
-        even, step, firsts = list[list[str]](), 1, list[list[str]]()
-        seen = defaultdict[int, set[str]](set)
-        rows = (row for _, row in self.rows())
-        while chunk := list(islice(rows, 4096)):
-            even += chunk[::step]
-            while len(even) > 2 * PREVIEW_ROWS:
-                even, step = even[::2], 2 * step
-            for n, cells in enumerate(zip_longest(*chunk, fillvalue="")):
-                room = max(0, FEW_VALUES - len(seen[n]))
-                new = sorted(set(cells) - seen[n])[:room] if room else []
-                seen[n].update(new)
-                firsts += [chunk[cells.index(text)] for text in new]
-        self.preview = [*{id(row): row for row in even + firsts}.values()]
-
     def rows(self) -> Iterator[Row]:
         return islice(self.dialect.rows(), self.rows_above, None)
 
-    def find(self, name: str, split: str = "", exactly: bool = False) -> list[int]:
-        found = self.files.find(name, split or self.split or None) if name else []
-        if name and not (found or exactly or self.is_exact):
-            return self.find(as_local(name, self.is_foreign), split, exactly=True)
+    def find(self, name: str, split: str = "") -> list[int]:
+        """The images that a cell may name, by their places in `files.paths`."""
+        found = self.files.find(name, split or self.split)
+        if not (found or self.data.exact_names):
+            found = self.files.find(as_local(name, self.is_foreign), split or self.split)
         if self.folder:
             return [n for n in found if self.files.paths[n].startswith(self.folder)]
         return found
@@ -125,12 +102,15 @@ class Table:
         """Those of the preview that are filled."""
         return [text for row in self.preview if (text := cell(row, column))]
 
+    def title(self, column: int) -> str:
+        return cell(self.headings, column)
+
     def heading(self, column: int) -> str | int:
-        """As a setting would name it: by its number from 1, if it has no heading."""
-        return cell(self.headings, column) or column + 1
+        """As a setting would name it: by its number from 1, if it has no title."""
+        return self.title(column) or column + 1
 
     def column(self, heading: str | int) -> int | None:
-        for spelling in (str, word):
+        for spelling in (str, bare):
             if spelling(str(heading)) in (spelled := [*map(spelling, self.headings)]):
                 return spelled.index(spelling(str(heading)))
         width = max(map(len, self.preview))
@@ -144,36 +124,40 @@ class Table:
 Candidate = tuple[tuple[int, ...], list[list[int]], Table]  # see `_file_columns`
 
 
+def cell(row: list[str], column: int | None) -> str:
+    return row[column] if column is not None and column < len(row) else ""
+
+
+def split_meant(text: str, data: DataConfig) -> str:
+    """The split that a table's name, a heading or a cell stands for."""
+    return split_named(text) if "held_out" in data.as_is else any_split_named(text)
+
+
 def open_table(
     path: Path, files: Files, data: DataConfig, split: str = "", folder: str = ""
 ) -> Table:
     """By the dialect and the column that name the most images."""
-    named = split_named if "held_out" in data.as_is else any_split_named
-    split = split or named(path.stem) or ""
-    tables = [
-        Table(each, files, split, folder, data.exact_names, named)
-        for each in dialects(path, data.encoding)
-    ]
-    for table in tables:
-        table.preview = [row for _, row in islice(table.dialect.rows(), PREVIEW_ROWS)]
-        table.is_cut = len(table.preview) == PREVIEW_ROWS
-    candidates, looks_further = _candidates(tables, data), "first_rows" not in data.as_is
+    tables, split = [], split or split_meant(path.stem, data)
+    for dialect in dialects(path, data.encoding):
+        rows = [row for _, row in islice(dialect.rows(), PREVIEW_ROWS)]
+        tables.append(Table(dialect, files, data, split, folder, rows, len(rows) == PREVIEW_ROWS))
+    looks_further = "first_rows" not in data.as_is
+    candidates = _candidates(tables)
     if not candidates and looks_further and tables[0].is_cut:  # the first files may be missing
         for table in tables:
             later = islice(table.dialect.rows(), PREVIEW_ROWS, 50 * PREVIEW_ROWS, 50)
             table.preview[10:] = [row for _, row in later]
-        candidates = _candidates(tables, data)
+        candidates = _candidates(tables)
+    if not candidates and data.file_column is not None:
+        unaided = open_table(path, files, data.model_copy(update={"file_column": None}), split)
+        if unaided.column(data.file_column) is None:
+            raise unaided.lacks("data.file_column", data.file_column)
     if not candidates:
-        if data.file_column is not None:
-            unaided = open_table(path, files, data.model_copy(update={"file_column": None}), split)
-            if unaided.column(data.file_column) is None:
-                raise unaided.lacks("data.file_column", data.file_column)
         which = "No column" if data.file_column is None else f"No cell in column {data.file_column}"
+        hint = " It is not in UTF-8, so check data.encoding." * tables[0].dialect.is_legacy
         raise NamesNoImages(
             f"{which} of {path.name} names the images. It needs a file name and a label in each "
-            "row; data.labels chooses another table."
-            + " It is not in UTF-8, so check data.encoding."
-            * tables[0].dialect.is_legacy
+            f"row; data.labels chooses another table.{hint}"
         )
     score, hits, best = max(candidates, key=lambda candidate: candidate[0])
     if any(s == score and h != hits and t.dialect is best.dialect for s, h, t in candidates):
@@ -182,20 +166,53 @@ def open_table(
         _mend_spaces(best)
     # With one column beside the names, there is nothing to choose.
     if looks_further and best.is_cut and max(map(len, (best.headings, *best.preview))) > 2:
-        best.look_through()
+        _look_through(best)
     return best
 
 
-def _candidates(tables: list[Table], data: DataConfig) -> list[Candidate]:
+def _candidates(tables: list[Table]) -> list[Candidate]:
     candidates: list[Candidate] = []
     for is_foreign, is_list in ((False, False), (False, True), (True, False), (True, True)):
         tried = (replace(table, is_foreign=is_foreign) for table in tables)
-        found = [each for table in tried for each in _file_columns(table, data, is_list)]
+        found = [each for table in tried for each in _file_columns(table, is_list)]
         # A later way of reading wins only with whole names, where the earlier had mere numbers.
         candidates += [each for each in found if each[0][0] or not candidates]
         if any(score[0] for score, _, _ in candidates):
             break
     return candidates
+
+
+def _file_columns(table: Table, is_list: bool) -> Iterator[Candidate]:
+    """For each column that names any image: how likely it is, the images, and the table so read."""
+    rows, wanted = table.preview, table.data.file_column
+    for column in range(min(50, max(map(len, rows), default=0))):
+        cells = [cell(row, column) for row in rows if (len(row) == 1) == is_list]
+        found = [table.find(text)[:1] for text in cells]
+        if hits := {text for text, match in zip(cells, found, strict=True) if match}:
+            # Row numbers match files named 1.jpg as well, so a name or a heading counts more.
+            spelled_out = sum(text.lower() != stem(text) for text in hits)
+            heading = " ".join(text for text in cells[:5] if text not in hits)
+            headed = [bool(re.search(pattern, heading)) for pattern in _FILE_HEADINGS]
+            score = (spelled_out, 2 * len(hits) >= len(cells) - 2, *headed, len(hits))
+            n, headings = _header(table, column, hits)
+            read = replace(table, file=column, rows_above=n, headings=headings, preview=rows[n:])
+            if wanted is None or read.column(wanted) == column:
+                yield score, found, read
+
+
+def _header(table: Table, column: int, hits: set[str]) -> tuple[int, list[str]]:
+    """How many rows precede the data, and the headings. The first files may be missing."""
+    rows, named = table.preview, [table.data.file_column, *table.data.label_columns]
+    words = {*LABEL_WORDS, *(bare(each) for each in named if isinstance(each, str))}
+    first = next(n for n, row in enumerate(rows) if cell(row, column) in hits)
+    for n in reversed(range(first)):
+        if len(rows[n]) > 1 and words & set(map(bare, rows[n])):
+            return n + 1, rows[n]
+    looks_like_data = (n for n in range(first) if re.search(r"\d|\.\w", cell(rows[n], column)))
+    above = next((n for n in looks_like_data if len(rows[n]) == len(rows[first])), first)
+    header = rows[above - 1] if above else []
+    is_title = bool(header and header[0] and not any(header[1:]) and any(rows[first][1:]))
+    return above, [] if is_title else header
 
 
 def _mend_spaces(table: Table) -> None:
@@ -209,50 +226,21 @@ def _mend_spaces(table: Table) -> None:
         table.preview = [row for _, row in islice(table.rows(), len(table.preview))]
 
 
-def cell(row: list[str], column: int | None) -> str:
-    return row[column] if column is not None and column < len(row) else ""
+def _look_through(table: Table) -> None:
+    """Make the preview stand for the whole table, whose first rows may all be alike.
 
-
-def cell_getter(*columns: int | None) -> Callable[[list[str]], tuple[str, ...]]:
-    """Takes two or more cells of a row as `cell` does, in one call."""
-    padding = [""] * (1 + max(column or 0 for column in columns))
-    get = itemgetter(*(-1 if column is None else column for column in columns))
-    return lambda row: get(row + padding)
-
-
-def word(heading: str) -> str:
-    return re.sub(r"[\W_]", "", heading.lower())
-
-
-def _file_columns(table: Table, data: DataConfig, is_list: bool) -> Iterator[Candidate]:
-    """For each column that names any image: how likely it is, the images, and the table so read."""
-    rows = table.preview
-    for column in range(min(50, max(map(len, rows), default=0))):
-        cells = [cell(row, column) for row in rows if (len(row) == 1) == is_list]
-        found = [table.find(text)[:1] for text in cells]
-        if hits := {text for text, match in zip(cells, found, strict=True) if match}:
-            # Row numbers match files named 1.jpg as well, so a name or a heading counts more.
-            spelled_out = sum(text.lower() != stem(text) for text in hits)
-            heading = " ".join(text for text in cells[:5] if text not in hits)
-            headed = [bool(re.search(pattern, heading)) for pattern in _FILE_HEADINGS]
-            score = (spelled_out, 2 * len(hits) >= len(cells) - 2, *headed, len(hits))
-            above, headings = _header(table, column, hits, data)
-            read = replace(table, file=column, rows_above=above, headings=headings)
-            read.preview = rows[above:]
-            if data.file_column is None or read.column(data.file_column) == column:
-                yield score, found, read
-
-
-def _header(table: Table, column: int, hits: set[str], data: DataConfig) -> tuple[int, list[str]]:
-    """How many rows precede the data, and the headings. The first files may be missing."""
-    rows, named = table.preview, [data.file_column, *data.label_columns]
-    words = {*LABEL_WORDS, *(word(each) for each in named if isinstance(each, str))}
-    first = next(n for n, row in enumerate(rows) if cell(row, column) in hits)
-    for n in reversed(range(first)):
-        if len(rows[n]) > 1 and words & set(map(word, rows[n])):
-            return n + 1, rows[n]
-    looks_like_data = (n for n in range(first) if re.search(r"\d|\.\w", cell(rows[n], column)))
-    above = next((n for n in looks_like_data if len(rows[n]) == len(rows[first])), first)
-    header = rows[above - 1] if above else []
-    is_title = bool(header and header[0] and not any(header[1:]) and any(rows[first][1:]))
-    return above, [] if is_title else header
+    It takes evenly spread rows, and the first row with each of a column's first few values.
+    """
+    even, step, firsts = list[list[str]](), 1, list[list[str]]()
+    seen = defaultdict[int, set[str]](set)
+    rows = (row for _, row in table.rows())
+    while chunk := list(islice(rows, 4096)):
+        even += chunk[::step]
+        while len(even) > 2 * PREVIEW_ROWS:
+            even, step = even[::2], 2 * step
+        for n, cells in enumerate(zip_longest(*chunk, fillvalue="")):
+            if room := FEW_VALUES - len(seen[n]):
+                new = sorted(set(cells) - seen[n])[:room]
+                seen[n].update(new)
+                firsts += [chunk[cells.index(text)] for text in new]
+    table.preview = [*{id(row): row for row in even + firsts}.values()]
