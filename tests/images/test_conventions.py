@@ -10,10 +10,11 @@ from running import put_text
 from leanloop import load_config
 from leanloop.recipe.data import build_data
 from leanloop.system.errors import UserError
-from leanloop.vision.images.notes import Notes, as_typed
+from leanloop.vision.images.notes import Notes, Reading, as_typed
 from leanloop.vision.images.reading import Reader, read_for_training
 
-DATA = load_config("data.val_fraction=0").data
+CFG = load_config("data.val_fraction=0")
+DATA = CFG.data
 KINDS = ("ant", "bee", "fly")
 ALL = [(n, KINDS[n % 3]) for n in range(12)]
 TRAIN, VAL = ALL[:9], ALL[9:]
@@ -35,13 +36,15 @@ def build(wanted, tables, others=()):
         put_text(Path("d", name), "\n".join(lines))
 
 
-def read(*overrides):
-    data, kind, notes = DATA.model_copy(update={"root": "d"}), "classification", Notes()
-    if overrides:
-        cfg = load_config("data.root=d", "data.val_fraction=0", *overrides)
-        data, kind = cfg.data, cfg.task.name
+def reader_for(**changes):
+    data = DATA.model_copy(update={"root": "d", **changes})
+    return Reader(read_for_training, data, "classification")
+
+
+def read(reader=None):
+    notes = Notes()
     with suppress(UserError):
-        listing, _ = Reader(read_for_training, data, kind)(notes)
+        listing, _ = (reader or reader_for())(notes)
         base = listing.base.resolve().relative_to(Path("d").resolve())
         return {(base / f.path).as_posix(): (f.label, f.split) for f, _ in listing.entries()}, notes
     return None, notes
@@ -422,17 +425,38 @@ ASKED = {
 
 @pytest.mark.parametrize("name", ASKED)
 def test_what_is_refused_until_an_override_says_how_to_read_it(name):
-    def outcomes(*overrides):
-        found, notes = read(*overrides)
+    def outcomes(reader):
+        found, notes = read(reader)
         if found:
             return [found]
         assert notes.suggestions, "an override that was offered leads nowhere"
-        more = (as_typed(each.settings) for each in notes.suggestions)
-        return [found for each in more for found in outcomes(*overrides, *each)]
+        return [found for each in notes.suggestions for found in outcomes(reader.following(each))]
 
     build(*ASKED[name])
     assert read()[0] is None
-    assert ASKED[name][0] in outcomes()
+    assert ASKED[name][0] in outcomes(reader_for())
+
+
+@pytest.mark.parametrize("labels", ["a b.csv", ["a b.csv", "t.txt"], {"test": "t.txt"}, False])
+def test_an_override_as_it_is_typed_means_what_was_tried(labels):
+    build({}, {"a b.csv": [], "t.txt": []})
+    settings = {
+        "task": "multilabel",
+        "data.labels": labels,
+        "data.label_column": ["Finding, 1", 3],
+        "data.label_separator": " " if labels else "|",
+        "data.label_pattern": None if labels else r"(?:^|/)([^\W\d][^/]*?)[._ (-]*\d+\)?\.\w+$",
+        "data.exclude": ["*_mask*", "held out"],
+        "data.na_values": ["-1", ""],
+        "data.value_range": [-1000, 0.02],
+        "data.as_is": ["masks"],
+    }
+    settings = {key: value for key, value in settings.items() if value is not None}
+    cfg = load_config("data.root=d", *as_typed(settings))
+    tried = reader_for(root=cfg.data.root).following(Reading("", settings))
+    names = {key.removeprefix("data.") for key in settings}
+    assert cfg.data.model_dump(include=names) == tried.data.model_dump(include=names)
+    assert cfg.task.name == tried.kind
 
 
 def test_a_split_that_only_a_table_labels_is_named():
@@ -529,7 +553,7 @@ def test_a_table_of_patients_groups_class_folders():
 def test_a_suggestion_that_would_fail_is_not_offered():
     build(each("p{n}.jpg"), {"l.csv": ["f,label,kind,x", *each("p{n},,{k},1")]})
     with pytest.raises(UserError, match="No image has a label in 'label'") as refusal:
-        build_data(load_config("data.root=d"))
+        build_data(CFG.replace({"data.root": "d"}))
     assert "data.label_column=kind" in str(refusal.value)
     assert "data.label_column=x" not in str(refusal.value)
 
@@ -537,11 +561,11 @@ def test_a_suggestion_that_would_fail_is_not_offered():
 def test_a_refusal_to_train_shows_the_suggestions():
     build(each("{k}.{n}.jpg"), {})
     with pytest.raises(ValueError, match=r"no class folders.*\n.*add: .data.label_pattern="):
-        build_data(load_config("data.root=d"))
+        build_data(CFG.replace({"data.root": "d"}))
 
 
 def test_what_is_excluded_and_what_excludes_nothing():
     build(samples("{k}/{n}.jpg", "{k}"), {}, ["ant/old/1.jpg", "junk/1.jpg", "bee/x.png"])
-    found, notes = read('data.exclude=["ant/old","junk/","**/*.png","*.gif"]')
+    found, notes = read(reader_for(exclude=["ant/old", "junk/", "**/*.png", "*.gif"]))
     assert found == samples("{k}/{n}.jpg", "{k}")
     assert "data.exclude: nothing matches *.gif." in notes.warnings

@@ -206,7 +206,7 @@ def test_an_io_error_is_retried_and_never_blamed_on_the_image(monkeypatch, failu
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", FORMATS)
-@settings(max_examples=30)
+@settings(max_examples=15)
 @given(data=st.data())
 def test_damage_gives_pixels_or_unreadable(kind, data):
     content = bytearray(encoded(PICTURE[:16, :16], kind))

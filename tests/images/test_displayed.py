@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tifffile
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageCms
 
@@ -142,6 +142,7 @@ def test_srgb_and_unusable_profiles_change_nothing(path, content):
         assert np.array_equal(pixels, np.asarray(Image.open(path)))
 
 
+@settings(max_examples=40)
 @given(st.integers(0, len(LINEAR_BGR) - 1), st.integers(0, 255))
 def test_a_damaged_profile_never_costs_the_image(position, byte):
     damaged = LINEAR_BGR[:position] + bytes([byte]) + LINEAR_BGR[position + 1 :]

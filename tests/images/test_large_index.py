@@ -11,6 +11,8 @@ import pytest
 from leanloop import load_config
 from leanloop.recipe.data import build_data
 
+CFG = load_config("data.split_seed=3")
+
 
 @pytest.fixture
 def files(tmp_path):
@@ -24,7 +26,7 @@ def files(tmp_path):
 
 
 def check_against_the_definitions(files):
-    splits = build_data(load_config("data.root=data", "data.split_seed=3")).splits
+    splits = build_data(CFG.replace({"data.root": "data"})).splits
     digests = {path: hashlib.blake2b(f"3/{path}".encode(), digest_size=8) for path in files}
     for name, source in splits.items():
         own = [

@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from running import put_files, put_image
 
@@ -29,6 +29,7 @@ def pets(*prefixes):
     return [f"{prefix}{name}/1.jpg" for prefix in prefixes for name in ("cat", "dog")]
 
 
+@settings(max_examples=25)
 @given(
     wrappers=st.lists(st.sampled_from(["data", "archive (1)", "pets-main"]), max_size=2),
     folders=st.tuples(

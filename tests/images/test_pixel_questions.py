@@ -10,7 +10,7 @@ from PIL import Image
 from leanloop import load_config
 from leanloop.vision.images.colour import PixelRules
 from leanloop.vision.images.decode import Picture
-from leanloop.vision.images.notes import Unclear, as_typed
+from leanloop.vision.images.notes import Unclear
 from leanloop.vision.images.questions import pixels as survey
 
 RAMP = np.linspace(0, 1, 16 * 24).reshape(16, 24)
@@ -90,7 +90,7 @@ def test_one_range_is_offered_and_keeps_the_differences(data, suffix, dtype, bla
     assert offered == {"data.value_range": [black, white]}
     assert present == {"data.value_range": [0, 1 if np.dtype(dtype).kind == "f" else 65535]}
 
-    answered = load_config(*as_typed(offered)).data
+    answered = data.model_copy(update={"value_range": offered["data.value_range"]})
     assert questions(shares, answered) == []
     for name, share in shares.items():
         pixels = Picture(name, PixelRules.of(answered)).decode(1)[0]
@@ -135,7 +135,8 @@ def test_a_stack_is_asked_about_but_a_pyramid_or_a_thumbnail_is_not(data, size, 
     assert len(asked) == is_stack
     if is_stack:
         assert "a.tif" in asked[0].text
-        data = load_config(*as_typed(asked[0].readings[-1].settings)).data
+        assert asked[0].readings[-1].settings == {"data.as_is": ["stacks"]}
+        data = data.model_copy(update={"as_is": ["stacks"]})
         assert questions(["a.tif"], data) == []
     assert np.array_equal(Picture("a.tif", PixelRules.of(data)).decode(1)[0][..., 0], first)
 

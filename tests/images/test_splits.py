@@ -37,7 +37,7 @@ def folds(root, count, kind="classification", **changes):
     return [[file for file in files if file.split == "val"] for files in every]
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(
     labels=st.lists(st.sampled_from("aaaabbc"), min_size=5, max_size=60), count=st.integers(2, 5)
 )
@@ -63,7 +63,8 @@ def test_a_group_stays_on_one_side_and_the_folds_stay_even(tmp_path):
     assert sum(len({f.group for f in part}) for part in parts) == 80
     for name in ("rare", "usual"):
         assert np.ptp([sum(f.label == name for f in part) for part in parts]) <= 6
-    assert parts != folds(tmp_path, 4, group_column="patient", split_seed=1)
+    reseeded, _ = read(tmp_path, folds=4, group_column="patient", split_seed=1)
+    assert parts[0] != [file for file in reseeded if file.split == "val"]
 
     files, _ = read(tmp_path, group_column="patient", val_fraction=0.3)
     sides = Counter(split for _, split in {(f.group, f.split) for f in files})

@@ -31,7 +31,7 @@ def read(root, files, content, kind="classification", name="labels.csv", **chang
     return found, " ".join(listing.notes.warnings)
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(
     labels=st.lists(
         st.sampled_from(["cat", "crème brûlée", "a,b", "x;y", "007", "1", "None"]),

@@ -13,6 +13,8 @@ from leanloop.vision.images.framing import Framing
 from leanloop.vision.images.normalize import Normalize
 from leanloop.vision.images.transforms import TrainTransform
 
+CFG = load_config()
+
 
 def textured(name, height, width):
     coarse = np.random.default_rng(0).integers(
@@ -27,7 +29,7 @@ PHOTOS = [
     ("a.jpg", 333, 251),
     ("a.png", 30, 40),
     ("a.png", 20, 900),
-    ("a.jpg", 1501, 2003),
+    ("a.jpg", 1101, 1403),
     ("a.png", 803, 1001),
 ]
 
@@ -99,7 +101,7 @@ def test_a_reduced_decode_takes_the_same_crop_and_is_never_enlarged():
 
     picture, augment = (
         Watched(textured("a.jpg", 1200, 1600)),
-        TrainTransform(load_config().augment, Framing((128, 128))),
+        TrainTransform(CFG.augment, Framing((128, 128))),
     )
     crops = []
     for picture.may_shrink in (False, True):
@@ -111,7 +113,7 @@ def test_a_reduced_decode_takes_the_same_crop_and_is_never_enlarged():
 @pytest.mark.parametrize("size", [(1, 1), (1, 3000), (3000, 2)])
 def test_extreme_shapes(size):
     Image.new("RGB", size, (9, 99, 199)).save("a.png")
-    augment = TrainTransform(load_config().augment, Framing((32, 32)))
+    augment = TrainTransform(CFG.augment, Framing((32, 32)))
     for crop in (
         augment(Picture("a.png"), np.random.default_rng(0)),
         Framing((32, 32), "crop", 0.875)(Picture("a.png")),
@@ -120,14 +122,13 @@ def test_extreme_shapes(size):
 
 
 def test_own_transforms_come_from_the_config():
-    def apply(transform):
-        cfg = load_config(f"augment.transforms=[{{_target_:torchvision.transforms.{transform}}}]")
-        return TrainTransform(cfg.augment, Framing((8, 8)))(
-            Picture("a.png"), np.random.default_rng(0)
-        )
+    def apply(name, **arguments):
+        spec = {"_target_": f"torchvision.transforms.{name}", **arguments}
+        augment = CFG.replace({"augment.transforms": [spec]}).augment
+        return TrainTransform(augment, Framing((8, 8)))(Picture("a.png"), np.random.default_rng(0))
 
     Image.new("RGB", (8, 8), (10, 20, 30)).save("a.png")
-    assert apply("v2.RandomInvert,p:1.0")[0, 0].tolist() == [245, 235, 225]
+    assert apply("v2.RandomInvert", p=1.0)[0, 0].tolist() == [245, 235, 225]
     with pytest.raises(ValueError, match="uint8"):
         apply("v2.Grayscale")
     with pytest.raises(ValueError, match="cannot be imported"):
@@ -177,14 +178,13 @@ def test_any_shape_matches_pillow(size, channels, mode, reference):
 
 @pytest.mark.parametrize("mode", ["pad", "stretch"])
 def test_training_keeps_the_whole_picture_and_a_cache_changes_nothing(photos, mode):
-    def sample(*overrides):
-        shape = [f"augment.resize={mode}", "data.image_size=[20,12]", "data.channels=1"]
-        data = build_data(
-            load_config(f"data.root={photos}", *shape, "augment.flip=none", *overrides)
-        )
+    def sample(cache):
+        shape = {"augment.resize": mode, "augment.flip": "none", "data.image_size": [20, 12]}
+        data = build_data(grey.replace(shape | {"data.cache": cache}))
         return data, data.splits["train"].load(0, np.random.default_rng(0))[0]
 
-    (_, plain), (data, cached) = sample(), sample("data.cache=ram")
+    grey = CFG.replace({"data.root": str(photos), "data.channels": 1})
+    (_, plain), (data, cached) = sample("none"), sample("ram")
     assert torch.equal(plain, cached)
     assert torch.equal(
         plain, Framing((20, 12), mode, channels=1).draft(Picture(f"{photos}/train/blue/0.jpg"))
