@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, Self
 
 from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_search_path import SearchPathQuery
@@ -23,6 +22,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from leanloop.config.defaults import register_resolvers
+from leanloop.config.project import config_loader
 from leanloop.config.schema import PATH_KEYS
 from leanloop.system.errors import UserError
 from leanloop.system.nested import literal
@@ -107,7 +107,7 @@ class Arguments:
         for provider, folder in further.items():
             if folder:
                 search_path.prepend(provider, f"file://{folder}", SearchPathQuery("schema"))
-        return Hydra("train", ConfigLoaderImpl(search_path))
+        return Hydra("train", config_loader(search_path, self.config_path))
 
     def compose(self) -> DictConfig:
         return self.hydra().compose_config(self.name, self.quoted(), RunMode.RUN)
