@@ -1,4 +1,7 @@
-"""Training and loading from Python: in a script, a thread or a notebook."""
+"""Training and loading from Python: in a script, a thread or a notebook.
+
+Inside a project's folder, these calls use that project's recipe and configs.
+"""
 
 import copy
 import os
@@ -92,9 +95,12 @@ def train(
     """
     with _ONE_AT_A_TIME, _as_a_guest() as resources:
         cfg = _with_parts(_checked(cfg), model, datasets, resources)
+        project = _project()
+        project.announce()
+        recipe = project.recipe()
         with claiming(cfg) as claim:
             try:
-                run = train_in(claim, cfg, _project().recipe())
+                run = train_in(claim, cfg, recipe)
                 if model is not None and run.phase is Phase.CHECKING:  # it had finished before
                     saved = read_checkpoint(claim.folder / "checkpoints/last.pt")
                     load_state("model", model, saved["model"])

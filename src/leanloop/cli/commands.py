@@ -1,5 +1,6 @@
 """leanloop VERB [KEY=VALUE ...]
 
+new        write a project of your own in the folder NAME
 train      train a model; the same as python train.py
 evaluate   score checkpoint=RUN, class by class
 predict    label the images at data.root=PATH with checkpoint=RUN
@@ -69,7 +70,9 @@ def main(words: Sequence[str], find_project: Callable[[], Project]) -> int:
 @using_terms(TERMS)
 def _run(words: Sequence[str], find_project: Callable[[], Project]) -> int:
     try:
-        return _dispatch(_parse(words), find_project())
+        options, project = _parse(words), find_project()
+        with project.passed_on():
+            return _dispatch(options, project)
     except Stop as stop:
         log.error(stop)
         return stop.exit_code
@@ -98,12 +101,11 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     first = next(iter(options.overrides), None)
     options.verb = options.overrides.pop(0) if first in VERBS else None
     if first and not (options.verb or showing.is_asked(options)):
-        parser.error(f"{first} is not a verb. Start with one of {', '.join(VERBS)}, watch.")
+        parser.error(f"{first} is not a verb. Start with one of {', '.join(VERBS)}, watch, new.")
     return options
 
 
 def _dispatch(options: argparse.Namespace, project: Project) -> int:
-    project.pass_on()
     options.config_path = options.config_path or project.config_path
     arguments = Arguments.of(options)
     if options.experimental_rerun:
@@ -114,7 +116,7 @@ def _dispatch(options: argparse.Namespace, project: Project) -> int:
         if options.multirun:  # as for the sweep's first job
             firsts = [choices[0] for choices in sweep_choices(arguments.overrides)]
             arguments = replace(arguments, overrides=firsts)
-        showing.show(options, arguments, __doc__, VERBS)
+        showing.show(options, arguments, __doc__, VERBS, project)
     elif options.multirun or arguments.asks_for_sweep():
         if options.verb != "train":
             raise UserError("--multirun goes with train. Run the other verbs one at a time.")
@@ -134,6 +136,7 @@ def _train(arguments: Arguments, project: Project) -> None:
     cfg = _load(arguments)
     from leanloop.training.job import train_as_hydra_job
 
+    project.announce()
     train_as_hydra_job(cfg, arguments, project.recipe())
 
 
@@ -141,6 +144,7 @@ def _run_tool(verb: str, arguments: Arguments, project: Project) -> None:
     _refuse(arguments, _IN_TRAINING, f"on {verb}. Leave it out")
     if verb != "compare":  # which takes lists of values
         _load(arguments)
+    project.announce()
     tool, recipe = import_module(f"leanloop.cli.verbs.{verb}"), project.recipe()
     with StopRequests().listening():
         tool.main(arguments.words, recipe)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import yaml
 from omegaconf import OmegaConf
 
+from leanloop.cli.project import Project
 from leanloop.config.composing import CONFIG_DIR, Arguments, hydra_parser, lenient_argparse, quoted
 from leanloop.config.explaining import explaining_settings
 from leanloop.config.overrides import load_config, to_yaml
@@ -20,7 +21,11 @@ def is_asked(options: argparse.Namespace) -> bool:
 
 
 def show(
-    options: argparse.Namespace, arguments: Arguments, usage: str, verbs: Sequence[str]
+    options: argparse.Namespace,
+    arguments: Arguments,
+    usage: str,
+    verbs: Sequence[str],
+    project: Project,
 ) -> None:
     hydra, name = arguments.hydra(), arguments.name
     with explaining_settings(), lenient_argparse():
@@ -30,6 +35,8 @@ def show(
             own = (paragraph for paragraph in settings if "hydra" not in paragraph)
             print(usage, "Choose from a group with GROUP=CHOICE:", groups, sep="\n")
             print(*own, sep="\n\n")
+            if project.config_path:
+                print(f"\n# {project.config_path} may change these defaults. See --cfg job.")
         elif options.hydra_help:
             hydra.hydra_help(name, hydra_parser(), options)
         elif options.shell_completion:

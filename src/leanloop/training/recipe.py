@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from leanloop.config.schema import Config
 from leanloop.data.source import Data, Machine
 from leanloop.run.checkpoints import Checkpoint
-from leanloop.system.console import plain
+from leanloop.system.console import log, plain
 from leanloop.system.errors import UserError
 from leanloop.training.run import TrainingRun
 
@@ -46,12 +46,18 @@ class Recipe(Protocol):
 
 
 def refuse_other_recipe(saved: Checkpoint | None, recipe: Recipe) -> None:
-    """A project's run needs that project's code. A project may take over any run, though."""
+    """A project's run needs that project's code.
+
+    A project may take over any run, though, since it starts as a copy and may be renamed.
+    """
     name = (saved or {}).get("recipe", "")
-    if name and not _is_shipped(name) and _is_shipped(recipe.__name__):
+    if not name or name == recipe.__name__:
+        return
+    if _is_shipped(recipe.__name__):
         raise UserError(
             f"This run was trained by the project {plain(name)}. Run the command in its folder."
         )
+    log.info(f"This run was trained by {plain(name)}, and now gets the code of {recipe.__name__}.")
 
 
 def _is_shipped(name: str) -> bool:
