@@ -6,15 +6,18 @@ ifeq ($(origin PYTHON),undefined)
 endif
 PYTEST = $(PYTHON) -m pytest
 
-.PHONY: help install train test test-all smoke-test gpu-test gpu-check lint format benchmark traps faults oversized
+.PHONY: help install install-training train test test-all smoke-test gpu-test gpu-check lint format benchmark traps faults oversized
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "  make %-11s %s\n", $$1, $$2}'
 
-install: $(filter .venv/bin/python,$(PYTHON)) ## Install whatever is missing; the other targets do this too
+install: $(filter .venv/bin/python,$(PYTHON)) ## Install everything; each other target installs what it needs
+	@$(PYTHON) scripts/install.py dev
+
+install-training: $(filter .venv/bin/python,$(PYTHON))
 	@$(PYTHON) scripts/install.py
 
-train: install ## Train on the generated demo; ARGS="data.root=photos" passes overrides
+train: install-training ## Train on the generated demo; ARGS="data.root=photos" passes overrides
 	$(PYTHON) train.py $(ARGS)
 
 test: install ## The quick tests
@@ -23,7 +26,7 @@ test: install ## The quick tests
 test-all: install ## The quick and the slow tests
 	$(PYTEST) -n auto --maxprocesses 4 -m "not gpu" $(ARGS)
 
-smoke-test: install ## Take every toggle through a few real steps
+smoke-test: install-training ## Take every toggle through a few real steps
 	$(PYTHON) scripts/smoke_test.py $(ARGS)
 
 gpu-test: install ## The tests that need CUDA

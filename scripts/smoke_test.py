@@ -1,6 +1,6 @@
 """Take every toggle through a few real steps: make smoke-test
 
-Words narrow it to the toggles that hold one of them: make smoke-test ARGS="storage spawn"
+Words narrow it to the runs that hold one of them: make smoke-test ARGS="storage spawn"
 """
 
 import json
@@ -18,27 +18,20 @@ STAGES = {"start", "index", "model", "workers", "first_batch", "forward", "backw
 STAGES |= {"optimizer_step", "train", "validation", "checkpoint", "end"}
 LEARNED = 0.5  # guessing gets 0.25
 
+# Toggles that do not bear on each other share a run, since a run's start takes most of its time.
 SAME_RESULT = [
-    "data.storage=numpy",
-    "data.storage=tensor",
-    "data.storage=list",
-    "loader.num_workers=0",
-    "loader.num_workers=16 loader.prefetch_factor=1",
-    "loader.start_method=spawn",
+    "data.storage=numpy loader.num_workers=16 loader.prefetch_factor=1",
+    "data.storage=tensor loader.start_method=spawn",
+    "data.storage=list loader.pin_memory=true memory.preallocate=empty",
+    "loader.num_workers=0 loader.pin_memory=false memory.preallocate=none",
     "loader.start_method=forkserver",
-    "loader.pin_memory=true",
-    "loader.pin_memory=false",
-    "memory.preallocate=empty",
-    "memory.preallocate=none",
     "trainer.stop_after=7",
 ]
 OWN_RESULT = [
-    "data.cache=ram",
-    "data.cache=disk",
+    "data.cache=ram model.activations=checkpoint",
+    "data.cache=disk model.activations=standard trainer.report=true",
     "loader.sampling=infinite",
     "data=stream augment.color_jitter=0",
-    "model.activations=checkpoint",
-    "model.activations=standard trainer.report=true",
 ]
 
 
@@ -84,7 +77,7 @@ def main(words: list[str]) -> int:
             )
             verdict = "FAILED: " + "; ".join(problems) if problems else "ok"
             print(
-                f"{overrides or 'the defaults':50}{time.monotonic() - began:5.1f} s  {verdict}",
+                f"{overrides or 'the defaults':70}{time.monotonic() - began:5.1f} s  {verdict}",
                 flush=True,
             )
             failed += bool(problems)

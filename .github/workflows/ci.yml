@@ -35,5 +35,6 @@ jobs:
         with:
           python-version: "3.12"
       - run: python scripts/install.py
-      - run: python scripts/smoke_test.py
+      - run: python scripts/smoke_test.py # before the extras, as it must work without them
+      - run: python scripts/install.py dev
       - run: python -m pytest -m "not slow" tests/models tests/data/test_order.py tests/test_overrides.py
