@@ -6,6 +6,8 @@ import toy
 import yaml
 from running import ROOT, command, python
 
+from leanloop.system.processes import share_cores
+
 
 def test_help_and_cfg_need_no_torch():
     output = python("-X", "importtime", ROOT / "train.py", "--help")
@@ -36,12 +38,15 @@ def test_the_demos_settings_are_for_the_demo_alone():
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="Other systems have another OpenMP.")
-@pytest.mark.parametrize(
-    ("own", "spins"),
-    [({}, 3000), ({"OMP_WAIT_POLICY": "PASSIVE"}, 0), ({"GOMP_SPINCOUNT": "7"}, 7)],
-)
-def test_idle_threads_soon_sleep_unless_the_user_has_chosen(own, spins):
+def test_idle_threads_soon_sleep():
     others = {key: value for key, value in os.environ.items() if "OMP_" not in key}
     script = "from leanloop import main; main(['train', '--cfg', 'job']); import torch"
-    output = python("-c", script, env=others | own | {"OMP_DISPLAY_ENV": "VERBOSE"})
-    assert f"GOMP_SPINCOUNT = '{spins}'" in output
+    output = python("-c", script, env=others | {"OMP_DISPLAY_ENV": "VERBOSE"})
+    assert "GOMP_SPINCOUNT = '3000'" in output
+
+
+@pytest.mark.parametrize("own", [{"OMP_WAIT_POLICY": "PASSIVE"}, {"GOMP_SPINCOUNT": "7"}])
+def test_the_users_choice_of_how_threads_wait_is_kept(own, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(own))
+    share_cores()
+    assert os.environ == own

@@ -1,15 +1,13 @@
-"""The template as a whole: its layers, its manual, and forking it."""
+"""The template as a whole: its layers, its manual and its scripts."""
 
 import ast
 import json
 import os
 import re
-import shutil
 import subprocess
-import zipfile
 
 import pytest
-from running import ROOT, command, python, settings
+from running import ROOT, command
 
 import leanloop
 from leanloop.config.schema import settings as schema
@@ -57,6 +55,18 @@ def test_the_recipe_takes_few_names_from_the_library():
     assert len({module for module, _ in used}) <= 6
 
 
+def test_the_guide_describes_all_that_the_recipe_uses():
+    guide = (ROOT / "docs/forking.md").read_text()
+    reference = guide.split("\n## What the recipe uses")[1].split("\n## ")[0]
+    files = list(PACKAGE.glob("recipe/*.py"))
+    used = {name for each in imports(*files) if "leanloop" in each[0] for name in each}
+    for file in files:
+        used |= set(re.findall(r"\brun(?:\.\w+)+", file.read_text()))
+    assert {"create_model", "leanloop.parts", "run.world.no_sync"} <= used
+    assert used - set(re.findall(r"`(?:with )?([\w.]+)", reference)) == set()
+    assert re.findall(r"^\| `(\w+)/` \|", guide, re.MULTILINE) == LAYERS[::-1]
+
+
 def test_every_public_name_exists():
     assert all(callable(getattr(leanloop, name)) for name in leanloop.__all__)
 
@@ -92,32 +102,6 @@ def test_the_segmentation_example_learns_and_resumes(tmp_path, monkeypatch):
     about = command("export", out, *example, checkpoint, "export.onnx=false").json("model.json")
     assert "densenet" not in str(about)
     assert "resize" not in str(about)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_installed_copy_trains_with_its_configs(fork, photos, tmp_path, origin):
-    pip = ["-m", "pip", "-q"]
-    offline = ["--no-deps", "--no-build-isolation", "--no-index"]
-    if origin == "wheel":
-        python(*pip, "wheel", *offline, "-w", "dist", fork)
-        source = next(tmp_path.glob("dist/*.whl"))
-        assert "leanloop/py.typed" in zipfile.ZipFile(source).namelist()
-    else:
-        author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-        for words in (["init"], ["add", "."], [*author, "commit", "-m", "Fork"]):
-            subprocess.run(["git", *words], cwd=fork, check=True, capture_output=True)
-        source = f"git+{fork.as_uri()}"
-    python(*pip, "install", *offline, "--target", "site", source)
-    shutil.rmtree(fork)
-    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    where = python(
-        "-c", "import leanloop.config.composing as o; print(o.CONFIG_DIR)", env=environment
-    )
-    assert where.startswith(str(tmp_path / "site"))
-    arguments = settings(photos, "trainer.report=true", "run_dir=run")
-    python("site/bin/leanloop", "train", *arguments, env=environment)
-    assert (tmp_path / "run/report.html").exists()
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,9 @@ def without_credentials(address: str) -> str:
     authority, slash, path = rest.partition("/")
     login, at, host = authority.rpartition("@")
     user = login.partition(":")[0] + at if scheme.endswith("ssh") else ""
-    return f"{scheme}://{user}{host}{slash}" + re.sub(r"\?[^#@]*", "", path)
+    # A repository's revision follows the query, and must stay.
+    query = r"\?[^#@]*" if "+" in scheme else r"\?[^#]*"
+    return f"{scheme}://{user}{host}{slash}" + re.sub(query, "", path)
 
 
 def project_files(package: str, address: str, recipe: str) -> dict[Path, str]:
