@@ -1,4 +1,7 @@
-"""How the model is trained. Start with loop.py. leanloop's verbs call the names below."""
+"""How the model is trained. Start with loop.py.
+
+leanloop's verbs call the names below. Its docs/forking.md describes all that these files import.
+"""
 
 from .data import build_data
 from .loop import Trainer, train

@@ -39,14 +39,16 @@ def train(run: TrainingRun) -> None:
 
 class Trainer:
     def __init__(self, run: TrainingRun) -> None:
-        """Each stage ends with a row in the memory log."""
+        """Build the data, the model and the rest. Each stage ends with a row in the memory log."""
         self.run, cfg = run, run.cfg
         with run.stage("index"):
             self.data = build_data(cfg, run.world.machine)
         run.begin(self.data)
 
         with run.stage("model"):
-            classes, start_from = self.data.classes, cfg.without_weights() if run.step else cfg
+            classes = self.data.classes
+            # A resumed run gets its weights from the checkpoint, so it fetches no initial ones.
+            start_from = cfg.without_weights() if run.step else cfg
             self.model = build_model(start_from, len(classes), classes, self.data)
             start_training(self.model)
         cfg = run.fit_to_memory(self.model)  # with whatever memory.fit has changed
@@ -62,10 +64,12 @@ class Trainer:
             self.task = build_task(cfg, classes, self.normalize, run.device)
             if hasattr(self.task, "study_labels"):
                 self.task.study_labels(cfg, self.data, run.device)
-            cfg = with_auto_rate(cfg, self.model, run)
+            cfg = with_auto_rate(cfg, self.model, run)  # settles optimizer.lr=auto
             self.optimizer = build_optimizer(cfg, self.model, self.task)
-            lengths = run.total_steps, run.epoch_steps
-            self.schedule = build_schedule(cfg, self.optimizer, *lengths, run.step)
+            self.schedule = build_schedule(
+                cfg, self.optimizer, run.total_steps, run.epoch_steps, run.step
+            )
+            # With trainer.ema, what is validated and saved as "model" is the average.
             self.eval_model = copy.deepcopy(self.model) if cfg.trainer.ema else self.model
 
             # Whatever is restored here is also saved in every checkpoint from now on.

@@ -18,6 +18,7 @@ def build_optimizer(cfg: Config, model: nn.Module, task: Task) -> torch.optim.Op
         groups += _parameter_groups(cfg, task, ("",))
     factors = [group.pop("factor") for group in groups]
     optimizer = create_optimizer(cfg, groups, model)
+    # The schedule sets each group's rate as a share of its "peak_lr".
     for group, factor in zip(optimizer.param_groups, factors, strict=False):
         group["lr"] = group["peak_lr"] = group["lr"] * factor
     return optimizer
@@ -51,9 +52,11 @@ def update_average(average: nn.Module, model: nn.Module, decay: float, step: int
     """An exponential moving average of the parameters and the buffers."""
     # It starts as a copy and decays faster at first, or it would long remember the initial weights.
     decay = min(decay, (1 + step) / (10 + step)) if step else 0.0
-    averages, tensors = ([*m.parameters(), *m.buffers()] for m in (average, model))
+    averages = [*average.parameters(), *average.buffers()]
+    tensors = [*model.parameters(), *model.buffers()]
     for dtype in {tensor.dtype for tensor in tensors}:  # one fused call for each type
-        old, new = ([t for t in each if t.dtype == dtype] for each in (averages, tensors))
+        old = [tensor for tensor in averages if tensor.dtype == dtype]
+        new = [tensor for tensor in tensors if tensor.dtype == dtype]
         if dtype.is_floating_point or dtype.is_complex:
             get_ema_multi_avg_fn(decay)(old, new, step)
         else:  # an entry that has not changed stays as it is, or an index would be rounded down

@@ -26,10 +26,13 @@ class WarmupAndDecay:
 def build_schedule(
     cfg: Config, optimizer: Optimizer, total_steps: int, steps_per_epoch: int, step: int = 0
 ) -> WarmupAndDecay | TorchScheduler:
+    """A `schedule._target_` is any torch scheduler. Without one, it is the schedule above."""
     if target := cfg.schedule.target:
         refuse_unread(cfg, ["schedule.name", "schedule.warmup", "schedule.final_factor"], target)
         return TorchScheduler(cfg.schedule, optimizer, total_steps, steps_per_epoch, step > 0)
-    unread = ["schedule.options"] + ["schedule.interval"] * (cfg.schedule.interval == "epoch")
+    unread = ["schedule.options"]
+    if cfg.schedule.interval == "epoch":  # this schedule moves at every step
+        unread.append("schedule.interval")
     refuse_unread(cfg, unread, f"schedule.name={cfg.schedule.name}")
     return WarmupAndDecay(cfg, optimizer, total_steps)
 

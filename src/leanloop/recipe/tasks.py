@@ -115,10 +115,12 @@ class Classification(Supervised):
         totals: dict[str, Any] = {"loss": F.cross_entropy(logits, labels, reduction="sum")}
         logits = logits[:, : self._classes]  # as in `predict`, a spare output is never the answer
         totals["accuracy"] = (logits.argmax(1) == labels).sum()
-        if self._metric in Classification.metric_names[2:]:
-            hot = [F.one_hot(each, logits.shape[1]).bool() for each in (logits.argmax(1), labels)]
-            totals["hits"] = hit_counts(*hot)
-            totals["ranking"] = Ranking.of(log_odds(logits), hot[1])
+        # These keep a score for each sample and class, so they are computed only on request.
+        if self._metric in ("balanced_accuracy", "macro_f1", "auroc", "map"):
+            predicted = F.one_hot(logits.argmax(1), self._classes).bool()
+            actual = F.one_hot(labels, self._classes).bool()
+            totals["hits"] = hit_counts(predicted, actual)
+            totals["ranking"] = Ranking.of(log_odds(logits), actual)
         return totals
 
     def metrics(self, totals: dict[str, Any], samples: int) -> dict[str, float]:
