@@ -111,10 +111,11 @@ def without_credentials(address: str) -> str:
 
 def project_files(package: str, address: str, recipe: str) -> dict[Path, str]:
     files = {}
-    for file in _SKELETON.rglob("*.template"):  # the suffix hides them from git and the linters
+    for file in _SKELETON.rglob("*.template"):  # the suffix hides them from the linters
         text = file.read_text("utf-8").replace("{{package}}", package)
         text = text.replace("{{requirement}}", json.dumps(f"leanloop @ {address}"))
-        files[file.relative_to(_SKELETON).with_suffix("")] = text
+        name = file.stem.replace("dot-", ".")  # copying tools often leave hidden files out
+        files[file.relative_to(_SKELETON).with_name(name)] = text
     spec = find_spec(recipe)  # importing it would load torch
     assert spec and spec.origin
     source = Path(spec.origin).parent
