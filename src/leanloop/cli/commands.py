@@ -31,7 +31,7 @@ from leanloop.cli.project import Project
 from leanloop.cli.sweep.launch import sweep
 from leanloop.config.composing import Arguments, as_dict, hydra_parser, lenient_argparse, resolving
 from leanloop.config.explaining import explaining_settings
-from leanloop.config.overrides import load_config, sweep_choices
+from leanloop.config.overrides import config_from, sweep_choices
 from leanloop.config.schema import TERMS, Config
 from leanloop.memory.allocator import prefer_huge_pages
 from leanloop.memory.terms import using_terms
@@ -152,7 +152,7 @@ def _run_tool(verb: str, arguments: Arguments, project: Project) -> None:
 
 def _load(arguments: Arguments) -> Config:
     """Before the slow imports, so that a typo fails at once and torch sees `hydra.job.env_set`."""
-    cfg = load_config(*arguments.words)
+    cfg = config_from(arguments)
     with explaining_settings(), resolving(composed := cfg.origin.composed):
         os.environ.update(as_dict(composed.hydra.job.env_set))
     return cfg

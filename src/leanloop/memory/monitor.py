@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
@@ -148,7 +148,7 @@ class MemoryMonitor:
             add_to_stages(self.stages, row)
         return row
 
-    def timed(self, batches: Iterable[T]) -> Iterator[T]:
+    def timed(self, batches: Iterable[T]) -> Generator[T, None, None]:
         """Yield from a loader and time the waits, to tell whether it is too slow for the model."""
         asked = time.monotonic()
         for batch in batches:

@@ -56,7 +56,7 @@ class OwnLoop:
             self._end_set_up()
         if not (started := self.position.start_pass(loader)):
             return
-        cursor, batches = started[0], (each for each in run.monitor.timed(started[1]))
+        cursor, batches = started[0], run.monitor.timed(started[1])
         for each in DataLoader.alive:  # this one's workers start with its first batch
             each.supervisor = run.guard.workers
         run.resumed = started = None
