@@ -1,5 +1,6 @@
-"""What torch Datasets usually say about themselves: which field is which, classes and labels."""
+"""What torch Datasets usually say about themselves: which field is which, classes, labels, files."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
+from leanloop.data.packed import PackedList
 from leanloop.system.console import first_few
 from leanloop.system.errors import UserError
 
@@ -81,6 +83,26 @@ def listed_labels(dataset: Any, label_key: object) -> np.ndarray | None:
     except (TypeError, ValueError):  # they are of different lengths
         return None
     return array if array.shape == (len(dataset),) else None
+
+
+def listed_files(dataset: Any) -> list[str]:
+    """Each sample's own file, if the Dataset keeps a list of paths or of (path, label)."""
+    if isinstance(dataset, Subset):
+        paths = listed_files(dataset.dataset)
+        return paths and [paths[n] for n in dataset.indices]
+    for items in getattr(dataset, "__dict__", {}).values():
+        is_array = getattr(items, "ndim", 0) == 1 and not isinstance(items, torch.Tensor)
+        is_list = is_array or isinstance(items, list | tuple | PackedList)
+        if is_list and len(items) == len(dataset) and os.path.isfile(_path(next(iter(items), ""))):
+            paths = [os.path.abspath(_path(item)) for item in items]
+            if len(set(paths)) == len(paths):  # else a file holds several samples
+                return paths
+    return []
+
+
+def _path(item: Any) -> str:
+    item = item[0] if isinstance(item, tuple | list) and item else item
+    return os.fspath(item) if isinstance(item, str | os.PathLike) else ""
 
 
 def as_tensors(value: Any) -> Any:

@@ -3,30 +3,30 @@
 import copy
 import hashlib
 import random
+import re
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import reduce
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Dataset, Subset
+from torch.utils.data import Subset
 
 from leanloop.data.broken import blaming_sample
-from leanloop.data.columns import cache_names, column_digest, columns, identifiers
+from leanloop.data.conventions import listed_files
 from leanloop.data.seeding import like_a_worker, reseed, seed_position, stored_generators
 from leanloop.data.source import Unreadable
-from leanloop.system.errors import Failure
 from leanloop.system.patching import patched
 
 CONTENT_PROBES = 12
 LEAST_PROBES, SEARCHED_SAMPLES, SEARCH_SECONDS = 32, 1000, 1  # of each split, in a search for twins
+_TRANSFORM_NAMES = re.compile("transform|aug|tf")
 
 
 def contents(dataset: Any) -> str:
-    """A digest of its columns and a few samples, which are seeded so that augmentation repeats."""
+    """A digest of a few samples, which are seeded so that augmentation repeats."""
     indices = spread(len(dataset), CONTENT_PROBES)
     first, second = (
         [[_digest(part, roughly=True) for part in _parts(sample)] for sample in samples]
@@ -37,38 +37,45 @@ def contents(dataset: Any) -> str:
     varying = {n for parts in pairs for n, (a, b) in enumerate(parts) if a != b}
     steady = [part for parts in first for n, part in enumerate(parts) if n not in varying]
     chosen = _base(dataset)[1] if isinstance(dataset, Subset) else None
-    return _digest([len(dataset), chosen, steady, [*_column_digests(dataset)]])
+    return _digest([len(dataset), chosen, steady])
 
 
 def overlap(train: Any, held_out: Any, input_of: Callable[[Any], Any]) -> str | None:
     """In words, how many of the held-out samples are training samples too, if that is plain."""
     (base, chosen), (other, held) = _base(train), _base(held_out)
+
+    def inputs(dataset: Any, indices: Sequence[Any], seed: int = 0) -> list[str | None]:
+        samples = _samples(_unaugmented(dataset, other), indices, seed)
+        return _in_time(None if each is None else _digest(input_of(each)) for each in samples)
+
     shared = _common(chosen, held)
     if len(shared) and len(base) == len(other):
-        some = [shared[n] for n in spread(len(shared), CONTENT_PROBES)]
-        ours, theirs = (list(_inputs(each, some, input_of)) for each in (base, other))
-        if base is other or (any(ours) and ours == theirs):
+        some = shared[spread(len(shared), CONTENT_PROBES)].tolist()
+        if base is other or (any(ours := inputs(base, some)) and ours == inputs(other, some)):
             return f"{len(shared):,} of its {len(held):,} samples"
-    if count := _shared_identifiers(train, held_out, input_of):
-        return f"{count:,} of its {len(held):,} samples"
+    if (files := len({*listed_files(held_out)}.intersection(listed_files(train)))) >= 3:
+        return f"{files:,} of its {len(held):,} samples"
 
     # With another seed than train's, samples that are made anew at each load are no twins.
     probes = spread(len(held), SEARCHED_SAMPLES)
-    looked_at = _in_time(_inputs(other, [held[n] for n in probes], input_of, seed=1))
-    digests = [*filter(None, looked_at)]
-    repeats = 1 - len(set(digests)) / len(digests) if digests else 1
-    if repeats > 0.1:
-        return None  # the data has so few different inputs that any two splits share them
+    digests = [*filter(None, inputs(other, [held[n] for n in probes], seed=1))]
     # Two Datasets that are made from one seed begin alike, so the same places come first.
     places = [n for n in probes[:LEAST_PROBES] if n < len(chosen)]
     places = [*dict.fromkeys(places + spread(len(chosen), SEARCHED_SAMPLES))]
-    searched = _in_time(_inputs(base, [chosen[n] for n in places], input_of))
+    twins = _count_twins(digests, inputs(base, [chosen[n] for n in places]), len(chosen))
+    return f"{twins:,} of the {len(digests):,} samples that were looked at" if twins else None
+
+
+def _count_twins(digests: list[str], searched: list[str | None], train_size: int) -> int:
+    """It is 0 if they are too few to show a wrong division."""
+    repeats = 1 - len(set(digests)) / len(digests) if digests else 1
+    if repeats > 0.1:
+        return 0  # the data has so few different inputs that any two splits share them
     twins = len(set(digests).intersection(searched))
     # Stray copies are no wrong division, and inputs that repeat within a split also do across two.
-    excused = max(0.01, 0.1 * len(searched) / len(chosen)) * len(digests)
+    excused = max(0.01, 0.1 * len(searched) / train_size) * len(digests)
     excused += 6 * repeats * len(searched)
-    is_plain = twins >= min(3, len(digests)) and twins >= min(excused, len(digests) / 2)
-    return f"{twins:,} of the {len(digests):,} samples that were looked at" if is_plain else None
+    return twins if twins >= max(min(3, len(digests)), min(excused, len(digests) / 2)) else 0
 
 
 def spread(length: int, count: int) -> list[int]:
@@ -82,69 +89,6 @@ def probing() -> Iterator[None]:
     """Loading that leaves no trace. Training shows a sample's warnings when it gets there."""
     with like_a_worker(), warnings.catch_warnings(action="ignore"):
         yield
-
-
-def _column_digests(dataset: Any, depth: int = 4) -> Iterator[str]:
-    """Those of the Datasets that it wraps as well. What a cache holds depends on the past."""
-    if isinstance(dataset, ConcatDataset):
-        wrapped = dataset.datasets
-    else:
-        wrapped = [x for x in getattr(dataset, "__dict__", {}).values() if isinstance(x, Dataset)]
-        if (found := columns(dataset)) and len(dataset):
-            # The real sample comes first, so that no other cache keeps one made from blanks.
-            with suppress(Exception):
-                next(_samples(dataset, [0]))
-            caches = cache_names(dataset, lambda: next(_samples(dataset, [0])))
-            yield from (column_digest(found[name]) for name in sorted(found.keys() - caches))
-    for each in wrapped if depth else ():
-        if hasattr(each, "__len__"):
-            yield from _column_digests(each, depth - 1)
-
-
-def _shared_identifiers(train: Any, held_out: Any, input_of: Callable[[Any], Any]) -> int:
-    """How many ids or paths two Datasets of one class share, if these name the same samples."""
-    if type(train) is not type(held_out):
-        return 0
-    theirs = identifiers(held_out)
-    ours = identifiers(train) if theirs else {}
-    for name in sorted(ours.keys() & theirs.keys()):
-        (ids, are_files), (held_ids, _) = ours[name], theirs[name]
-        _, here, there = np.intersect1d(ids, held_ids, assume_unique=True, return_indices=True)
-        # Two lists that each count from 0 or 1 say no more than the indices do.
-        if len(here) < 3 or all(x.min() >= 0 and x.max() <= len(x) for x in (ids, held_ids)):
-            continue
-        some = spread(len(here), LEAST_PROBES)
-        if are_files or _look_alike(train, here[some], held_out, there[some], input_of):
-            return len(here)
-    return 0
-
-
-def _look_alike(
-    train: Any, here: np.ndarray, held_out: Any, there: np.ndarray, input_of: Callable[[Any], Any]
-) -> bool:
-    """Whether most samples `there` resemble their partners `here` more than any other in train."""
-
-    def sketches(dataset: Any, indices: Sequence[Any], seed: int) -> np.ndarray:
-        samples = _samples(_without_transform(dataset, indices[0]), indices, seed)
-        return np.array(_in_time(_sketch(x if x is None else input_of(x)) for x in samples))
-
-    candidates = [*dict.fromkeys([*here, *spread(len(train), SEARCHED_SAMPLES)])]
-    likeness = sketches(held_out, [*there], 1) @ sketches(train, candidates, 0).T
-    return bool(np.mean(likeness.argmax(1) == np.arange(len(there))) > 0.5)
-
-
-def _sketch(value: Any) -> np.ndarray:
-    """A unit vector that changes little if an image is brightened, flipped or resized."""
-    try:
-        array = max(map(np.asarray, _parts(value)), key=np.size)
-        grid = [np.linspace(0, n - 1, 12).round().astype(int) for n in array.shape[:3]]
-        small = np.nan_to_num(array[np.ix_(*grid)].astype(np.float32))
-        for axis in range(len(grid)):
-            small = small + np.flip(small, axis)
-        small = np.resize(small - small.mean(), 12**3)
-    except (TypeError, ValueError, IndexError, RuntimeError):  # it is no array of numbers
-        return np.zeros(12**3, np.float32)
-    return small / (np.linalg.norm(small) or 1)
 
 
 def _in_time(items: Iterable[Any]) -> list[Any]:
@@ -182,28 +126,20 @@ def _with_pixels(sample: Any) -> Any:
     return sample
 
 
-def _inputs(
-    dataset: Any, indices: Sequence[Any], input_of: Callable[[Any], Any], seed: int = 0
-) -> Iterator[str | None]:
-    """Each sample's digest, from before any `transform`, which differs between the splits."""
-    for sample in _samples(_without_transform(dataset, indices[0]), indices, seed):
-        yield None if sample is None else _digest(input_of(sample))
-
-
-def _without_transform(dataset: Any, index: int) -> Any:
-    own = getattr(dataset, "__dict__", {})
-    names = [name for name in ("transform", "transforms") if own.get(name) is not None]
-    if not names:
-        return dataset
-    try:
-        bare = copy.copy(dataset)
-        vars(bare).update(dict.fromkeys(names))
-        next(_samples(bare, [index]))
-    except Failure:
-        raise
-    except Exception:  # it cannot do without one
-        return dataset
-    return bare
+def _unaugmented(dataset: Any, held_out: Any) -> Any:
+    """A copy without its transforms, or with those of `held_out` if it cannot do without."""
+    names = [
+        name
+        for name, value in getattr(dataset, "__dict__", {}).items()
+        if _TRANSFORM_NAMES.search(name) and (callable(value) or value is True)
+    ]
+    for giver in (None, held_out) if names else ():
+        with suppress(Exception):
+            bare = copy.copy(dataset)
+            vars(bare).update({name: getattr(giver, name, None) for name in names})
+            next(_samples(bare, [0]))
+            return bare
+    return dataset
 
 
 def _base(dataset: Any) -> tuple[Any, range | np.ndarray]:
@@ -216,8 +152,9 @@ def _base(dataset: Any) -> tuple[Any, range | np.ndarray]:
 
 def _common(ours: range | np.ndarray, theirs: range | np.ndarray) -> np.ndarray:
     """Of two whole Datasets, equal indices say nothing."""
-    subsets = [each for each in (ours, theirs) if isinstance(each, np.ndarray)]
-    return reduce(np.intersect1d, subsets) if subsets else np.empty(0)
+    if isinstance(ours, range):
+        return np.empty(0) if isinstance(theirs, range) else theirs
+    return ours if isinstance(theirs, range) else np.intersect1d(ours, theirs)
 
 
 def _parts(sample: Any) -> list[Any]:

@@ -1,25 +1,36 @@
 """What a checkpoint says about its run, for `evaluate`, `predict` and `export`."""
 
-import os
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import Subset
-from torchvision.datasets import DatasetFolder
 
 from leanloop.config.references import concealed
 from leanloop.config.schema import Config
+from leanloop.data.conventions import listed_files
 from leanloop.data.loader import Loader, first_sample
 from leanloop.data.source import Data
 from leanloop.parts.hardware import Hardware
 from leanloop.parts.model import choose_activations, input_statistics, is_channels_last
 from leanloop.store.upgrade import HOW_TO_READ
+from leanloop.vision.images.datasets import DatasetSource
 from leanloop.vision.images.folder import ImageFiles
 from leanloop.vision.images.questions.pixels import has_deep_images
 from leanloop.vision.images.twins import marks, step_for
+
+# The settings that decide how an image is prepared, by their names in a checkpoint.
+PREPROCESSING = {
+    "image_size": "data.image_size",
+    "channels": "data.channels",
+    "resize_mode": "augment.resize",
+    "eval_crop": "augment.eval_crop",
+    "interpolation": "augment.interpolation",
+    "value_range": "data.value_range",
+    "as_displayed": "data.as_displayed",
+    "eval_draft": "augment.eval_draft",
+}
 
 
 def describe_run(cfg: Config, model: nn.Module, task: Any, data: Data) -> dict[str, Any]:
@@ -40,14 +51,7 @@ def describe_run(cfg: Config, model: nn.Module, task: Any, data: Data) -> dict[s
         "classes": [name.item() if isinstance(name, np.generic) else name for name in data.classes],
         "architecture": architecture,
         "preprocessing": {
-            "image_size": cfg.data.image_size,
-            "channels": cfg.data.channels,
-            "resize_mode": cfg.augment.resize,
-            "eval_crop": cfg.augment.eval_crop,
-            "interpolation": cfg.augment.interpolation,
-            "value_range": cfg.data.value_range,
-            "as_displayed": cfg.data.as_displayed,
-            "eval_draft": cfg.augment.eval_draft,
+            **{name: cfg.value_of(key) for name, key in PREPROCESSING.items()},
             **input_statistics(model, cfg.data.channels),
         },
         "input": {
@@ -83,20 +87,12 @@ def _trained_on(data: Data) -> dict[str, Any] | None:
     if isinstance(train, ImageFiles):
         some = (path for path, _ in train.index[:: max(1, len(train) // 16)])
         found, count, is_deep = train.marks, train.distinct, has_deep_images(train.base, some)
-    elif paths := _listed_paths(getattr(train, "dataset", None)):
+    elif isinstance(train, DatasetSource) and (paths := listed_files(train.dataset)):
         found, count, is_deep = marks("", paths[:: step_for(len(paths))]), len(paths), False
     else:
         return None
     is_whole = len(found) == count
     return {"marks": torch.from_numpy(found), "is_whole": is_whole, "has_deep_images": is_deep}
-
-
-def _listed_paths(dataset: Any) -> list[str]:
-    if isinstance(dataset, Subset):
-        paths = _listed_paths(dataset.dataset)
-        return paths and [paths[n] for n in dataset.indices]
-    samples = dataset.samples if isinstance(dataset, DatasetFolder) else []
-    return [os.path.abspath(sample[0]) for sample in samples]
 
 
 def _describe_task(task: Any) -> dict[str, Any]:

@@ -27,11 +27,10 @@ def open_batches(cfg: Config, recipe: Recipe, split: str) -> Iterator[Iterator[A
         spans = plan.batches(range(plan.steps_in(1)) if plan.by_epoch else count())
     else:
         spans = one_pass(len(data.splits[split]), cfg.loader.batch_size)
-    model = (
-        torch.nn.Identity()
-        if cfg.model.maker == "densenet"
-        else _on_meta(cfg, recipe, len(data.classes))
-    )
+    model = None  # which may name its own input statistics
+    if cfg.model.maker != "densenet":
+        with torch.device("meta"):  # where its weights take no memory
+            model = recipe.build_model(cfg.without_weights(), len(data.classes))
     normalize = normalizer(cfg, model, "empty")
 
     def owned(tensor: Tensor) -> Tensor:
@@ -42,9 +41,3 @@ def open_batches(cfg: Config, recipe: Recipe, split: str) -> Iterator[Iterator[A
     with closing(open_loader(cfg, data)) as loader:
         batches = loader.batches(split, spans)
         yield (tree_map_only(Tensor, owned, batch.data) for batch in batches if batch.size)
-
-
-def _on_meta(cfg: Config, recipe: Recipe, num_classes: int) -> torch.nn.Module:
-    """A model may name its own input statistics. On this device its weights take no memory."""
-    with torch.device("meta"):
-        return recipe.build_model(cfg.without_weights(), num_classes)

@@ -4,17 +4,15 @@ A score has a value for each class or target, which is NaN where it is not defin
 the others.
 """
 
-import os
 import tempfile
 import weakref
-from collections.abc import Iterator
-from typing import IO, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-SCORES_IN_MEMORY = 2**20  # samples times classes; more go to a temporary file
+BYTES_IN_MEMORY = 5 * 2**20  # of a `Ranking`; more go to a temporary file
 _ENTRY = np.dtype([("score", np.float32), ("actual", np.bool_)])
 
 
@@ -78,40 +76,33 @@ class Curve(NamedTuple):
 class Ranking:
     """Every score, and whether it is of a positive. Add them with `+`.
 
-    Exact areas need all the scores, but only one class's at a time. So they are kept in blocks of
-    classes x samples, and full blocks wait in a file.
+    Exact areas need all the scores, but only one class's at a time, so they can wait in a file.
     """
 
-    def __init__(self, *blocks: np.ndarray) -> None:
-        self._classes, self._recent = len(blocks[0]), list(blocks)
-        self._recent_size = sum(block.size for block in blocks)
-        self._file: IO[bytes] | None = None
-        self._filed: list[tuple[int, int]] = []  # each block's offset, and its count of samples
+    def __init__(self, entries: np.ndarray) -> None:
+        self._classes = entries.shape[1]
+        self._file = tempfile.SpooledTemporaryFile(BYTES_IN_MEMORY)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._file.write(entries.tobytes())
 
     @classmethod
     def of(cls, logits: Tensor, actual: Tensor) -> Self:
         """Both are samples x classes."""
-        block = np.empty(logits.shape[::-1], _ENTRY)
-        block["score"], block["actual"] = (
-            logits.detach().float().cpu().numpy().T,
-            actual.cpu().numpy().T,
-        )
-        return cls(block)
+        entries = np.empty(logits.shape, _ENTRY)
+        entries["score"] = logits.detach().float().cpu().numpy()
+        entries["actual"] = actual.cpu().numpy()
+        return cls(entries)
 
     def __add__(self, other: Self) -> Self:
         """The sum is this object, so that a batch costs no copy of all the earlier ones."""
-        for block in other._blocks(range(self._classes)):
-            self._recent.append(block)
-            self._recent_size += block.size
-            if self._recent_size > SCORES_IN_MEMORY:
-                self._file_recent()
+        self._file.write(other._entries().tobytes())
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), tuple(self._blocks(range(self._classes)))  # for the other ranks
+        return type(self), (self._entries(),)  # for the other ranks
 
     def curve(self, column: int) -> Curve:
-        entries = np.concatenate(list(self._blocks(range(column, column + 1))), 1)[0]
+        entries = self._entries()[:, column].copy()
         values, places = np.unique(entries["score"], return_inverse=True)
         counts = np.bincount(places + len(values) * entries["actual"], minlength=2 * len(values))
         negatives, positives = torch.from_numpy(counts).view(2, -1).flip(1).cumsum(1).double()
@@ -124,20 +115,10 @@ class Ranking:
         )
         return {"auroc": both[:, 0], "map": both[:, 1]}
 
-    def _blocks(self, classes: range) -> Iterator[np.ndarray]:
-        for offset, samples in self._filed:
-            assert self._file
-            row_bytes = samples * _ENTRY.itemsize
-            self._file.seek(offset + classes.start * row_bytes)
-            content = self._file.read(len(classes) * row_bytes)
-            yield np.frombuffer(content, _ENTRY).reshape(len(classes), samples)
-        yield from [block[classes.start : classes.stop] for block in self._recent]
-
-    def _file_recent(self) -> None:
-        if not self._file:
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115
-            weakref.finalize(self, self._file.close)
-        block = np.concatenate(self._recent, 1)
-        self._filed.append((self._file.seek(0, os.SEEK_END), block.shape[1]))
-        self._file.write(block.tobytes())
-        self._recent, self._recent_size = [], 0
+    def _entries(self) -> np.ndarray:
+        """Samples x classes. Either way of reading leaves the file at its end."""
+        if self._file.tell() > BYTES_IN_MEMORY:
+            self._file.flush()
+            return np.asarray(np.memmap(self._file, _ENTRY, "r")).reshape(-1, self._classes)
+        self._file.seek(0)
+        return np.frombuffer(self._file.read(), _ENTRY).reshape(-1, self._classes)

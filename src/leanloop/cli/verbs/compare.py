@@ -21,16 +21,8 @@ from leanloop.training.recipe import Recipe
 
 AS_FAST = 0.9  # short runs are noisy, so speeds this close to the best count as equal
 AS_LEAN = 1.05  # and so do a device's peaks this close to the least
-COLUMNS = (
-    "overrides",
-    "peak_bytes",
-    "steady_bytes",
-    "worker_bytes",
-    "samples_per_second",
-    "agrees",
-    "error",
-    "device_bytes",
-)
+FIGURES = ("peak_bytes", "steady_bytes", "worker_bytes", "samples_per_second")
+COLUMNS = ("overrides", *FIGURES, "agrees", "error", "device_bytes")
 Trial = dict[str, Any]
 
 

@@ -8,14 +8,7 @@ from typing import Any
 from tabulate import tabulate
 
 from leanloop.cli.verbs.labelled import labelled_samples
-from leanloop.cli.verbs.scoring import (
-    Outcome,
-    Scored,
-    Worst,
-    classification,
-    multilabel,
-    regression,
-)
+from leanloop.cli.verbs.scoring import Scored, Worst, classification, multilabel, regression
 from leanloop.cli.verbs.trained import Trained, load_trained
 from leanloop.config.overrides import load_config
 from leanloop.data.source import Source
@@ -35,7 +28,12 @@ def main(overrides: list[str], recipe: Recipe) -> None:
     split, source = labelled_samples(trained)
     out = choose_run_dir(trained.cfg.run_dir, "evaluate")
     _refuse_foreign_files(out, trained.kind)
-    scores, pictures, verdict = _score(trained, split, source, out / "evaluate_skipped.csv")
+    batches = _scored(trained, split, source, out / "evaluate_skipped.csv")
+    worst = Worst(lambda n: source.index[n][0] if isinstance(source, ImageFiles) else f"sample {n}")
+    module = {"multilabel": multilabel, "regression": regression}.get(trained.kind, classification)
+    units = [trained.saved["task"]["std"]] if trained.kind == "regression" else []
+    scores, plot, verdict = module.score(batches, trained.classes, worst, *units)
+    pictures = {f"{PLOTS[trained.kind]}.png": plot, "mistakes.png": worst.sheet(scores["mistakes"])}
     result = {
         "checkpoint": scrubbed(str(trained.path)),
         "step": trained.saved["step"],
@@ -58,25 +56,14 @@ def main(overrides: list[str], recipe: Recipe) -> None:
     _print(result, verdict)
 
 
-def _score(trained: Trained, split: str, source: Source, skipped_list: Path) -> Outcome:
-    def batches() -> Iterator[Scored]:
-        batch = None
-        for batch, logits in trained.logits(
-            source, "val" if split == "val" else "test", skipped_list
-        ):
-            if not isinstance(batch.data, list | tuple):
-                raise UserError("evaluate needs samples of (input, label). Set data.fields=[A,B].")
-            yield Scored(
-                batch.indices, batch.data[0], batch.data[1], logits, trained.answers(logits)
-            )
-        if batch is None:
-            raise UserError("None of the images can be read. Run leanloop check on the folder.")
-
-    worst = Worst(lambda n: source.index[n][0] if isinstance(source, ImageFiles) else f"sample {n}")
-    if trained.kind == "regression":
-        return regression.score(batches(), trained.classes, worst, trained.saved["task"]["std"])
-    score = multilabel.score if trained.kind == "multilabel" else classification.score
-    return score(batches(), trained.classes, worst)
+def _scored(trained: Trained, split: str, source: Source, skipped_list: Path) -> Iterator[Scored]:
+    batch = None
+    for batch, logits in trained.logits(source, "val" if split == "val" else "test", skipped_list):
+        if not isinstance(batch.data, list | tuple):
+            raise UserError("evaluate needs samples of (input, label). Set data.fields=[A,B].")
+        yield Scored(batch.indices, batch.data[0], batch.data[1], logits, trained.answers(logits))
+    if batch is None:
+        raise UserError("None of the images can be read. Run leanloop check on the folder.")
 
 
 def _refuse_foreign_files(folder: Path, kind: str) -> None:
@@ -91,10 +78,8 @@ def _write(folder: Path, result: dict[str, Any], pictures: dict[str, bytes]) -> 
 
 
 def _print(result: dict[str, Any], verdict: str) -> None:
-    key, rows = (
-        ("target", result["targets"]) if "targets" in result else ("class", result["classes"])
-    )
-    rows = [row | {key: plain(row[key])} for row in rows]
+    key, name = ("target", "targets") if "targets" in result else ("class", "classes")
+    rows = [row | {key: plain(row[key])} for row in result[name]]
     log.info(tabulate(rows, "keys", floatfmt=".3f", missingval="-", disable_numparse=[0]))
     log.info(
         f"\n{verdict}, on {result['samples']:,} images (evaluate.split={result['split']}); "

@@ -9,7 +9,6 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from leanloop.cli.verbs.preparing import is_center_cropped
 from leanloop.cli.verbs.trained import Trained, load_trained
 from leanloop.config.overrides import load_config
 from leanloop.parts.model import BUILT_IN, normalizer
@@ -25,7 +24,7 @@ from leanloop.vision.images.framing import Framing
 from leanloop.vision.images.normalize import is_images
 from leanloop.vision.models.densenet import ARCHITECTURES
 
-_SCALE = "Scale uint8 to 0..1 and normalise by `mean` and `std`"
+_SCALE = "Scale uint8 to 0..1 and normalise by `mean` and `std`; float32 NCHW."
 _OUTPUTS = {
     "classification": "A logit for each of `classes`. Softmax gives the probabilities.",
     "multilabel": "A logit for each of `classes`. Sigmoid gives each one's probability.",
@@ -66,46 +65,38 @@ def main(overrides: list[str], recipe: Recipe) -> None:
 
 
 def _description(trained: Trained) -> dict[str, Any]:
-    architecture, steps = (
-        masked(trained.saved["architecture"]),
-        dict(trained.saved["preprocessing"]),
-    )
+    architecture = masked(trained.saved["architecture"])
     if architecture["builder"] == "densenet":
         keys = ("growth_rate", "block_config", "num_init_features")  # as torchvision names them
         values = ARCHITECTURES[architecture["name"]]
         architecture["arguments"] = dict(zip(keys, values, strict=True))
     elif architecture["builder"] not in BUILT_IN:
         del architecture["name"]  # a fork's builder need not have read it
-    sample, is_dataset = _sample(trained), trained.settings["data.datasets"]
-    if is_center_cropped(trained.saved):
-        reading = _reading_steps(PixelRules.of(trained.cfg.data))
-        framing = _framing_steps(Framing.of(trained.cfg.data, trained.cfg.augment), steps)
-        prepare = f"{reading} {framing}"
-        if is_dataset:
-            prepare = f"Start from an image like those that the run's Dataset returned. {prepare}"
-    else:
-        source = (
-            "the run's Dataset" if is_dataset else f"data.source={trained.settings['data.source']}"
-        )
-        prepare = f"As {source} makes it, by steps that leanloop does not know."
-        is_scaled = sample is None or is_images(sample, trained.cfg.data.channels)
-        if sample is None:  # the checkpoint does not tell
-            prepare += f" If that is uint8 RGB: {_SCALE}; float32 NCHW."
-        elif is_scaled:
-            prepare += f" {_SCALE}; float32 NCHW."
-        else:
-            prepare += " The model takes a batch of those as they are."
-        steps = {key: steps[key] for key in ("mean", "std") if is_scaled}
-        steps |= {
-            key: trained.saved["input"][key] for key in ("shape", "dtype") if sample is not None
-        }
-    return {
-        "architecture": architecture,
-        "classes": trained.classes,
-        "preprocessing": steps,
-        "input": prepare,
-        **_output(trained),
-    }
+    describe = _known_input if trained.saved["input"]["center_crop"] else _unknown_input
+    about = {"architecture": architecture, "classes": trained.classes}
+    return about | describe(trained) | _output(trained)
+
+
+def _known_input(trained: Trained) -> dict[str, Any]:
+    cfg, steps = trained.cfg, dict(trained.saved["preprocessing"])
+    reading = _reading_steps(PixelRules.of(cfg.data))
+    text = f"{reading} {_framing_steps(Framing.of(cfg.data, cfg.augment), steps)}"
+    if trained.settings["data.datasets"]:
+        text = f"Start from an image like those that the run's Dataset returned. {text}"
+    return {"preprocessing": steps, "input": text}
+
+
+def _unknown_input(trained: Trained) -> dict[str, Any]:
+    settings, sample = trained.settings, _sample(trained)
+    source = "Dataset" if settings["data.datasets"] else f"data.source={settings['data.source']}"
+    text = f"As the run's {source} makes it, by steps that leanloop does not know."
+    scaling = {key: trained.saved["preprocessing"][key] for key in ("mean", "std")}
+    if sample is None:  # the checkpoint does not tell
+        return {"preprocessing": scaling, "input": f"{text} If that is uint8 RGB: {_SCALE}"}
+    like = {key: trained.saved["input"][key] for key in ("shape", "dtype")}
+    if is_images(sample, trained.cfg.data.channels):
+        return {"preprocessing": scaling | like, "input": f"{text} {_SCALE}"}
+    return {"preprocessing": like, "input": f"{text} The model takes a batch of those as they are."}
 
 
 def _reading_steps(rules: PixelRules) -> str:
@@ -142,7 +133,7 @@ def _framing_steps(framing: Framing, steps: dict[str, Any]) -> str:
     order = "" if is_side else " Sizes are [height, width]."
     grey = " Convert to one grey channel, as Pillow's mode L does." * (framing.channels == 1)
     draft = " Under augment.eval_draft, which this run has, leanloop's own pixels differ a little."
-    return f"{resize}{how}{order}{grey} {_SCALE}; float32 NCHW.{draft * framing.is_draft}"
+    return f"{resize}{how}{order}{grey} {_SCALE}{draft * framing.is_draft}"
 
 
 def _output(trained: Trained) -> dict[str, Any]:
@@ -157,11 +148,8 @@ def _output(trained: Trained) -> dict[str, Any]:
 def _sample(trained: Trained) -> Tensor | None:
     """Zeros like a batch of two training samples. A batch of 1 would be taken for a constant."""
     like = trained.saved["input"]
-    return (
-        torch.zeros(2, *like["shape"], dtype=getattr(torch, like["dtype"]))
-        if like["dtype"]
-        else None
-    )
+    dtype = like["dtype"] and getattr(torch, like["dtype"])
+    return torch.zeros(2, *like["shape"], dtype=dtype) if dtype else None
 
 
 def _onnx_or_warning(trained: Trained) -> bytes | None:

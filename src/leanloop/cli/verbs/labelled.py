@@ -14,13 +14,13 @@ from leanloop.config.schema import Config
 from leanloop.data.packed import PackedList
 from leanloop.data.source import Data, Source
 from leanloop.store.upgrade import HOW_TO_READ
-from leanloop.system.console import for_shell, log, plain
+from leanloop.system.console import first_few, log, plain
 from leanloop.system.errors import UserError
 from leanloop.training.resume import contents
 from leanloop.vision.images.datasets import ignores_root
 from leanloop.vision.images.index import Listing, check_known, count_files, list_files
 from leanloop.vision.images.labels import Labelled, classes_in, target_of
-from leanloop.vision.images.notes import Notes, Reading, Unclear, as_is, as_typed, with_readings
+from leanloop.vision.images.notes import Notes, Reading, Unclear, as_is, with_readings
 from leanloop.vision.images.reading import Reader
 from leanloop.vision.images.twins import marks
 
@@ -55,16 +55,13 @@ def _folder(trained: Trained) -> tuple[str, Source]:
         files = _without_training_images(trained, listing, files)
     found = {name for file in files for name in classes_in(kind, file.label)}
     check_known(found, classes, str(root), "the checkpoint")
-    theirs = listing.target_names
-    if kind == "regression" and theirs != classes and max(len(theirs), len(classes)) > 1:
-        columns = as_typed({"data.label_column": classes})
-        raise UserError(f"{root} has other targets than the checkpoint. Add {for_shell(*columns)}")
-    if kind == "regression" and theirs != classes:
-        what = f"The run predicts {classes[0]!r}, and {root} gives {theirs[0]!r}."
+    if kind == "regression" and (theirs := listing.target_names) != classes:
+        what = f"The run predicts {first_few(classes)}, and {root} gives {first_few(theirs)}."
+        if max(len(theirs), len(classes)) > 1:
+            reading = Reading("For the run's targets", {"data.label_column": classes})
+            raise UserError(with_readings(what, [reading]))
         if listing.headings and not trained.cfg.data.label_columns:
-            column = theirs[0].removeprefix("column ")
-            reading = {"data.label_column": int(column) if column.isdecimal() else theirs[0]}
-            raise UserError(with_readings(what, [Reading("If they are the same", reading)]))
+            raise UserError(f"{what} Name the column to score against with data.label_column.")
         log.info(what)
     numbers = {name: number for number, name in enumerate(classes)}
     index = PackedList((file.path, target_of(kind, file.label, numbers)) for file in files)

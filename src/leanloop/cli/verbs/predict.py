@@ -16,7 +16,7 @@ from leanloop.memory.budget import START
 from leanloop.memory.buffers import OverBudget, allocate, require_room
 from leanloop.run.run_dir import choose_run_dir
 from leanloop.store.files import write_csv, writing
-from leanloop.store.outputs import record, refuse_foreign, remove_own
+from leanloop.store.outputs import refuse_foreign, remove_own
 from leanloop.system.console import log, progress_bar
 from leanloop.system.errors import UserError
 from leanloop.training.recipe import Recipe
@@ -96,14 +96,9 @@ def _find_images(cfg: Config) -> tuple[Path, Index]:
     if not cfg.data.root:
         raise UserError("Name a file or a folder to label with data.root=PATH.")
     root = Path(cfg.data.root)
-    names = (
-        progress_bar(
-            "Indexing", images_under(root, Exclusions(root, cfg.data.exclude)), unit=" files"
-        )
-        if root.is_dir()
-        else [root.name]
-    )
-    index: Index = PackedList(((name, 0) for name in names), cfg.data.storage)
+    names = images_under(root, Exclusions(root, cfg.data.exclude)) if root.is_dir() else [root.name]
+    entries = ((name, 0) for name in progress_bar("Indexing", names, unit=" files"))
+    index: Index = PackedList(entries, cfg.data.storage)
     if not index:
         raise UserError(f"{root} holds no images. Change data.root.")
     return root if root.is_dir() else root.parent, index
@@ -128,15 +123,9 @@ class _Vectors:
     def save(self) -> None:
         if self._buffer is None:
             return
-        is_complete_file = self._mapped.exists() and self._rows == self._most
-        if not is_complete_file:
-            with writing(self._path) as file:
-                np.save(file, self._buffer[: self._rows].numpy())
+        with writing(self._path) as file:
+            np.save(file, self._buffer[: self._rows].numpy())
         self._buffer = None
-        if is_complete_file:
-            refuse_foreign(self._path.parent, self._path.name)
-            record(self._path, self._mapped)
-            self._mapped.replace(self._path)
         self._mapped.unlink(missing_ok=True)
         log.info(f"A row for each of them: {self._path}")
 

@@ -39,14 +39,11 @@ class Preparation:
             image = resize_array(image, self.framing.shape, self.framing.interpolation)
         if not isinstance(image, Tensor):
             raise UserError("predict.transform must return a tensor, an array or a PIL image.")
-        dtype, shape = str(image.dtype).removeprefix("torch."), list(image.shape)
-        if self.like and (dtype, _channels(shape)) != (
-            self.like["dtype"],
-            _channels(self.like["shape"]),
-        ):
+        dtype, shape, like = str(image.dtype).removeprefix("torch."), list(image.shape), self.like
+        if like and (dtype != like["dtype"] or _channels(shape) != _channels(like["shape"])):
             raise UserError(
                 f"predict.transform gives {dtype} {shape}, but the run trained on "
-                f"{self.like['dtype']} {self.like['shape']}. Give it all of the run's steps."
+                f"{like['dtype']} {like['shape']}. Give it all of the run's steps."
             )
         return image
 
@@ -60,17 +57,12 @@ class PreparedFiles(ImageFiles):
         return self.prepare(Picture(path, self.rules))
 
 
-def is_center_cropped(saved: Checkpoint) -> bool:
-    """Whether leanloop's own framing is all that the run did to the images that it scored."""
-    return bool(saved["input"]["center_crop"])
-
-
 def preparation(
     cfg: Config, saved: Checkpoint, transform: Callable[[Image.Image], Any] | None = None
 ) -> Preparation:
     named, settings = cfg.predict.transform, saved["training"]["settings"]
     is_demo = (settings["data.source"], settings["data.function"]) == ("stream", "demo")
-    is_known = is_center_cropped(saved) or (is_demo and not settings["data.datasets"])
+    is_known = saved["input"]["center_crop"] or (is_demo and not settings["data.datasets"])
     if not (transform or named or is_known):
         raise _unknown(cfg, saved)
     if not transform and isinstance(named, dict):

@@ -40,6 +40,7 @@ from leanloop.system.errors import UserError
 from leanloop.system.masking import comparable
 from leanloop.training.fit.footprint import Footprint, Snapshot, loading_footprint
 from leanloop.training.fit.passes import fitted_pass
+from leanloop.training.metadata import PREPROCESSING
 from leanloop.training.recipe import Recipe, refuse_other_recipe
 from leanloop.training.resume import changed_secrets, refuse_own_loop
 from leanloop.vision.images.colour import PixelRules
@@ -89,9 +90,7 @@ class Trained:
 
     def files(self, base: Path, index: Index) -> ImageFiles:
         # If the run saw 16-bit or float images, a dark one must stay as dark as it was then.
-        is_range_known = bool(
-            self.saved["trained_on"] and self.saved["trained_on"]["has_deep_images"]
-        )
+        is_range_known = (self.saved["trained_on"] or {}).get("has_deep_images", False)
         ask_about_pixels(base, (path for path, _ in index), self.cfg.data, is_range_known)
         prepare, about = preparation(self.cfg, self.saved), (self.kind, len(self.classes))
         return PreparedFiles(
@@ -178,14 +177,8 @@ def load_trained(cfg: Config, recipe: Recipe, any_task: bool = False) -> Trained
         **_architecture(cfg, saved, path),
         "model.activations": "standard" if cfg.model.activations == "standard" else "auto",
         "model.channels_last": layout,
-        "data.image_size": preprocessing["image_size"],
-        "data.channels": preprocessing["channels"],
-        "augment.resize": preprocessing["resize_mode"],
+        **{key: preprocessing[name] for name, key in PREPROCESSING.items()},
         "data.value_range": cfg.data.value_range or preprocessing["value_range"],
-        "augment.eval_crop": preprocessing["eval_crop"],
-        "augment.interpolation": preprocessing["interpolation"],
-        "augment.eval_draft": preprocessing["eval_draft"],
-        "data.as_displayed": preprocessing["as_displayed"],
         "data.resize_arrays": saved["training"]["settings"]["data.resize_arrays"],
         "data.as_is": list(dict.fromkeys(saved["data"]["as_is"] + cfg.data.as_is)),
     }

@@ -5,8 +5,8 @@ import logging
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -54,11 +54,6 @@ class IndexWalk:
         return sum(len(self.index[n][0]) for n in map(Shuffled(len(self.index), 0), positions))
 
 
-def run_trial(cfg: Config, recipe: Recipe) -> dict[str, Any]:
-    trial = _loader_alone if cfg.compare.loader_only else _with_model
-    return trial(cfg, recipe, cfg.trainer.max_steps or cfg.compare.steps)
-
-
 def _with_index_walk(cfg: Config, data: Data) -> Data:
     if cfg.data.repeat_to and isinstance(train := data.splits["train"], ImageFiles):
         data.splits = {**data.splits, "index": IndexWalk(train.index)}
@@ -71,43 +66,30 @@ class _WalkingRun(TrainingRun):
 
 
 def _with_model(cfg: Config, recipe: Recipe, steps: int) -> dict[str, Any]:
-    with _rehearsal(cfg, recipe, WARM_UP_STEPS + steps) as trainer:
-        run = trainer.run
-        for batches in run.steps(trainer.loader):
-            trainer.train_step(batches)
-            if run.step < WARM_UP_STEPS:
-                run.meter.restart()
-        *_, row = read_rows(run.folder / "metrics.jsonl")
-        result = _digest(trainer.model.state_dict().values())
-        return _figures(
-            trainer.data, trainer.loader, run.monitor, row["samples_per_second"], result
-        )
+    log.setLevel(logging.WARNING)
+    with tempfile.TemporaryDirectory() as folder:
+        cfg = cfg.replace(_only_steps(WARM_UP_STEPS + steps) | {"run_dir": folder})
+        with claiming(cfg) as claim, _WalkingRun(cfg, claim) as run:
+            trainer = recipe.Trainer(run)
+            for batches in run.steps(trainer.loader):
+                trainer.train_step(batches)
+                if run.step < WARM_UP_STEPS:
+                    run.meter.restart()
+            *_, row = read_rows(run.folder / "metrics.jsonl")
+            speed, result = row["samples_per_second"], _digest(trainer.model.state_dict().values())
+            return _figures(trainer.data, trainer.loader, run.monitor, speed, result)
 
 
-@contextmanager
-def _rehearsal(cfg: Config, recipe: Recipe, steps: int) -> Iterator[Any]:
-    """A trainer whose `run.steps()` gives this many steps, with no save or log row in between."""
-    with ExitStack() as stack:
-        stack.callback(log.setLevel, log.level)
-        log.setLevel(logging.WARNING)
-        changes: dict[str, object] = {
-            "run_dir": stack.enter_context(tempfile.TemporaryDirectory()),
-            **{f"trainer.{key}": steps for key in ("max_steps", "eval_every", "log_every")},
-            **{f"trainer.{key}": None for key in ("stop_after", "checkpoint_every")},
-            "trainer.checkpoint_minutes": float("inf"),
-            "trainer.report": False,
-            "logger": {},
-            "memory.fit": "off",
-        }
-        cfg = cfg.replace(changes)
-        claim = stack.enter_context(claiming(cfg))
-        yield recipe.Trainer(stack.enter_context(_WalkingRun(cfg, claim)))
-
-
-def _bytes_per_worker(loader: Loader) -> int:
-    """The mean private memory."""
-    sizes = [read_process(pid)[0].private for pid in loader.pool.current.pids]
-    return sum(sizes) // max(1, len(sizes))
+def _only_steps(steps: int) -> dict[str, Any]:
+    """The settings under which `run.steps()` gives this many, with no save or log row between."""
+    return {
+        **{f"trainer.{key}": steps for key in ("max_steps", "eval_every", "log_every")},
+        **{f"trainer.{key}": None for key in ("stop_after", "checkpoint_every")},
+        "trainer.checkpoint_minutes": float("inf"),
+        "trainer.report": False,
+        "logger": {},
+        "memory.fit": "off",
+    }
 
 
 def _loader_alone(cfg: Config, recipe: Recipe, steps: int) -> dict[str, Any]:
@@ -132,11 +114,12 @@ def _figures(
     if "index" in data.splits:
         for _ in loader.batches("index", one_pass(len(data.splits["index"]), 1)):
             pass
+    workers = [read_process(pid)[0].private for pid in loader.pool.current.pids]
     return {
         "steady_bytes": monitor.mark("end")["held_bytes"],
         "peak_bytes": monitor.peak_bytes,
         "device_bytes": max(map(device_peak, monitor.stages.values())),
-        "worker_bytes": _bytes_per_worker(loader),
+        "worker_bytes": sum(workers) // max(1, len(workers)),
         "samples_per_second": speed,
         "result": result,
     }
@@ -153,7 +136,9 @@ def _digest(tensors: Iterable[Any]) -> str:
 if __name__ == "__main__":
     recipe_name, output, *overrides = sys.argv[1:]
     try:
-        figures = run_trial(load_config(*overrides), cast(Recipe, import_module(recipe_name)))
+        cfg, recipe = load_config(*overrides), cast(Recipe, import_module(recipe_name))
+        trial = _loader_alone if cfg.compare.loader_only else _with_model
+        figures = trial(cfg, recipe, cfg.trainer.max_steps or cfg.compare.steps)
     except (Stop, MemoryError) as error:
         figures = {"error": scrubbed(str(error))}
     write_json(Path(output), figures)

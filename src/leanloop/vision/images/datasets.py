@@ -3,7 +3,6 @@
 import hashlib
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +14,6 @@ from PIL import Image
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
-from leanloop.config.composing import as_override_value
 from leanloop.config.plugins import build, locate_target
 from leanloop.config.schema import GIVEN, AugmentConfig, Config, DataConfig, Target, TaskKind
 from leanloop.config.unread import refuse_unread
@@ -23,16 +21,17 @@ from leanloop.data import conventions, probes
 from leanloop.data.broken import blaming_sample, stop_if_out_of_reach
 from leanloop.data.seeding import like_a_worker, reseed, seed_position, stored_generators
 from leanloop.data.source import Data, Machine, Unreadable
-from leanloop.system.console import for_shell, log, progress_bar
+from leanloop.system.console import log, progress_bar
 from leanloop.system.errors import UserError
 from leanloop.vision.images.arrays import resize_array
 from leanloop.vision.images.colour import PixelRules, is_deep_grey
 from leanloop.vision.images.decode import Picture
 from leanloop.vision.images.framing import Framing
+from leanloop.vision.images.notes import Reading, as_is, with_readings
 from leanloop.vision.images.questions.pixels import ask_about_images
 from leanloop.vision.images.transforms import TrainTransform
 
-PROBES = 50  # samples to try before giving up on finding a readable one
+PROBES = 50  # samples that are tried, to find a readable one or the range of the pixels
 LIBRARY_DATASETS = ("torchvision.datasets.", "datasets.arrow_dataset")  # by their modules
 
 
@@ -69,10 +68,6 @@ class DatasetSource:
     def contents(self) -> str:
         return probes.contents(self.dataset)
 
-    def input_of(self, sample: Any) -> Any:
-        """What the model sees of a raw sample, or all of it if only the task knows."""
-        return sample if self.first_label is None else self._select(sample)[0]
-
     def labels(self) -> Iterable[int]:
         labels = self.raw_labels()
         if self.numbers and "-1" not in self.numbers:
@@ -99,7 +94,7 @@ class DatasetSource:
             return np.array([*map(self._label_at, progress_bar("Labels", range(len(self))))])
 
     def load(self, index: int, rng: np.random.Generator) -> Any:
-        sample = self._select(self.raw(index, rng))
+        sample = self.select(self.raw(index, rng))
         parts = dict(_items(sample))
         pictures = [key for key, part in parts.items() if isinstance(part, Image.Image)]
         if len(pictures) > 1:
@@ -120,20 +115,20 @@ class DatasetSource:
 
     def raw(self, index: int, rng: np.random.Generator) -> Any:
         reseed(self._generators, rng)
-        with blaming_sample(self._name(index)):
+        with blaming_sample(self.name(index)):
             return self.dataset[index]
 
     def _picture(self, image: Image.Image, index: int) -> Picture:
         try:
-            return Picture.of(image, self._name(index), PixelRules.of(self.data))
+            return Picture.of(image, self.name(index), PixelRules.of(self.data))
         except Unreadable as problem:  # Pillow reads the pixels only now, perhaps from a socket
-            stop_if_out_of_reach(self._name(index), problem)
+            stop_if_out_of_reach(self.name(index), problem)
             raise
 
     def _check_flags(self, flags: torch.Tensor, index: int) -> None:
         if not ((flags >= 0) & (flags <= 1)).all():
             raise UserError(
-                f"{self._name(index)} has the label {flags.tolist()!s:.60}. Return a 0 or a 1 for "
+                f"{self.name(index)} has the label {flags.tolist()!s:.60}. Return a 0 or a 1 for "
                 "each class, or write a task that leaves out the unknown ones."
             )
 
@@ -152,7 +147,7 @@ class DatasetSource:
             )
         return parts | {key: resized}
 
-    def _select(self, sample: Any) -> Any:
+    def select(self, sample: Any) -> Any:
         try:
             return tuple(sample[key] for key in self.fields) if self.fields else sample
         except (LookupError, TypeError):
@@ -175,17 +170,17 @@ class DatasetSource:
         if isinstance(value, int | float) and value in range(len(self.numbers)):
             return int(value)
         raise UserError(
-            f"{self._name(index)} has the label {str(value)[:40]}. Return a number from 0 to "
+            f"{self.name(index)} has the label {str(value)[:40]}. Return a number from 0 to "
             f"{len(self.numbers) - 1} or a name in `classes`, or change data.num_classes."
         )
 
     def _label_at(self, index: int) -> Any:
         try:
-            return np.asarray(self._select(self.raw(index, seed_position(0, index)))[1]).item()
+            return np.asarray(self.select(self.raw(index, seed_position(0, index)))[1]).item()
         except Unreadable:
             return -1
 
-    def _name(self, index: int) -> str:
+    def name(self, index: int) -> str:
         return f"{self.split} sample {index}"
 
 
@@ -238,22 +233,27 @@ def _build(data: DataConfig, split: str, spec: Target) -> Any:
 def _check_held_out(
     data: DataConfig, specs: dict[str, Target], splits: dict[str, DatasetSource]
 ) -> None:
-    train, held_out = splits["train"], [name for name in splits if name != "train"]
-    as_is = for_shell(f"data.as_is={as_override_value([*data.as_is, 'copies'])}")
-    for name in held_out:
+    train = splits["train"]
+
+    def input_of(sample: Any) -> Any:  # all of it, if only the task knows what the model sees
+        return sample if train.first_label is None else train.select(sample)[0]
+
+    for name in (name for name in splits if name != "train"):
         is_built = specs[name]["_target_"] != GIVEN
         if is_built and splits[name].contents() != probes.contents(_build(data, name, specs[name])):
-            raise UserError(
-                f"data.datasets.{name} holds other samples each time that it is built, so it may "
-                "share some with train, and the run could not resume. Seed whatever splits it, as "
-                f"in default_rng(0). If it shares none, add: {as_is}"
+            fault = (
+                "holds other samples each time that it is built, so it may share some with train, "
+                "and the run could not resume. Seed whatever splits it, as in default_rng(0)."
             )
-        if shared := probes.overlap(train.dataset, splits[name].dataset, train.input_of):
-            raise UserError(
-                f"data.datasets.{name} is not held out: {shared} are in train too. Give the splits "
-                "different parts of one division, or different seeds if they make their samples. "
-                f"To score on training samples, add: {as_is}"
+        elif shared := probes.overlap(train.dataset, splits[name].dataset, input_of):
+            fault = (
+                f"is not held out: {shared} are in train too. Give the splits different parts of "
+                "one division, or different seeds if they make their samples."
             )
+        else:
+            continue
+        reading = Reading("To go on all the same", as_is(data, "copies"))
+        raise UserError(with_readings(f"data.datasets.{name} {fault}", [reading]))
 
 
 def _open(cfg: Config, split: str, dataset: Any, takes_pairs: bool) -> DatasetSource:
@@ -267,10 +267,10 @@ def _open(cfg: Config, split: str, dataset: Any, takes_pairs: bool) -> DatasetSo
         raise UserError(f"{what} with no samples. Check its arguments.")
     source = DatasetSource(dataset, split, cfg.data, cfg.augment, cfg.data.fields)
 
-    sample = _first_readable(source)
+    _, sample = next(_readable(source))
     if takes_pairs and isinstance(sample, Mapping) and not source.fields:
         source.fields = conventions.input_and_label(sample)
-    parts = [part for _, part in _items(source._select(sample))]
+    parts = _parts(source.select(sample))
     if takes_pairs and (len(parts) < 2 or isinstance(parts[0], str | bytes)):
         raise UserError(
             f"{what} that gives {', '.join(type(part).__name__ for part in parts)}. The task needs "
@@ -279,7 +279,8 @@ def _open(cfg: Config, split: str, dataset: Any, takes_pairs: bool) -> DatasetSo
     if cfg.task.maker in get_args(TaskKind) and len(parts) > 2:  # the rest may not even collate
         source.fields = (source.fields or [0, 1])[:2]
     if split == "train" and isinstance(parts[0], Image.Image) and is_deep_grey(parts[0]):
-        ask_about_images(_some_images(source), cfg.data)
+        images = ((name, _parts(source.select(each))[0]) for name, each in _readable(source))
+        ask_about_images(images, cfg.data)
     source.first_label = parts[1] if takes_pairs else None
     source.is_center_cropped = isinstance(parts[0], Image.Image) and _leaves_images_alone(dataset)
     if (labels := conventions.listed_labels(dataset, source.label_key)) is not None:
@@ -287,22 +288,19 @@ def _open(cfg: Config, split: str, dataset: Any, takes_pairs: bool) -> DatasetSo
     return source
 
 
-def _some_images(source: DatasetSource) -> Iterator[tuple[str, Image.Image]]:
-    for index in probes.spread(len(source), PROBES):
-        with suppress(Unreadable):
-            with probes.probing():
-                sample = source._select(source.raw(index, seed_position(0, index)))
-            yield source._name(index), next(iter(_items(sample)))[1]
-
-
-def _first_readable(source: DatasetSource) -> Any:
-    for index in range(0, len(source), max(1, len(source) // PROBES)):
+def _readable(source: DatasetSource) -> Iterator[tuple[str, Any]]:
+    """At least one raw sample, each with its name."""
+    indices, problems = range(0, len(source), max(1, len(source) // PROBES)), []
+    for index in indices:
         try:
             with probes.probing():
-                return source.raw(index, seed_position(0, index))
+                sample = source.raw(index, seed_position(0, index))
+            yield source.name(index), sample
         except Unreadable as problem:
-            last = problem
-    raise UserError(f"No sample can be read ({last}). Check data.datasets.{source.split}.")
+            problems.append(str(problem))
+    if len(problems) == len(indices):
+        where = f"data.datasets.{source.split}"
+        raise UserError(f"No sample can be read ({problems[-1]}). Check {where}.")
 
 
 def _classes(
@@ -333,6 +331,10 @@ def _items(sample: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(sample, Mapping):
         return sample.items()
     return enumerate(sample) if isinstance(sample, tuple | list) else [(None, sample)]
+
+
+def _parts(sample: Any) -> list[Any]:
+    return [part for _, part in _items(sample)]
 
 
 def _leaves_images_alone(dataset: Any) -> bool:

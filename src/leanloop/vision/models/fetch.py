@@ -1,8 +1,8 @@
 """Getting a file of pretrained weights: from a cache, Hugging Face or torchvision's address."""
 
-import threading
 from collections.abc import Callable
 from functools import partial
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from urllib.request import Request, urlopen
 
@@ -68,18 +68,9 @@ def _from_address(url: str, file: Path) -> Path:
 
 def _ask_first(question: Callable[[], object]) -> None:
     """Behind a firewall a client waits and retries for minutes, so this one has a deadline."""
-    errors: list[Exception] = []
-
-    def ask() -> None:
-        try:
-            question()
-        except Exception as error:
-            errors.append(error)
-
-    thread = threading.Thread(target=ask, daemon=True)
-    thread.start()
-    thread.join(PATIENCE_SECONDS)
-    if thread.is_alive():
-        raise TimeoutError(f"no answer in {PATIENCE_SECONDS} s")
-    if errors:
-        raise errors[0]
+    with ThreadPool(1) as pool:  # unlike an executor's, its thread does not hold up the exit
+        answer = pool.apply_async(question)
+        answer.wait(PATIENCE_SECONDS)
+        if not answer.ready():
+            raise TimeoutError(f"no answer in {PATIENCE_SECONDS} s")
+        answer.get()

@@ -1,13 +1,13 @@
 """What `evaluate` finds out, with a module for each kind of task."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from leanloop.run.plots import sheet
+from leanloop.run.plots import sheet, short
 
 MISTAKES_SHOWN = 16
 
@@ -24,7 +24,7 @@ class Scored(NamedTuple):
 
 class Outcome(NamedTuple):
     result: dict[str, Any]  # for evaluation.json
-    pictures: dict[str, bytes]
+    plot: bytes
     verdict: str
 
 
@@ -57,11 +57,22 @@ class Worst:
     def rows(self, describe: Callable[[Mistake], dict[str, Any]]) -> list[dict[str, Any]]:
         return [{"path": self.path_of(each.sample)} | describe(each) for each in self.mistakes]
 
-    def sheet(self, captions: Iterable[str]) -> bytes:
-        tiles = zip((each.image for each in self.mistakes), captions, strict=True)
+    def sheet(self, rows: list[dict[str, Any]]) -> bytes:
+        """Of those whose input is a picture."""
+        tiles = zip((each.image for each in self.mistakes), map(_caption, rows), strict=True)
         return sheet(
             [t for t in tiles if t[0].dtype == torch.uint8 and t[0].shape[2:] in ((1,), (3,))]
         )
+
+
+def _caption(row: dict[str, Any]) -> str:
+    def text(value: Any) -> str:
+        if isinstance(value, list):
+            return ", ".join(map(text, value)) or "-"
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    sure = f", {row['confidence']:.0%}" if "confidence" in row else ""
+    return f"{short(text(row['label']))}\nas {short(text(row['predicted']), 19 - len(sure))}{sure}"
 
 
 def table(key: str, names: list[str], columns: dict[str, Tensor]) -> list[dict[str, Any]]:

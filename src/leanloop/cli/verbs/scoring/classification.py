@@ -37,14 +37,10 @@ def score(batches: Iterable[Scored], classes: list[str], worst: Worst) -> Outcom
 
     areas = {k: macro(v) for k, v in totals["ranking"].areas().items()} if totals else {}
     result: dict[str, Any] = scores(confusion, classes) | areas | {"mistakes": worst.rows(describe)}
-    captions = (
-        f"{short(row['label'])}\nas {short(row['predicted'], 13)}, {row['confidence']:.0%}"
-        for row in result["mistakes"]
-    )
     low, high = result["accuracy_interval"]
     return Outcome(
         result,
-        {"confusion.png": _plot(confusion, classes), "mistakes.png": worst.sheet(captions)},
+        _plot(confusion, classes),
         f"Accuracy {result['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%}), balanced "
         f"{result['balanced_accuracy']:.1%}",
     )

@@ -30,24 +30,13 @@ def score(batches: Iterable[Scored], classes: list[str], worst: Worst) -> Outcom
     columns = {"samples": totals["hits"][1], "precision": precision, "recall": recall, "f1": f1}
     columns |= {"auroc": areas["auroc"], "average_precision": areas["map"]}
     means = {"map": macro(areas["map"]), "auroc": macro(areas["auroc"]), "macro_f1": macro(f1)}
-    mistakes = worst.rows(describe)
-    texts = ([", ".join(row[key]) or "-" for key in ("label", "predicted")] for row in mistakes)
-    captions = (f"{short(label)}\nas {short(guess, 19)}" for label, guess in texts)
+    rows, mistakes = table("class", classes, columns), worst.rows(describe)
     common = [n for n in np.argsort(-totals["hits"][1].numpy())[:CURVES] if totals["hits"][1][n]]
+    verdict = "Mean average precision {map:.3f}, AUROC {auroc:.3f}, macro F1 {macro_f1:.3f}"
     return Outcome(
-        {
-            "samples": totals["samples"],
-            **means,
-            "classes": table("class", classes, columns),
-            "mistakes": mistakes,
-        },
-        {
-            "curves.png": _plot(totals["ranking"], {n: classes[n] for n in common}),
-            "mistakes.png": worst.sheet(captions),
-        },
-        "Mean average precision {map:.3f}, AUROC {auroc:.3f}, macro F1 {macro_f1:.3f}".format(
-            **means
-        ),
+        {"samples": totals["samples"], **means, "classes": rows, "mistakes": mistakes},
+        _plot(totals["ranking"], {n: classes[n] for n in common}),
+        verdict.format(**means),
     )
 
 

@@ -21,10 +21,8 @@ def score(batches: Iterable[Scored], targets: list[str], worst: Worst, std: list
         sums += error_sums(batch.answers, actual)
         worst.add(batch, ((batch.answers - actual).abs() / torch.tensor(std)).nansum(1))
         pairs = torch.stack([actual, batch.answers], 1)
-        points, samples = (
-            torch.cat([points, pairs[-samples % stride :: stride]]),
-            samples + len(actual),
-        )
+        points = torch.cat([points, pairs[-samples % stride :: stride]])
+        samples += len(actual)
         if len(points) > POINTS:
             points, stride = points[::2], 2 * stride
 
@@ -35,16 +33,11 @@ def score(batches: Iterable[Scored], targets: list[str], worst: Worst, std: list
     each, mistakes = errors(sums), worst.rows(describe)
     means = {name: macro(values) for name, values in each.items()}
     rows = table("target", targets, {"samples": sums[0].long(), **each})
-    captions = (f"{_numbers(row['label'])}\nas {_numbers(row['predicted'])}" for row in mistakes)
     return Outcome(
         {"samples": samples, **means, "targets": rows, "mistakes": mistakes},
-        {"scatter.png": _plot(points, targets[:PANELS]), "mistakes.png": worst.sheet(captions)},
+        _plot(points, targets[:PANELS]),
         "MAE {mae:.4g}, RMSE {rmse:.4g}, R\u00b2 {r2:.3f}".format(**means),
     )
-
-
-def _numbers(values: list[float]) -> str:
-    return ", ".join(f"{value:.4g}" for value in values[:3])
 
 
 @styled
@@ -53,10 +46,9 @@ def _plot(points: Tensor, targets: list[str]) -> bytes:
     drawing = figure(3.4 * columns + 0.6, 3.4 * rows)
     for n, name in enumerate(targets):
         axes = drawing.add_subplot(rows, columns, n + 1, xlabel="true", ylabel="predicted")
-        axes.scatter(
-            points[:, 0, n], points[:, 1, n], s=8, alpha=0.5, color=COLOURS[0], linewidths=0
-        )
-        middle = float(points[:, 1, n].nan_to_num().mean())
+        actual, predicted = points[:, :, n].T
+        axes.scatter(actual, predicted, s=8, alpha=0.5, color=COLOURS[0], linewidths=0)
+        middle = float(predicted.nan_to_num().mean())
         axes.axline((middle, middle), slope=1, color="black", linewidth=0.8)
         axes.set_title(short(name))
     return png(drawing)
