@@ -85,7 +85,7 @@ def test_regression_leaves_out_unknown_targets():
 
 
 def test_many_close_scores_are_ranked_exactly_in_flat_memory_on_any_ranks(monkeypatch):
-    monkeypatch.setattr(metrics, "SCORES_IN_MEMORY", 10_000)
+    monkeypatch.setattr(metrics, "BYTES_IN_MEMORY", 50_000)
     actual = torch.rand(100_000, 4) < 0.05
     logits = (torch.randn(100_000, 4) + actual) / 1000 - 20
 

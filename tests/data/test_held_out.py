@@ -1,6 +1,7 @@
 """A Dataset's held-out splits are apart from train, and the same whenever they are built."""
 
 import random
+import shutil
 import time
 
 import numpy as np
@@ -8,7 +9,7 @@ import own
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import Subset, TensorDataset, random_split
+from torch.utils.data import ConcatDataset, Subset, TensorDataset, random_split
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
@@ -62,7 +63,7 @@ def test_a_split_by_a_global_generator_holds(way):
 
 @pytest.mark.parametrize("way", ["unseeded_numpy", "unseeded_python", "advancing"])
 def test_a_split_that_does_not_repeat_is_refused(way):
-    with pytest.raises(ValueError, match=r"each time that it is built.*data.as_is=\[copies\]"):
+    with pytest.raises(ValueError, match=r"(?s)each time that it is built.*data.as_is=\[.?copies"):
         split_itself(way)
     assert len(split_itself(way, "data.as_is=[copies]")["val"]) == 15
 
@@ -88,6 +89,60 @@ def test_separate_splits_are_left_alone(photos):
     assert not shared(ImageFolder(photos / "train"), ImageFolder(photos / "val"))
     assert not shared(own.Colours(), own.Colours())  # every load makes a new sample
     assert not shared(own.Levels(), own.Levels())  # there are only eight different inputs
+
+
+class ByIds:
+    """It calls its transform without asking whether there is one."""
+
+    def __init__(self, ids, folder=0, tf=np.copy, augments=False):
+        self.ids, self.folder, self.tf, self.augments = ids, folder, tf, augments
+
+    def __len__(self):
+        return len(self.ids)
+
+    def __getitem__(self, index):
+        image = np.random.default_rng([self.folder, self.ids[index]]).random((3, 4, 4))
+        return self.tf(brighten(image) if self.augments else image), 0
+
+
+def brighten(image):
+    return image * random.uniform(0.9, 1.1)
+
+
+@pytest.mark.parametrize("augmentation", [{"augments": True}, {"tf": brighten}])
+def test_training_samples_are_found_through_augmentation(augmentation):
+    train, val = random.sample(range(200), 160), random.sample(range(200), 40)
+    assert shared(ByIds(train, **augmentation), ByIds(val)).endswith("that were looked at")
+
+
+def test_shared_files_are_found_whatever_is_done_to_them(photos):
+    class Blurs(ImageFolder):
+        def __getitem__(self, index):
+            return torch.rand(3, 8, 8), self.targets[index]
+
+    assert shared(Blurs(photos / "val"), Blurs(photos / "val")) == "15 of its 15 samples"
+    assert not shared(Blurs(photos / "val"), Blurs(photos / "test"))
+
+
+def test_a_file_that_holds_samples_of_both_splits_is_left_alone(photos):
+    train, val = ByIds(range(30)), ByIds(range(30, 60))
+    train.shards = val.shards = [*photos.glob("val/red/*")] * 6
+    assert not shared(train, val)
+
+
+def test_a_large_split_is_searched():
+    train, val = (ByIds(sorted(random.sample(range(9000), n))) for n in (7000, 900))
+    assert "looked at" in shared(ConcatDataset([train]), val)
+
+
+def test_equal_ids_in_different_folders_and_a_few_stray_copies_are_left_alone():
+    assert not shared(ByIds(range(160), augments=True), ByIds(range(40), folder=1))
+    assert not shared(ByIds(range(500)), ByIds(range(496, 700)))
+
+
+def test_a_moved_folder_has_the_same_contents(photos):
+    moved = shutil.copytree(photos / "val", "elsewhere")
+    assert contents(ImageFolder(moved)) == contents(ImageFolder(photos / "val"))
 
 
 class Augmented:

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from running import LAMPS, STEPS, command, python, settings, train
+from running import LAMPS, STEPS, command, exhaustive, python, settings, train
 from safetensors.torch import load_file
 
 pytestmark = pytest.mark.usefixtures("any_gpu")
@@ -26,11 +26,11 @@ def last_weights(run):
             pytest.param(options, marks=slow)
             for options in (
                 "trainer.precision=fp16 model.activations=lean optimizer=sgd optimizer.lr=0.02",
-                "trainer.precision=fp16 model.activations=checkpoint optimizer.clip_norm=1",
-                "trainer.precision=auto model.activations=lean loader.num_workers=0",
+                "trainer.precision=fp16 model.activations=checkpoint optimizer.clip_norm=1 "
                 "trainer.accumulate_steps=2 loader.batch_size=4 loader.balanced=true",
-                "model.channels_last=false data.cache=ram schedule=onecycle",
+                "trainer.precision=auto model.activations=lean loader.num_workers=0 "
                 "optimizer._target_=torch.optim.Adam schedule=plateau trainer.checkpoint_every=3",
+                "model.channels_last=false data.cache=ram schedule=onecycle",
                 "model._target_=own.Net model.dropout=0 data.image_size=8 trainer.precision=auto",
             )
         ),
@@ -45,7 +45,7 @@ def test_each_option_learns_without_waiting_for_the_device(photos, options):
 
 
 @slow
-@pytest.mark.parametrize("name", ["adagrad", "rmsprop"])
+@pytest.mark.parametrize("name", ["adagrad", exhaustive("rmsprop")])
 def test_an_optimizer_that_cannot_be_fused_here_takes_over_from_the_cpu(photos, monkeypatch, name):
     monkeypatch.delenv("FORBID_SYNCS")  # the host has to decide whether to skip each step
     train(photos, "run", f"optimizer.name={name}", "trainer.stop_after=2", status=75)
@@ -63,7 +63,7 @@ def test_a_step_that_is_not_finite_is_skipped_on_the_device(photos):
 
 
 @slow
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("precision", [exhaustive("fp32"), "fp16"])
 def test_a_deterministic_run_resumes_on_the_same_bits(photos, precision):
     options = [GPU, "trainer.deterministic=true", f"trainer.precision={precision}"]
     whole = train(photos, "whole", *options)

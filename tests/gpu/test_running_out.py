@@ -4,7 +4,7 @@ import csv
 import re
 
 import pytest
-from running import command, python, settings, train
+from running import command, exhaustive, python, settings, train
 
 from leanloop.memory import gpu
 
@@ -44,8 +44,15 @@ def test_a_gpu_too_full_to_start_on_is_not_blamed_on_the_settings(photos, simula
 
 
 @slow
-@pytest.mark.parametrize("verb", ["evaluate", "predict"])
-@pytest.mark.parametrize("card", [{"grabbed_mib": 4096}, {"fails_in": "context"}])
+@pytest.mark.parametrize(
+    ("verb", "card"),
+    [
+        ("evaluate", {"grabbed_mib": 4096}),
+        ("predict", {"fails_in": "context"}),
+        exhaustive("evaluate", {"fails_in": "context"}),
+        exhaustive("predict", {"grabbed_mib": 4096}),
+    ],
+)
 def test_the_other_verbs_exit_with_3(photos, reference, simulate, verb, card):
     simulate(**{"fails_in": "cublas"} | card)
     words = [f"checkpoint={reference.folder}", f"data.root={photos}", "trainer.device=cuda"]
@@ -55,13 +62,15 @@ def test_the_other_verbs_exit_with_3(photos, reference, simulate, verb, card):
 
 
 @slow
-@pytest.mark.parametrize("fit", ["safe", "off"])
 @pytest.mark.parametrize(
-    ("card", "way"),
+    ("card", "way", "fit"),
     [
-        ({}, "standard"),
-        ({"free_mib": TIGHT}, "lean"),
-        ({"free_mib": 100 + TIGHT, "grabbed_mib": 100}, "lean"),
+        ({}, "standard", "safe"),
+        ({"free_mib": TIGHT}, "lean", "off"),
+        ({"free_mib": 100 + TIGHT, "grabbed_mib": 100}, "lean", "off"),
+        exhaustive({}, "standard", "off"),
+        exhaustive({"free_mib": TIGHT}, "lean", "safe"),
+        exhaustive({"free_mib": 100 + TIGHT, "grabbed_mib": 100}, "lean", "safe"),
     ],
 )
 def test_auto_is_lean_only_where_standard_would_not_fit(photos, simulate, card, way, fit):

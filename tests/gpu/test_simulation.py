@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from running import ROOT, python, train
+from running import exhaustive, python, train
 
 pytestmark = pytest.mark.slow
 
@@ -25,9 +25,12 @@ def test_a_planted_fault_fails_the_run(photos, simulate, monkeypatch, fault, err
     assert error in run.output
 
 
-def test_gpu_check_writes_its_figures_and_its_table(simulate):
+# Each measurement has an interpreter of its own, whose start takes far longer than it does here.
+@pytest.mark.parametrize("change", ["check.fresh = lambda f, *args: f(*args)", exhaustive("pass")])
+def test_gpu_check_writes_its_figures_and_its_table(simulate, change):
     simulate()
-    output = python(ROOT / "scripts/gpu_check.py", "--small", "-k", "reads_the_card", "--out=out")
+    script = f"import sys, gpu_check as check; {change}; sys.exit(check.main())"
+    output = python("-c", script, "--small", "-k", "reads_the_card", "--out=out")
     record = json.loads(Path("out").read_text())
     checks = {name: check["figures"] for name, check in record["checks"].items()}
     assert record["passed"] and record["table"] in output

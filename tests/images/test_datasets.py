@@ -8,8 +8,9 @@ import own
 import pytest
 import torch
 from PIL import Image
-from running import ROOT, command, put_text, settings
+from running import ROOT, exhaustive, put_text, settings
 from torchvision.datasets import ImageFolder
+from verbs import command
 
 from leanloop import load_config, open_batches, train
 from leanloop.config.schema import GIVEN, Origin
@@ -49,13 +50,15 @@ def test_the_draws_follow_the_position_alone():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", ["tensor", "dict"])
+@pytest.mark.parametrize("form", [exhaustive("tensor"), "dict"])
 def test_loading_never_changes_the_weights(form):
     words = own.settings("loader.balanced=true", form=form)
     whole = command("train", "whole", *words)
-    spawned = ["loader.num_workers=2", "loader.start_method=spawn", "trainer.stop_after=2"]
+    spawned = ["loader.num_workers=1", "loader.start_method=spawn", "trainer.stop_after=2"]
     command("train", "cut", *words, *spawned, status=75)
-    resumed = command("train", "cut", "resume=cut", "loader.start_method=fork")
+    resumed = command(
+        "train", "cut", "resume=cut", "loader.start_method=fork", "loader.num_workers=2"
+    )
     assert resumed.weights == whole.weights
 
 

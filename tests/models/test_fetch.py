@@ -89,9 +89,9 @@ def test_a_run_that_gets_no_answer_says_only_that(photos):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"http://127.0.0.1:{silent.getsockname()[1]}"
         script = (
-            "import sys; from leanloop import cli; from leanloop.vision.models import fetch, zoo; "
+            "import sys, leanloop; from leanloop.vision.models import fetch, zoo; "
             f"fetch.PATIENCE_SECONDS, zoo._torchvision_url = 1, lambda name: '{address}/{FILE}'; "
-            "sys.exit(cli.main())"
+            "sys.exit(leanloop.main())"
         )
         hub = {"HF_ENDPOINT": address, "HF_HUB_OFFLINE": "0", "HF_HUB_CACHE": "hub"}
         words = ("train", f"data.root={photos}", "run_dir=run")

@@ -9,7 +9,7 @@ import own
 import pytest
 import torch
 from omegaconf import OmegaConf
-from running import command
+from verbs import command
 
 from leanloop import build_model, load_config
 

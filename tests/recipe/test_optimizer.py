@@ -5,8 +5,8 @@ import copy
 import own
 import pytest
 import torch
-from running import command
 from torch import nn
+from verbs import command
 
 import leanloop
 from leanloop import load_config

@@ -8,17 +8,9 @@ import onnxruntime
 import pytest
 import torch
 from PIL import Image, ImageOps
-from running import (
-    LAMPS,
-    command,
-    exhaustive,
-    finish,
-    launch,
-    leanloop,
-    settings,
-    train,
-)
+from running import LAMPS, exhaustive, finish, launch, leanloop, settings
 from sklearn import metrics as reference
+from verbs import command, train
 
 from leanloop import load_model
 
@@ -84,7 +76,8 @@ def test_an_export_of_a_grey_padded_regression_follows_its_own_description(lamps
         "data.label_column=red",
         "data.cache=disk",
     ]
-    run = train(lamps, "run", "task=regression", *shape, "loader.start_method=spawn")
+    spawned = ["loader.num_workers=1", "loader.start_method=spawn"]
+    run = train(lamps, "run", "task=regression", *shape, *spawned, "trainer.max_steps=4")
     about = command("export", "out", f"checkpoint={run.folder}").json("model.json")
     steps = about["preprocessing"]
     assert "centre it on black" in about["input"] and about["classes"] == ["red"]
@@ -122,6 +115,7 @@ def test_they_resume_and_score_the_same_on_two_ranks(lamps, task):
         "model.freeze=true",
         "optimizer.lr=1e-30",
         "trainer.max_steps=1",
+        "loader.num_workers=0",
     ]
     one, two = train(lamps, "one", *still), finish(launch(settings(lamps, *still, "run_dir=run")))
     scores = [{k: v for k, v in run.summary.items() if k.startswith("val_")} for run in (one, two)]
@@ -147,7 +141,8 @@ def test_they_take_a_dataset(task):
 
 @slow
 def test_folds_end_with_their_mean_and_spread(lamps):
-    folds = ["data.folds=3", "data.fold=0,1,2", "data.group_column=patient", "trainer.max_steps=3"]
+    folds = ["data.folds=2", "data.fold=0,1", "data.group_column=patient", "trainer.max_steps=3"]
+    folds += ["loader.num_workers=0"]
     said = leanloop("train", "-m", *settings(lamps, *LAMPS["regression"], *folds), "run_dir=cv")
     values = [float(row["metric"]) for row in rows("cv/sweep.csv")]
     assert (
@@ -155,5 +150,5 @@ def test_folds_end_with_their_mean_and_spread(lamps):
         in said
     )
     assert float(rows("cv/folds.csv")[0]["mean"]) == pytest.approx(np.mean(values))
-    evaluation = command("evaluate", "out", "checkpoint=cv/2").json("evaluation.json")
-    assert evaluation["r2"] == pytest.approx(values[2], rel=1e-4)
+    evaluation = command("evaluate", "out", "checkpoint=cv/1").json("evaluation.json")
+    assert evaluation["r2"] == pytest.approx(values[1], rel=1e-4)

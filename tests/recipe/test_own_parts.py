@@ -4,9 +4,11 @@ import re
 
 import own
 import pytest
+import running
 import torch
-from running import ROOT, command, finish, launch, put_text
+from running import ROOT, exhaustive, finish, launch, put_text
 from torch.optim import lr_scheduler
+from verbs import command
 
 from leanloop import build_model, load_config
 from leanloop.recipe.optimizer import build_optimizer
@@ -71,7 +73,9 @@ def plain_rates(make, steps):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("choice", SCHEDULERS)
+@pytest.mark.parametrize(
+    "choice", [c if "onecycle" in c or "[2]" in c else exhaustive(c) for c in SCHEDULERS]
+)
 def test_a_scheduler_follows_a_plain_loop_and_resumes(choice):
     whole = command("train", "whole", *with_schedule(choice))
     assert rates(whole) == plain_rates(SCHEDULERS[choice], 6)
@@ -94,7 +98,7 @@ def test_a_scheduler_by_epoch_and_in_an_extended_run():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("pause", [3, 4])
+@pytest.mark.parametrize("pause", [3, exhaustive(4)])
 def test_a_plateau_lowers_the_rate_and_resumes(pause):
     words = with_schedule("schedule=plateau", "schedule.patience=0", "+schedule.threshold=1.0")
     words += ["trainer.epochs=3"]
@@ -114,7 +118,10 @@ def test_a_plateau_lowers_the_rate_and_resumes(pause):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer",
-    ["{_target_:timm.optim.Lamb}", "{_target_:timm.optim.create_optimizer_v2,opt:lion}"],
+    [
+        exhaustive("{_target_:timm.optim.Lamb}"),
+        "{_target_:timm.optim.create_optimizer_v2,opt:lion}",
+    ],
 )
 def test_timms_optimizers_and_a_lazy_model_resume(optimizer):
     words = own.settings(f"+optimizer={optimizer}", "trainer.ema=0.9", model="own.lazy")
@@ -125,15 +132,20 @@ def test_timms_optimizers_and_a_lazy_model_resume(optimizer):
 
 @pytest.mark.slow
 def test_own_parts_resume_on_two_ranks():
-    words = with_schedule("schedule=onecycle", "loader.batch_size=4", "loader.num_workers=1")
+    words = with_schedule("schedule=onecycle", "loader.batch_size=4")
     whole = finish(launch([*words, "run_dir=whole"]), "whole")
     finish(launch([*words, "run_dir=run", "trainer.stop_after=2"]), succeeds=False)
-    assert finish(launch(["resume=run", "loader.num_workers=0"])).weights == whole.weights
+    assert finish(launch(["resume=run", "loader.num_workers=1"])).weights == whole.weights
 
 
 @pytest.mark.slow
 def test_a_builders_model_may_call_view(photos):
-    words = [*own.QUICK, f"data.root={photos}", "model.builder=own.build_net"]
+    words = [
+        *own.QUICK,
+        f"data.root={photos}",
+        "trainer.max_steps=2",
+        "model.builder=own.build_net",
+    ]
     run = command("train", "run", *words)
     assert "model.channels_last=false" in run.output
     assert run.weights == command("train", "told", *words, "model.channels_last=false").weights
@@ -224,7 +236,7 @@ def test_what_a_target_cannot_take_is_said():
         output = command("train", "run", *own.settings(idle), status=2).output
         assert "has no effect" in output and idle.strip("+")[:9] in output
     wrong = ["+model.in_features=5", "+model.out_features=3"]
-    output = command(
+    output = running.command(
         "train", "linear", *own.settings(*wrong, model="torch.nn.Linear"), status=1
     ).output
     assert "samples of float32 [3, 8, 8]" in output

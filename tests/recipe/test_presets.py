@@ -1,5 +1,6 @@
 """A shipped preset's numbers neither reach a part of one's own nor get a run refused."""
 
+from itertools import cycle, product
 from pathlib import Path
 
 import pytest
@@ -33,8 +34,9 @@ def optimizer_for(*overrides):
 
 @pytest.mark.parametrize("experiment", choices("experiment"))
 def test_an_experiment_goes_with_every_schedule_and_optimizer(experiment):
-    for choice in choices("schedule") + choices("optimizer"):
-        assert optimizer_for(experiment, choice).param_groups[0]["lr"] > 0
+    assert len(choices("schedule")) >= len(choices("optimizer"))
+    for pair in zip(choices("schedule"), cycle(choices("optimizer"))):
+        assert optimizer_for(experiment, *pair).param_groups[0]["lr"] > 0
 
 
 @pytest.mark.parametrize("preset", choices("experiment") + choices("optimizer"))
@@ -66,11 +68,10 @@ def test_only_an_experiment_with_its_own_data_refuses_a_stream(experiment):
         assert len(build_data(cfg).splits["train"]) == 1024
 
 
-@pytest.mark.parametrize("experiment", choices("experiment"))
-def test_an_experiment_goes_with_every_task(experiment):
+def test_an_experiment_goes_with_every_task():
     samples = f"_target_:{__name__}.numbers"
     data = build_data(load_config(f"+data.datasets={{train:{{{samples}}}}}", "task=regression"))
-    for choice in choices("task"):
+    for experiment, choice in product(choices("experiment"), choices("task")):
         task = build_task(cfg := load_config(experiment, choice), ["a", "b"], nn.Identity(), CPU)
         task.study_labels(cfg, data, CPU)
         assert type(task).__name__.lower() == cfg.task.name

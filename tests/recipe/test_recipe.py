@@ -1,34 +1,47 @@
+from itertools import chain
+
 import pytest
+import running
 import torch
-from running import STEPS, command, settings, train
+from running import STEPS, settings
+from verbs import command, train
 
 from leanloop import build_model, load_config
 from leanloop.recipe.schedule import rate_factor
 
-FEATURES = ["trainer.ema=0.9"]
-SLOW_FEATURES = [
-    "augment.policy=trivial augment.mixup=0.4",
-    "trainer.accumulate_steps=2 loader.batch_size=4 loader.sampling=infinite",
-    *("loader.balanced=true", "optimizer.clip_norm=0.01", "optimizer.name=sgd"),
-    *("schedule.name=linear", "optimizer.lr=auto optimizer.layer_decay=0.5"),
-    *("trainer.precision=bf16", "trainer.precision=fp16 trainer.max_steps=6"),
-    "model=timm model.name=resnet10t model.pretrained=false",
+SHORT = "trainer.max_steps=4"
+# The features of each group go together.
+GROUPS = [
+    [
+        *("trainer.ema=0.9", "augment.policy=trivial augment.mixup=0.4", "schedule.name=linear"),
+        "trainer.accumulate_steps=2 loader.batch_size=4 loader.sampling=infinite",
+        *("optimizer.lr=auto optimizer.layer_decay=0.5", "optimizer.clip_norm=0.01"),
+    ],
+    ["loader.balanced=true", "optimizer.name=sgd", "trainer.precision=fp16"],
+    ["trainer.precision=bf16", "model=timm model.name=test_resnet model.pretrained=false"],
 ]
 
 
+@pytest.mark.slow
+def test_each_feature_acts(photos):
+    plain = train(photos, "plain", SHORT).weights
+    for number, feature in enumerate(chain(*GROUPS)):
+        assert train(photos, f"run{number}", SHORT, *feature.split()).weights != plain, feature
+
+
 @pytest.mark.parametrize(
-    "feature", [*FEATURES, *(pytest.param(f, marks=pytest.mark.slow) for f in SLOW_FEATURES)]
+    "group", [GROUPS[0], *(pytest.param(each, marks=pytest.mark.slow) for each in GROUPS[1:])]
 )
-def test_each_feature_acts_and_resumes_exactly(photos, reference, feature):
-    whole = train(photos, "whole", *feature.split())
-    assert whole.weights != reference.weights
-    train(photos, "cut", *feature.split(), "trainer.stop_after=5", status=75)
+def test_each_feature_resumes_exactly(photos, group):
+    words = ["trainer.max_steps=8", *" ".join(group).split()]
+    whole = train(photos, "whole", *words)
+    train(photos, "cut", *words, "trainer.stop_after=5", status=75)
     assert command("train", "cut", "resume=cut").weights == whole.weights
 
 
 @pytest.mark.slow
 def test_recomputing_a_timm_model_changes_no_weight(photos):
-    timm = ["model=timm", "model.name=resnet10t", "model.pretrained=false", "trainer.max_steps=2"]
+    timm = ["model=timm", "model.name=test_resnet", "model.pretrained=false", "trainer.max_steps=2"]
     ways = ("standard", "checkpoint")
     runs = [train(photos, way, *timm, f"model.activations={way}") for way in ways]
     assert runs[1].summary["resolved"]["model.activations"] == "checkpoint"
@@ -36,7 +49,7 @@ def test_recomputing_a_timm_model_changes_no_weight(photos):
 
 
 def test_a_frozen_backbone_keeps_its_weights_and_statistics(photos):
-    run = train(photos, "run", "model.freeze=true")
+    run = train(photos, "run", "model.freeze=true", SHORT)
     before = build_model(load_config(*settings(photos)), 3).state_dict()
     after = torch.load(run.folder / "checkpoints/last.pt")["model"]
     assert {k for k in before if not torch.equal(before[k], after[k])} == {
@@ -76,6 +89,7 @@ def test_presets_run(photos, preset):
         f"data.root={photos}",
         *quick,
         "trainer.report=false",
+        "loader.num_workers=0",
     )
     assert run.summary["steps"] == 2
 
@@ -83,7 +97,7 @@ def test_presets_run(photos, preset):
 @pytest.mark.slow
 def test_compile(photos):
     ends_on_one_sample = ["data.repeat_to=9", "trainer.max_steps=2"]
-    run = train(photos, "run", "trainer.compile=true", *ends_on_one_sample)
+    run = running.train(photos, "run", "trainer.compile=true", *ends_on_one_sample)
     assert run.summary["resolved"]["model.activations"] == "standard"
     assert "features.conv0.weight" in torch.load(run.folder / "checkpoints/last.pt")["model"]
 

@@ -4,7 +4,8 @@ import own
 import pytest
 import torch
 import toy
-from running import command, finish, launch, train
+from running import finish, launch
+from verbs import command, train
 
 from leanloop import load_config
 from leanloop.recipe.tasks import build_task

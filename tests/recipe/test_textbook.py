@@ -6,9 +6,10 @@ from itertools import islice
 import pytest
 import torch
 import toy
-from running import command, finish, launch
+from running import exhaustive, finish, launch
 from torch.nn import functional as F
 from torch.optim.swa_utils import AveragedModel
+from verbs import command
 
 from leanloop import InfiniteSampler
 
@@ -80,7 +81,7 @@ def test_the_weights_equal_a_textbook_loops(overrides, options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("batch_size", "accumulate_steps"), [(4, 1), (2, 2)])
+@pytest.mark.parametrize(("batch_size", "accumulate_steps"), [exhaustive(4, 1), (2, 2)])
 def test_two_ranks_equal_a_textbook_loop(batch_size, accumulate_steps):
     split = [f"loader.batch_size={batch_size}", f"trainer.accumulate_steps={accumulate_steps}"]
     clipped = ["optimizer=sgd", "optimizer.clip_norm=0.3"]

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from running import command, put_image, train
+from running import put_image
 from safetensors.torch import load_file, save_file
 from torchvision import transforms
+from verbs import command, train
 
 from leanloop import build_model, load_config
 from leanloop.config.overrides import in_run_dir

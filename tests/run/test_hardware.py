@@ -3,6 +3,7 @@
 import os
 import warnings
 from contextlib import ExitStack
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
@@ -53,9 +54,12 @@ def nvidia_smi(monkeypatch, tmp_path):
     return answer
 
 
+settings = cache(load_config)
+
+
 def set_up(*overrides):
     with ExitStack() as undo:
-        return set_up_hardware(load_config(*overrides), undo=undo)
+        return set_up_hardware(settings(*overrides), undo=undo)
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from running import train
+from verbs import train
 
 TEN_STEPS = ["task.name=plants.GoesNonFinite", "trainer.max_steps=10", "trainer.eval_every=100"]
-TEN_STEPS += ["trainer.log_every=100", "loader.num_workers=0"]
+TEN_STEPS += ["trainer.log_every=100", "model._target_=own.Net", "model.dropout=0"]
+TEN_STEPS += ["data.image_size=8"]
 
 
 @pytest.fixture

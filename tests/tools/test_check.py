@@ -2,7 +2,8 @@ import csv
 import shutil
 
 import pytest
-from running import command, put_files
+from running import put_files
+from verbs import command
 
 
 def samples(result):

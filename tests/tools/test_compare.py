@@ -16,7 +16,7 @@ def compare(photos, *overrides):
 
 
 def test_agreement_is_reported_and_a_failure_stops_nothing(photos):
-    rows, output = compare(photos, "data.image_size=16,4,20")
+    rows, output = compare(photos, "data.image_size=16,4,20", "loader.num_workers=0")
     assert [row["agrees"] for row in rows] == ["True", "", "False"]
     assert "data.image_size=13" in rows[1]["error"]
     assert "Recommended" in output

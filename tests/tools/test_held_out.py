@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from running import SMALL, command, put_image, train
+from running import SMALL, put_image
+from verbs import command, train
 
 import leanloop
 from leanloop.cli.verbs import trained

@@ -2,13 +2,16 @@
 
 import csv
 import shlex
+import shutil
 from pathlib import Path
 
 import own
 import pytest
+import running
 import torch
 from PIL import Image
-from running import command, put_text, train
+from running import put_text
+from verbs import command, train
 
 pytestmark = pytest.mark.slow
 MODEL = "model._target_=own.Net"
@@ -20,13 +23,21 @@ def labels():
         return [(row["label"], float(row["confidence"])) for row in csv.DictReader(file)]
 
 
-@pytest.fixture
-def inverted(photos):
-    """The settings of a finished run whose Dataset has a transform of its own."""
+@pytest.fixture(scope="module")
+def inverted_run(photos, tmp_path_factory):
     prepare = "{_target_:hydra.utils.get_object,path:own.PREPARE}"
     words = [*own.QUICK, MODEL, "+model.width=6", "optimizer.lr=0.01"]
     words += own.image_folders(photos, transform=prepare)
-    command("train", "run", *words, "trainer.epochs=6")
+    return running.command(
+        "train", tmp_path_factory.mktemp("run"), *words, "trainer.epochs=6"
+    ), words
+
+
+@pytest.fixture
+def inverted(inverted_run):
+    """The settings of a finished run in run/, whose Dataset has a transform of its own."""
+    run, words = inverted_run
+    shutil.copytree(run.folder, "run")
     return words
 
 
@@ -122,7 +133,7 @@ def test_a_transforms_tensor_is_resized_as_the_datasets_was(photos):
 
 
 def test_a_model_that_onnx_cannot_hold_is_still_exported():
-    put_text("odd.py", """
+    put_text("awkward.py", """
         import own, types
         class Named(own.Net):
             def forward(self, x):
@@ -131,10 +142,10 @@ def test_a_model_that_onnx_cannot_hold_is_still_exported():
             def forward(self, x):
                 return super().forward(x if x.sum().tolist() > 0 else x.numpy())
     """)  # fmt: skip
-    command("train", "run", *own.settings(model="odd.Named"))
-    command("export", "named", "checkpoint=run", "model._target_=odd.Named")
+    command("train", "run", *own.settings(model="awkward.Named"))
+    command("export", "named", "checkpoint=run", "model._target_=awkward.Named")
     assert Path("named/model.onnx").exists()
-    words = ["checkpoint=run", "model._target_=odd.Branching"]
+    words = ["checkpoint=run", "model._target_=awkward.Branching"]
     assert "ONNX cannot hold" in command("export", "out", *words).output
     assert Path("out/model.safetensors").exists()
     command("export", "out", *words, "export.onnx=true", status=2)

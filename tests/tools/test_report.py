@@ -4,7 +4,7 @@ import shutil
 
 import matplotlib
 import pytest
-from running import command, leanloop, train
+from verbs import command, train
 
 from leanloop.run import report
 
@@ -49,7 +49,7 @@ def test_an_evaluation_is_marked_once_the_run_has_better_weights(photos):
     )
     command("evaluate", "scores", "checkpoint=run")
     assert "<h2>Evaluation</h2>" in (run.folder / "report.html").read_text()
-    leanloop("train", "resume=run", "trainer.report=true")
+    command("train", "run", "resume=run", "trainer.report=true")
     assert run.summary["best_step"] > 6
     assert "<h2>Evaluation of older weights</h2>" in (run.folder / "report.html").read_text()
 

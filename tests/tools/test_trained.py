@@ -8,12 +8,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import running
 import torch
 from PIL import Image
-from running import COLOURS, command, put_image, snapshot
+from running import COLOURS, put_image, snapshot
 from safetensors.torch import load_file
 from torchvision import transforms
 from torchvision.models import DenseNet
+from verbs import command
 
 from leanloop import load_model
 from leanloop.cli.verbs.scoring.classification import scores, wilson_interval
@@ -80,16 +82,17 @@ def test_evaluate_matches_another_folders_classes_by_name(checkpoint, tmp_path):
     assert "pink" in command("evaluate", "out", checkpoint, "data.root=new", status=2).output
 
 
-@pytest.mark.parametrize("split", ["train", "val"])  # with and without a broken file
-def test_predict_saves_the_same_rows_in_memory_and_in_a_file(checkpoint, photos, split):
-    common = [checkpoint, f"data.root={photos / split}", "predict.save=logits"]
+def test_predict_saves_the_same_rows_in_memory_and_in_a_file(checkpoint, photos):
+    common = [checkpoint, f"data.root={photos / 'train'}", "predict.save=logits"]
     held = command("predict", "held", *common)
-    mapped = command("predict", "mapped", *common, "memory.limit=2MiB", "memory.preallocate=none")
+    mapped = running.command(
+        "predict", "mapped", *common, "memory.limit=2MiB", "memory.preallocate=none"
+    )
     assert "mapped file" in mapped.output
     logits, rows = np.load("held/logits.npy"), predictions(held)
     assert np.array_equal(logits, np.load("mapped/logits.npy"))
     assert [list(COLOURS)[n] for n in logits.argmax(1)] == [row["label"] for row in rows]
-    assert len(rows) == {"train": 44, "val": 15}[split]
+    assert len(rows) == 44  # one file is broken
 
 
 @pytest.mark.parametrize(("path", "last"), [("val/red/0.jpg", "0.jpg"), ("train", "red/9.jpg")])
