@@ -1,6 +1,7 @@
 """evaluate, predict and export, which all start from a checkpoint."""
 
 import csv
+import hashlib
 import shutil
 import tracemalloc
 from collections import Counter
@@ -154,6 +155,9 @@ def test_exports_give_the_same_logits_without_leanloop(checkpoint, tmp_path, onn
     loaded = load_model("best.pt").predict_proba(root / row["path"] for row in rows)
     torch.testing.assert_close(loaded, torch.from_numpy(logits).softmax(1), atol=1e-5, rtol=0)
     if onnx:
+        assert (
+            about["onnx_sha256"] == hashlib.sha256(Path("out/model.onnx").read_bytes()).hexdigest()
+        )
         session = pytest.importorskip("onnxruntime").InferenceSession("out/model.onnx")
         for size in (1, 9):
             (answer,) = session.run(None, {"images": images[:size].numpy()})

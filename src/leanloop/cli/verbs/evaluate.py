@@ -30,9 +30,12 @@ def main(overrides: list[str], recipe: Recipe) -> None:
     _refuse_foreign_files(out, trained.kind)
     batches = _scored(trained, split, source, out / "evaluate_skipped.csv")
     worst = Worst(lambda n: source.index[n][0] if isinstance(source, ImageFiles) else f"sample {n}")
-    module = {"multilabel": multilabel, "regression": regression}.get(trained.kind, classification)
-    units = [trained.saved["task"]["std"]] if trained.kind == "regression" else []
-    scores, plot, verdict = module.score(batches, trained.classes, worst, *units)
+    if trained.kind == "regression":
+        std = trained.saved["task"]["std"]
+        scores, plot, verdict = regression.score(batches, trained.classes, worst, std)
+    else:
+        score = multilabel.score if trained.kind == "multilabel" else classification.score
+        scores, plot, verdict = score(batches, trained.classes, worst)
     pictures = {f"{PLOTS[trained.kind]}.png": plot, "mistakes.png": worst.sheet(scores["mistakes"])}
     result = {
         "checkpoint": scrubbed(str(trained.path)),

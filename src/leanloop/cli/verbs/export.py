@@ -1,6 +1,7 @@
 """leanloop export: weights that load without leanloop, and how to prepare their input."""
 
 import contextlib
+import hashlib
 import io
 from importlib.util import find_spec
 from typing import Any
@@ -52,10 +53,12 @@ def main(overrides: list[str], recipe: Recipe) -> None:
     write_bytes(out / "model.safetensors", save(weights, metadata={"format": "pt"}))
     if not is_kept:
         onnx_file.unlink(missing_ok=True)  # an earlier export's file would not match
-    write_json(out / "model.json", description)
+    write_json(out / "model.json", description | {"onnx_sha256": None})
     log.info(f"Wrote model.safetensors and model.json in {out}")
     if wanted and can and (onnx := _onnx_or_warning(trained)):
         write_bytes(onnx_file, onnx)
+        digest = hashlib.sha256(onnx).hexdigest()
+        write_json(out / "model.json", description | {"onnx_sha256": digest})
         log.info("Wrote model.onnx")
         return
     if wanted and not can:
