@@ -18,7 +18,8 @@ GROUPS = [
         *("optimizer.lr=auto optimizer.layer_decay=0.5", "optimizer.clip_norm=0.01"),
     ],
     ["loader.balanced=true", "optimizer.name=sgd", "trainer.precision=fp16"],
-    ["trainer.precision=bf16", "model=timm model.name=test_resnet model.pretrained=false"],
+    ["trainer.precision=bf16"],
+    ["model=timm model.name=test_resnet model.pretrained=false"],
 ]
 
 
