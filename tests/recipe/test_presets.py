@@ -62,7 +62,7 @@ def test_a_model_of_ones_own_keeps_its_name(experiment):
 def test_only_an_experiment_with_its_own_data_refuses_a_stream(experiment):
     cfg = load_config(experiment, "data=stream")
     if cfg.data.root:
-        with pytest.raises(ValueError, match=f"see {experiment}"):
+        with pytest.raises(ValueError, match=r"data\.root has no effect"):
             build_data(cfg)
     else:
         assert len(build_data(cfg).splits["train"]) == 1024

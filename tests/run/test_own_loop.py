@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import random
+import shutil
 import signal
 import sys
 import threading
@@ -13,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from running import read_rows
+from running import ROOT, read_rows
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, WeightedRandomSampler
 from tqdm import tqdm
@@ -140,9 +141,9 @@ class SetsUpEachEpoch(Script):
 
 class Accumulates(Script):
     def epoch(self):
-        for number, batch in enumerate(self.run.steps(self.loader), 1):
+        for number, batch in enumerate(self.run.steps(self.loader)):
             self.backward(batch)
-            if number % 2 == 0:
+            if getattr(self.run, "batch", number) in (1, 3, 4):
                 self.optimizer.step()
                 self.optimizer.zero_grad()
 
@@ -187,6 +188,23 @@ class ZipsLoaders(Script):
                 self.step([*map(torch.cat, zip(*batches, strict=True))])
 
 
+class KeepsItsOwnState(Script):
+    def loop(self, epochs):
+        loader, rng, sums = (
+            LOADERS["generator"](),
+            np.random.default_rng(2),
+            {"seen": np.float64(0)},
+        )
+        self.run.restore(order=loader.generator, rng=rng, sums=sums)
+        self.model[0].requires_grad_(False)
+        for epoch in self.run.epochs(epochs):
+            for number, (inputs, labels) in self.run.steps(enumerate(loader)):
+                sums["seen"] += number
+                self.step((inputs * rng.random() + sums["seen"] / 100, labels))
+            if epoch == 0:
+                self.model.requires_grad_(True)
+
+
 class StopsEarly(Script):
     def loop(self, epochs):
         for epoch in self.run.epochs(epochs):
@@ -199,7 +217,8 @@ def stop(script, *arguments, **options):
     with pytest.raises(SystemExit) as exit:
         script.train(*arguments, **options)
     assert exit.value.code == 75
-    del script.loader  # torch waits for each worker of a loader that the garbage collector frees
+    # torch waits 5 s for each persistent worker that the garbage collector frees.
+    getattr(script.loader, "__dict__", {}).pop("_iterator", None)
 
 
 @pytest.mark.parametrize("kind", LOADERS)
@@ -224,6 +243,7 @@ def test_any_loader_ends_on_the_untouched_scripts_bits(kind):
         CountsSteps,
         ShowsABar,
         ZipsLoaders,
+        KeepsItsOwnState,
         StopsEarly,
     ],
 )
@@ -241,6 +261,43 @@ def test_a_finished_run_gives_its_weights_and_may_be_extended(script):
     again = script()
     assert (again.train(epochs=2)[:-1], again.seen) == (weights, 0)
     assert script().train(epochs=4)[:-1] == script().train(None, epochs=4)[:-1]
+
+
+@pytest.mark.parametrize("is_after_the_work", [True, False])
+def test_a_step_that_ends_in_break_counts_if_it_has_trained(is_after_the_work):
+    def loop(epochs):
+        while script.run.step < 7:
+            for batch in script.run.steps(script.loader):
+                if script.run.step == 7:
+                    break
+                script.step(batch)
+                if is_after_the_work and script.run.step == 6:
+                    break
+
+    for expected in (7, 0):
+        script = Script()
+        script.loop = loop
+        script.train()
+        assert (script.run.step, script.seen) == (7, expected)
+
+
+def test_a_signal_outside_the_steps_is_not_lost():
+    def evaluating_epoch():
+        Script.epoch(script)
+        for _ in script.run.steps(range(9)):
+            signal.raise_signal(signal.SIGTERM)
+
+    def failing_epoch():
+        Script.epoch(script)
+        signal.raise_signal(signal.SIGTERM)
+        raise RuntimeError("DataLoader worker exited unexpectedly")
+
+    for epoch, steps in ((evaluating_epoch, 6), (failing_epoch, 5)):
+        script = Script()
+        script.epoch = epoch
+        stop(script, epoch.__name__)
+        assert script.run.step == steps
+    stop(StopsEarly(stop_at=10))
 
 
 def test_a_crash_resumes_from_the_last_periodic_checkpoint():
@@ -308,7 +365,7 @@ def test_scores_and_values_reach_the_files_and_the_loggers():
             for batch in run.steps([torch.ones(2)]):
                 nn.init.constant_(model.bias, epoch)
                 run.log(loss=batch.sum() + epoch)
-            run.validated({"accuracy": torch.tensor([0.25, 0.75, 0.5])[epoch]})
+            run.validated({"epoch": epoch, "accuracy": torch.tensor([0.25, 0.75, 0.5])[epoch]})
     assert rows[:3] == ["run", (1, 2.0, None), (1, None, 0.25)]
     assert torch.load("run/checkpoints/best.pt")["model"]["bias"] == 1
     summary = read_json(Path("run/summary.json"))
@@ -340,9 +397,9 @@ def test_a_run_leaves_the_process_as_it_found_it():
     assert (state(), set(threading.enumerate()) - threads) == (before, set())
 
 
-def test_the_two_kinds_of_run_do_not_open_each_other(reference):
+def test_the_two_kinds_of_run_do_not_open_each_other():
     with pytest.raises(ValueError, match="leanloop train"):
-        Script().train(reference.folder)
+        Script().train(shutil.copytree(ROOT / "tests/stored/v2/run", "theirs"))
     Script().train()
     with pytest.raises(ValueError, match="own loop"):
         leanloop.load_model("run")

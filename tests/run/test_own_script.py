@@ -52,7 +52,8 @@ def test_the_manuals_script_survives_a_signal_to_its_whole_group():
     assert torch.load("outputs/mine/checkpoints/last.pt")["step"] == 25
 
     os.remove("weights.pt")
-    assert (job := Job(script="mine.py")).wait() == 0, job.output
+    job = Job(script="mine.py")
+    assert job.wait() == 0, job.output
     torch.testing.assert_close(torch.load("weights.pt"), expected, rtol=0, atol=0)
 
 
@@ -82,7 +83,8 @@ def test_a_forked_child_can_still_be_terminated():
                 child.start(), started.wait(), child.terminate(), child.join()
         assert child.exitcode == -15
     """)  # fmt: skip
-    assert (job := Job(script="pool.py")).wait() == 0, job.output
+    job = Job(script="pool.py")
+    assert job.wait() == 0, job.output
 
 
 RANKS = """

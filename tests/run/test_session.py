@@ -1,6 +1,7 @@
 """What a recipe can ask of the session, with a recipe of the tests' own."""
 
 from contextlib import contextmanager
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -62,8 +63,8 @@ def test_anything_with_a_state_dict_is_saved_and_restored():
 
 
 def test_a_state_that_could_not_be_loaded_is_not_saved(tmp_path):
-    with pytest.raises(ValueError, match="numpy"):
-        tallied(draw=lambda: np.float32(1))
+    with pytest.raises(ValueError, match="Fraction"):
+        tallied(draw=lambda: Fraction(1))
     assert not list(tmp_path.glob("run/checkpoints/*"))
 
 

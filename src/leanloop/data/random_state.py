@@ -12,18 +12,19 @@ from torch import Tensor
 
 from leanloop.memory import gpu
 
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+
 
 class State(list[Any]):
     """An entry for each generator."""
 
 
-def global_state() -> State:
-    """Of Python, numpy and torch, and of the accelerator if this process uses one."""
-    return states_of(_global_generators())
-
-
-def set_global_state(state: State) -> None:
-    set_states(_global_generators(), state)
+def global_generators(*own: Any) -> list[Any]:
+    """Python's, numpy's and torch's. The accelerator's comes last, since it may start later."""
+    generators = [random, np.random, torch.default_generator, *own]
+    if gpu.current() is not None:
+        return [*generators, gpu.api()]
+    return [*generators, torch.mps] if torch.backends.mps.is_available() else generators
 
 
 def states_of(generators: Sequence[Any]) -> State:
@@ -63,13 +64,6 @@ def storable(value: Any) -> Any:
 
 def _as_text(state: Any) -> str:
     return json.dumps(state, default=lambda array: array.tolist())
-
-
-def _global_generators() -> list[Any]:
-    generators = [random, np.random, torch.default_generator]
-    if gpu.current() is not None:
-        return [*generators, gpu.api()]
-    return [*generators, torch.mps] if torch.backends.mps.is_available() else generators
 
 
 def _state_of(generator: Any) -> Any:

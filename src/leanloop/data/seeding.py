@@ -16,9 +16,8 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from leanloop.data.random_state import set_states, states_of
+from leanloop.data.random_state import GENERATORS, set_states, states_of
 
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _LIBRARIES = re.compile(r"(builtins|random|numpy|torch)\b")  # `seed_position` covers theirs
 # torch would share a temporary tensor with a spawned worker, and close it too early.
 ForkingPickler.register(torch.Generator, lambda each: (pickle.loads, (pickle.dumps(each),)))
@@ -85,7 +84,7 @@ def stored_generators(owner: object) -> list[Any]:
     names = dict.fromkeys(each.__module__ for each in (*classes, *filter(isfunction, parts)))
     modules = [sys.modules.get(n) for n in names if not _LIBRARIES.match(n or "builtins")]
     parts += [v for each in (*classes, *modules) for v in getattr(each, "__dict__", {}).values()]
-    return list({id(each): each for each in parts if issubclass(type(each), _GENERATORS)}.values())
+    return list({id(each): each for each in parts if issubclass(type(each), GENERATORS)}.values())
 
 
 def held_by(owner: object, depth: int = 7) -> list[Any]:

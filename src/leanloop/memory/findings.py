@@ -159,5 +159,5 @@ def starvation(waited: float, elapsed: float) -> list[Finding]:
 
 def _duration(minutes: float) -> str:
     if minutes < 2:
-        return f"about {minutes * 60:.0f} seconds"
+        return f"about {max(2, minutes * 60):.0f} seconds"
     return f"about {minutes:.0f} minutes" if minutes < 120 else f"about {minutes / 60:,.0f} hours"

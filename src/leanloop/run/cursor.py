@@ -1,6 +1,7 @@
 """One loader's place in its data: its own state if it has one, or else what replays its batches."""
 
 import copy
+import gc
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -11,13 +12,7 @@ from torch.utils import data
 from torch.utils.data._utils import signal_handling
 
 from leanloop.data.dataloader import DataLoader
-from leanloop.data.random_state import (
-    differing,
-    global_state,
-    set_global_state,
-    set_states,
-    states_of,
-)
+from leanloop.data.random_state import differing, set_states, states_of
 from leanloop.data.seeding import cpu_generators
 from leanloop.system.console import log
 from leanloop.system.errors import UserError
@@ -32,13 +27,16 @@ _END = object()
 class Cursor:
     """It does not keep its loader alive, whose workers would then stay as well."""
 
-    def __init__(self, loader: Any, taken: Iterable[Any] = ()) -> None:
-        """`taken` are the generators that other cursors look after."""
+    def __init__(self, loader: Any, shared: list[Any], taken: Iterable[Any]) -> None:
+        """`shared` are the generators of the whole loop, and `taken` those of other cursors."""
+        self._shared = shared
         self.loader: Callable[[], Any] = lambda: None
         with suppress(TypeError):  # a list has no state to follow from pass to pass
             self.loader = weakref.ref(loader)
-        taken = {id(generator) for generator in taken}
-        self.generators = [each for each in cpu_generators(loader) if id(each) not in taken]
+        taken = {id(generator) for generator in (*shared, *taken)}
+        self.generators = [
+            each for each in cpu_generators(_unwrapped(loader)) if id(each) not in taken
+        ]
         self.length = _length(loader)
         self._is_stateful = _has_state(loader)
         # Such workers are seeded only once, so what they draw depends on every earlier pass.
@@ -60,7 +58,7 @@ class Cursor:
         self._passes = self._passes if self._is_persistent else []
         own = states_of(self.generators)
         notes: dict[str, Any] = {"batches": 0, "draws": {}, "by_steps": []}
-        self._passes.append({"global": global_state(), "own": own, **notes})
+        self._passes.append({"shared": states_of(self._shared), "own": own, **notes})
         self._after_fetch = None
         return self._noting_draws(iter(loader))
 
@@ -81,14 +79,14 @@ class Cursor:
         }
 
     def resume(self, loader: Any, state: dict[str, Any], is_under_way: bool) -> Iterator[Any]:
-        """The rest of the pass that was under way. The global generators stay as they are."""
+        """The rest of the pass that was under way. The shared generators stay as they are."""
         is_alike = state["length"] == self.length and (state["loader"] is None) != self._is_stateful
         if is_under_way and not is_alike:
             raise UserError(
                 f"This run cannot resume: its loader was another kind, or had {state['length']} "
                 f"batches and has {self.length} now. Undo that, or start a new run_dir."
             )
-        self._passes, before = state["passes"], global_state()
+        self._passes, before = state["passes"], states_of(self._shared)
         batches: Iterator[Any] = iter(())
         if state["loader"] is not None and self._is_stateful:
             loader.load_state_dict(state["loader"])
@@ -99,7 +97,7 @@ class Cursor:
         elif is_under_way or self._is_persistent:
             batches = self._noting_draws(self._replay(loader))
         set_states(self.generators, state["own"])
-        set_global_state(before)
+        set_states(self._shared, before)
         return batches
 
     def _noting_draws(self, batches: Iterator[Any]) -> Iterator[Any]:
@@ -107,10 +105,10 @@ class Cursor:
         if not self._may_draw:
             yield from batches
             return
-        draws, before = self._passes[-1]["draws"], global_state()
+        draws, before = self._passes[-1]["draws"], states_of(self._shared)
         by_steps = self._passes[-1]["by_steps"]  # the generators that a step has drawn from
         for batch in batches:
-            after = global_state()
+            after = states_of(self._shared)
             if differing(before, after) & {*by_steps} and len(draws) < MOST_NOTED_DRAWS:
                 draws[self.batches] = before
                 if len(draws) == MOST_NOTED_DRAWS:
@@ -120,7 +118,7 @@ class Cursor:
                         "workers, or hand a DataLoader itself to run.steps()."
                     )
             yield batch
-            before = global_state()
+            before = states_of(self._shared)
             by_steps += differing(after, before) - {*by_steps}
 
     def _replay(self, loader: Any) -> Iterator[Any]:
@@ -128,12 +126,12 @@ class Cursor:
         began, is_announced = time.monotonic(), False
         total = sum(each["batches"] for each in self._passes)
         for each in self._passes:
-            set_global_state(each["global"])
+            set_states(self._shared, each["shared"])
             set_states(self.generators, each["own"])
             batches = iter(loader)
             for number in range(each["batches"]):
                 if number in each["draws"]:
-                    set_global_state(each["draws"][number])
+                    set_states(self._shared, each["draws"][number])
                 if next(batches, _END) is _END:
                     raise UserError(
                         f"This run cannot resume: its loader ends after {number:,} batches, and it "
@@ -162,6 +160,13 @@ def outliving_workers() -> Iterator[None]:
         ignoring_child_exits() if has_handler else nullcontext(),
     ):
         yield
+
+
+def _unwrapped(loader: Any) -> Any:
+    """A `zip`, an `enumerate` or a generator shows what it holds only to the garbage collector."""
+    if hasattr(loader, "__dict__") or not isinstance(loader, Iterator):
+        return loader
+    return [each for each in gc.get_referents(loader) if not callable(each)]
 
 
 def _length(loader: Any) -> int | None:

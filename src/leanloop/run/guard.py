@@ -81,13 +81,16 @@ class Guard:
         stacks = 1 if self._warm else max(1, torch.get_num_threads() - 1)
         return allocating_at_most(left + stacks * THREAD_STACK)
 
-    def check(self) -> None:
-        """Every rank calls this between steps, and either all of them raise or none does."""
+    def check(self, is_rare: bool = False) -> None:
+        """Every rank calls this between steps, and either all of them raise or none does.
+
+        If checks are rare, a single rise is taken for a trend, since a second might not fit.
+        """
         now = self.workers.settled()
         self._between = added_parts(breakdown(now))
         self._warm = self._warm or self._between
         self._monitor.diagnosis.set_setting_up(False)
-        expected = self._next_peak(now)
+        expected = self._next_peak(now, 1 if is_rare else 2)
         if self.workers.kill_if_near_limit(now, self.room(now.held)):
             expected -= now.workers.private
         world, is_full = (
@@ -140,12 +143,12 @@ class Guard:
                     self._may_abort = False
                     self._stop.abort(Aborted(self._shortage(self._describe(room, INTERRUPT))))
 
-    def _next_peak(self, now: Reading) -> int:
+    def _next_peak(self, now: Reading, least_rises: int) -> int:
         """A leak raises each step's peak, and only a run that stops before that step can save."""
         peak = now.held - now.main.anonymous + self._monitor.sampler.main_peak
         self._peaks.append(peak - now.workers.private)
         rises = [after - before for before, after in pairwise(self._peaks)]
-        return peak + (max(0, min(rises)) if len(rises) > 1 else 0)
+        return peak + (max(0, min(rises)) if len(rises) >= least_rises else 0)
 
     def _describe(self, room: MemoryBudget, margins: float) -> str:
         if room.under_limit(margins) < 0:

@@ -158,6 +158,8 @@ def _stop_early(run: "Run", reason: BaseException) -> None:
             log.error(problem)
         except RuntimeError as problem:  # a GPU that has failed refuses every further call
             log.error(f"No checkpoint could be saved: {first_line(problem)}")
+    if phase is Phase.BETWEEN_STEPS and run.step == run.saved_step > run.first_step:
+        log.info(f"Saved a checkpoint at step {run.step:,}.")
     if phase is not Phase.CHECKING:
         run.phase = Phase.ENDING
     if "train" not in run.monitor.stages:  # the first steps' growth is no leak

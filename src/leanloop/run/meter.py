@@ -1,6 +1,5 @@
 """The values of the next training row, gathered without waiting for the device."""
 
-import math
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -41,7 +40,7 @@ class Meter:
         waited = self._monitor.waited_seconds - self._waited
         samples, waits = zip(*self._world.gather_numbers([self._samples, waited]), strict=True)
         seconds = time.monotonic() - self._began
-        values = {"loss": math.nan} | {name: (sums[name] / counts[name]).item() for name in sums}
+        values = {name: (sums[name] / counts[name]).item() for name in sums}
         values |= {name: value.item() for name, value in self.latest.items()}
         self.restart()
         return values | {

@@ -14,7 +14,7 @@ from leanloop.run.checkpoints import state_in
 from leanloop.run.cursor import Cursor
 from leanloop.run.position import Position
 from leanloop.run.progress import Phase
-from leanloop.run.states import load_state
+from leanloop.run.states import load_state, set_trainable
 from leanloop.system.console import first_few, log
 from leanloop.system.errors import UserError
 
@@ -30,17 +30,17 @@ class OwnLoop:
 
     def __init__(self, run: "Run") -> None:
         self._run = run
-        self.position = Position(self._saved_position(), self._load_again)
+        self.position = Position(self._saved_position(), run.kept, self._load_again)
         self.accumulation = Accumulation(run.kept)
         run.resources.callback(self.accumulation.close)
-        self._saved_epoch, self._ended_step = self.position.epoch, run.step
+        self._saved_epoch = self.position.epoch
+        self._ended_step = self._checked_step = run.step
 
     def epochs(self, count: int) -> Iterator[int]:
+        if resumed := self._run.resumed:  # an earlier epoch may have unfrozen some layers
+            set_trainable(self._run.kept, resumed["training"]["trainable"])
         yield from self.position.epochs(count)
         self.end()
-        self._run.phase = Phase.SETTING_UP  # nothing is left to save, so a signal need not wait
-        if any(self._run.world.gather(self._run.guard.signalled)):
-            raise self._run.stop.interruption
 
     def steps(self, loader: Iterable[Any]) -> Iterator[Any]:
         if isinstance(loader, tqdm):  # the bar would hide what kind of loader it has
@@ -63,6 +63,7 @@ class OwnLoop:
         run.meter.restart()
         try:
             while fetched := self._next(cursor, batches):
+                run.batch = cursor.batches
                 cursor.advance()
                 self.accumulation.start_step()
                 run.meter.count(_count_samples(fetched[0]))
@@ -71,16 +72,25 @@ class OwnLoop:
                 run.end_step(Phase.OUTSIDE_STEPS, is_last=cursor.batches == cursor.length)
         finally:
             batches.close()  # or a stop's traceback would keep the loader's workers alive
-            if run.phase is Phase.IN_STEP:  # the caller has left the loop
-                run.phase = Phase.OUTSIDE_STEPS
+            self._leave_step()
 
     def end(self) -> None:
         run = self._run
+        self._leave_step()
         if run.step > self._ended_step:
             self.position.mark(None)
             run.phase, self._ended_step = Phase.BETWEEN_STEPS, run.step
             run.save()
             run.monitor.diagnose()  # now, since whatever has leaked may be freed after the loop
+        if any(run.world.gather(run.guard.signalled)):
+            raise run.stop.interruption
+        run.phase = Phase.SETTING_UP  # nothing is left to save, so a signal need not wait
+
+    def _leave_step(self) -> None:
+        """A `break` may come before a step's work or after it."""
+        if self._run.phase is Phase.IN_STEP:
+            self._run.phase = Phase.OUTSIDE_STEPS
+            self._run.progress.step += self.accumulation.has_trained
 
     def _next(self, cursor: Cursor, batches: Iterator[Any]) -> list[Any]:
         """A list of the next batch, which is empty at the end. The run may save and stop here."""
@@ -106,7 +116,8 @@ class OwnLoop:
             if max(run.world.gather_numbers([is_due]))[0]:
                 run.save()
                 self._saved_epoch = self.position.epoch
-            run.guard.check()  # raises for a signal, or when memory runs short
+            is_rare, self._checked_step = run.step > self._checked_step + 1, run.step
+            run.guard.check(is_rare)  # raises for a signal, or when memory runs short
         return fetched
 
     def _end_set_up(self) -> None:
@@ -123,6 +134,7 @@ class OwnLoop:
     def _load_again(self, loader: Any) -> None:
         """The top of the epoch has run a second time, and may have stepped a scheduler."""
         assert self._run.resumed
+        set_trainable(self._run.kept, self._run.resumed["training"]["trainable"])
         for name, kept in self._run.kept.items():
             if kept is not loader:
                 load_state(name, kept, state_in(self._run.resumed, name))

@@ -4,22 +4,25 @@ A resumed script starts at its top. The epoch's own code runs again with the ran
 had, the passes that were over give no batches, and the one that was under way gives the rest.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import product
 from typing import Any
 
 from leanloop.data.dataloader import DataLoader
-from leanloop.data.random_state import global_state, set_global_state, storable
+from leanloop.data.random_state import global_generators, set_states, states_of, storable
 from leanloop.run.cursor import Cursor
+from leanloop.run.states import KeptGenerator
 from leanloop.system.errors import UserError
 
 
 class Position:
-    def __init__(self, saved: dict[str, Any] | None, arrive: Callable[[Any], None]) -> None:
+    def __init__(
+        self, saved: dict[str, Any] | None, kept: Mapping[str, Any], arrive: Callable[[Any], None]
+    ) -> None:
         """`arrive` is called with the loader once the script is back where it had stopped."""
-        self._saved, self._arrive = saved, arrive
+        self._saved, self._kept, self._arrive = saved, kept, arrive
         self.epoch: int = saved["epoch"] if saved else 0
-        self._epoch_start = _shared_state()
+        self._epoch_start = self._shared_state()
         self._passes = 0  # that have begun in this epoch
         self._cursors: list[Cursor] = []  # in the order in which their loaders first came
         self._unmet: list[dict[str, Any]] = saved["cursors"] if saved else []
@@ -36,13 +39,13 @@ class Position:
             raise UserError("A run has one run.epochs(). For several stages, branch on the epoch.")
         self._has_epochs = True
         if saved := self._saved:
-            _set_shared_state(saved["epoch_start"])
+            self._set_shared_state(saved["epoch_start"])
             if saved["is_over"]:
                 return
             if not saved["passes"] and not saved["current"]:
                 self._saved = None
         while True:
-            self._passes, self._epoch_start, self._is_in_epoch = 0, _shared_state(), False
+            self._passes, self._epoch_start, self._is_in_epoch = 0, self._shared_state(), False
             if self.epoch >= count:
                 return
             self._is_in_epoch = True
@@ -68,9 +71,9 @@ class Position:
         if saved:
             if is_under_way:
                 batches = cursor.resume(loader, saved["current"], is_under_way=True)
-            set_global_state(saved["random"])
-            self._saved = None
             self._arrive(loader)
+            set_states(self._generators(), saved["random"])
+            self._saved = None
         return cursor, cursor.start(loader) if batches is None else batches
 
     def mark(self, cursor: Cursor | None) -> None:
@@ -82,7 +85,7 @@ class Position:
             "passes": self._passes - bool(cursor),
             "current": cursor and states[self._cursors.index(cursor)],
             "cursors": states + self._unmet,
-            "random": global_state(),
+            "random": states_of(self._generators()),
             "is_over": self._is_in_epoch and not cursor,  # it was left with `break`
         }
 
@@ -95,18 +98,25 @@ class Position:
             return known, None
         self._cursors = [each for each in self._cursors if each.loader() is not None]
         taken = [generator for each in self._cursors for generator in each.generators]
-        self._cursors.append(Cursor(loader, taken))
+        self._cursors.append(Cursor(loader, self._generators(), taken))
         return self._cursors[-1], self._unmet.pop(0) if self._unmet else None
 
+    def _generators(self) -> list[Any]:
+        own = (each.generator for each in self._kept.values() if isinstance(each, KeptGenerator))
+        return global_generators(*own)
 
-def _shared_state() -> dict[str, Any]:
-    """leanloop's loaders count their epochs, also those that `steps` sees only inside a `zip`."""
-    return {"random": global_state(), "loaders": [each.state_dict() for each in DataLoader.alive]}
+    def _shared_state(self) -> dict[str, Any]:
+        """leanloop's loaders count their epochs, also those that `steps` sees only inside a `zip`."""
+        return {
+            "random": states_of(self._generators()),
+            "loaders": [each.state_dict() for each in DataLoader.alive],
+        }
 
-
-def _set_shared_state(state: dict[str, Any]) -> None:
-    set_global_state(state["random"])
-    for loader, saved in product(DataLoader.alive, state["loaders"]):
-        if all(loader.state_dict()[key] == saved[key] for key in ("seed", "samples", "batch_size")):
-            loader.load_state_dict(saved)
-            loader.end_epoch()
+    def _set_shared_state(self, state: dict[str, Any]) -> None:
+        set_states(self._generators(), state["random"])
+        for loader, saved in product(DataLoader.alive, state["loaders"]):
+            if all(
+                loader.state_dict()[key] == saved[key] for key in ("seed", "samples", "batch_size")
+            ):
+                loader.load_state_dict(saved)
+                loader.end_epoch()

@@ -13,7 +13,7 @@ from leanloop.memory.sizes import checked_limit
 from leanloop.memory.terms import term, using_terms
 from leanloop.run.checkpoints import Checkpoint, Checkpoints, state_in
 from leanloop.run.cursor import outliving_workers
-from leanloop.run.directions import direction_of
+from leanloop.run.directions import direction_of, is_higher_better
 from leanloop.run.guard import Guard
 from leanloop.run.lifetime import Claim, as_a_guest, claim_run, exiting_on_stop, running
 from leanloop.run.loggers import makers_for
@@ -21,10 +21,16 @@ from leanloop.run.meter import Meter, as_scalars
 from leanloop.run.own_loop import OwnLoop
 from leanloop.run.progress import Phase, Progress
 from leanloop.run.records import Records
-from leanloop.run.states import Stateful, has_finite_weights, load_state, state_on_cpu
+from leanloop.run.states import (
+    Stateful,
+    as_stateful,
+    has_finite_weights,
+    load_state,
+    state_on_cpu,
+    trainable,
+)
 from leanloop.store.upgrade import FORMAT_VERSION
-from leanloop.system.console import log
-from leanloop.system.errors import Diverged, OutOfMemory, UserError
+from leanloop.system.errors import Diverged, OutOfMemory, Stop, UserError
 
 T = TypeVar("T")
 _FIRST_STEP_ONLY = ("first_batch", "forward", "backward", "optimizer_step")
@@ -44,7 +50,11 @@ class Run:
                 ...
     """
 
-    OWN_ENTRIES: tuple[str, ...] = ("progress", "positions")  # of a checkpoint's "training"
+    OWN_ENTRIES: tuple[str, ...] = (
+        "progress",
+        "positions",
+        "trainable",
+    )  # of a checkpoint's "training"
 
     def __init__(
         self,
@@ -71,6 +81,7 @@ class Run:
         self._checkpoint_every, self._checkpoint_minutes = checkpoint_every, checkpoint_minutes
         self.phase, self.progress = Phase.CHECKING, Progress()
         self.saved_step = self.first_step = 0
+        self.batch = 0  # the number of the present batch in its pass
         self.metadata: dict[str, Any] = {}  # entries for each checkpoint's top level
         self.resources = ExitStack()
         self.kept: dict[str, Stateful] = {}
@@ -108,11 +119,9 @@ class Run:
         for name, kept in objects.items():
             if name in (*self.kept, *self.OWN_ENTRIES):
                 raise UserError(f"A checkpoint has a {name} already. Use another name for yours.")
-            if not isinstance(kept, Stateful):
-                raise UserError(f"Give {name} a state_dict() and a load_state_dict() to save it.")
-            self.kept[name] = kept
+            self.kept[name] = as_stateful(name, kept)
             if self.resumed:
-                load_state(name, kept, state_in(self.resumed, name))
+                load_state(name, self.kept[name], state_in(self.resumed, name))
 
     def epochs(self, count: int) -> Iterator[int]:
         """`range(count)`, from the epoch in which the run had stopped."""
@@ -124,6 +133,8 @@ class Run:
 
     def validated(self, scores: Mapping[str, Any]) -> None:
         """Log the scores, and write best.pt if they are the best so far."""
+        if not isinstance(scores, Mapping):
+            raise UserError('run.validated() takes a dict of scores, such as {"loss": loss}.')
         if self._loop.position.is_behind:
             return
         scores = {name: score.item() for name, score in as_scalars(scores).items()}
@@ -189,8 +200,10 @@ class Run:
     def finish(self) -> None:
         self._loop.end()
 
-    def explain(self, error: BaseException) -> OutOfMemory | None:
-        """Any shortage of memory with advice. None if `error` is something else."""
+    def explain(self, error: BaseException) -> Stop | None:
+        """Any shortage of memory with advice, or the signal that has killed a loader's workers."""
+        if self.guard.signalled and isinstance(error, Exception) and not isinstance(error, Stop):
+            return self.stop.interruption
         shortage = self.guard.explain(error)
         if shortage and shortage.part in ("step", "device"):
             return OutOfMemory(f"{shortage} To make room, lower batch_size or num_workers.")
@@ -198,8 +211,6 @@ class Run:
 
     def save_before_stopping(self) -> None:
         self.save()
-        if self.saved_step == self.step:
-            log.info(f"Saved a checkpoint at step {self.step:,}.")
 
     def how_to_resume(self) -> str:
         if not self.kept:
@@ -217,7 +228,8 @@ class Run:
         return Guard(self.memory_limit, self.monitor, self.stop, self.world)
 
     def _training_entries(self) -> dict[str, Any]:
-        return {"positions": self.world.gather(self._loop.position.state_dict())}
+        positions = self.world.gather(self._loop.position.state_dict())
+        return {"positions": positions, "trainable": trainable(self.kept)}
 
     def _training_values(self) -> dict[str, float]:
         self._loop.accumulation.refuse_unsaved_optimizer()
@@ -259,7 +271,8 @@ class Run:
 
     def _add_validation(self, scores: dict[str, float]) -> bool:
         """Whether these weights are the best so far."""
-        metric = self.best_metric or ("loss" if "loss" in scores else next(iter(scores), "loss"))
+        ranked = sorted(scores, key=lambda name: (name != "loss", is_higher_better(name) is None))
+        metric = self.best_metric or next(iter(ranked), "loss")
         if scores and metric not in scores:
             names = ", ".join(name for name in scores if name not in ("samples", "skipped"))
             raise UserError(

@@ -1,13 +1,17 @@
 """The objects that a checkpoint holds, each under the name that `Run.restore` got it by."""
 
 import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
+from leanloop.data.random_state import GENERATORS, set_states, states_of, storable
 from leanloop.system.errors import UserError
 
 
@@ -18,9 +22,43 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> Any: ...
 
 
+@dataclass
+class KeptGenerator:
+    generator: Any
+
+    def state_dict(self) -> Any:
+        return storable(states_of([self.generator]))
+
+    def load_state_dict(self, state: Any) -> None:
+        set_states([self.generator], state)
+
+
+@dataclass
+class KeptDict:
+    values: dict[Any, Any]
+
+    def state_dict(self) -> Any:
+        return dict(self.values)
+
+    def load_state_dict(self, state: Any) -> None:
+        self.values.update(state)
+
+
+def as_stateful(name: str, kept: Any) -> Stateful:
+    if isinstance(kept, Stateful):
+        return kept
+    if isinstance(kept, dict):
+        return KeptDict(kept)
+    if isinstance(kept, GENERATORS):
+        return KeptGenerator(kept)
+    raise UserError(f"To save {name}, put it in a dict, or give it state_dict and load_state_dict.")
+
+
 def state_on_cpu(kept: Stateful) -> Any:
     state = kept.state_dict()
-    return tree_map_only(Tensor, Tensor.cpu, dict(state) if isinstance(kept, nn.Module) else state)
+    state = tree_map_only(Tensor, Tensor.cpu, dict(state) if isinstance(kept, nn.Module) else state)
+    # A schedule that uses np.cos leaves numpy's numbers, which `torch.load` would refuse.
+    return tree_map_only(np.generic, lambda number: number.item(), state)
 
 
 def load_state(name: str, kept: Stateful, state: Any) -> None:
@@ -66,3 +104,15 @@ def has_finite_weights(kept: Stateful) -> bool:
     checks = [p.isfinite().all() for p in kept.parameters()]
     checks += [~buffer.isnan().any() for buffer in kept.buffers()]
     return not checks or bool(torch.stack(checks).all())
+
+
+def trainable(kept: Mapping[str, Stateful]) -> dict[str, list[bool]]:
+    """Each module's `requires_grad`s, which its state_dict leaves out."""
+    modules = {name: each for name, each in kept.items() if isinstance(each, nn.Module)}
+    return {name: [p.requires_grad for p in each.parameters()] for name, each in modules.items()}
+
+
+def set_trainable(kept: Mapping[str, Any], flags: dict[str, list[bool]]) -> None:
+    for name in flags.keys() & kept.keys():
+        for parameter, flag in zip(kept[name].parameters(), flags[name], strict=True):
+            parameter.requires_grad_(flag)

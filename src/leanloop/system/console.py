@@ -90,8 +90,9 @@ class _AboveTheBar(logging.Handler):
         terminal = stream if isinstance(stream, _Terminal) else _Terminal(stream)
         text = "\n".join(map(plain, (rank + level + self.format(record)).split("\n")))
         encoding = terminal.encoding or "utf-8"
-        # A full disk under the log file must not end the run.
-        with suppress(OSError), tqdm.external_write_mode(stream):
+        # A full disk under the log file must not end the run. tqdm's lock would fix the process's
+        # start method for good.
+        with suppress(OSError), tqdm.external_write_mode(stream, nolock=True):
             terminal.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
             terminal.flush()
 

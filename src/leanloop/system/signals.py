@@ -112,6 +112,9 @@ class StopRequests:
             if not self.can_wait():
                 self.raised = self.interruption
                 raise self.raised
+            if number == signal.SIGINT:
+                with suppress(OSError):
+                    os.write(2, b"\nStopping at the next step. A second Ctrl-C does not wait.\n")
         elif number == signal.SIGINT and not self._is_echo():
             if not owns_process:
                 raise KeyboardInterrupt

@@ -33,7 +33,7 @@ from leanloop.run.states import load_state
 from leanloop.store.files import write_text
 from leanloop.store.outputs import copy_foreign_aside
 from leanloop.system.console import log
-from leanloop.system.errors import AlreadyFinished, Diverged, OutOfMemory, UserError
+from leanloop.system.errors import AlreadyFinished, Diverged, Stop, UserError
 from leanloop.system.nested import as_overrides, leaves
 from leanloop.training.metadata import describe_run, resolved_settings
 from leanloop.training.resume import Identity, announce_resume, check_settings, resume_command
@@ -208,7 +208,7 @@ class TrainingRun(Run):
             log.info(f"Stopped early: no better in {stale} validations (trainer.patience).")
         self.scaler.announce_skips(self.step)
 
-    def explain(self, error: BaseException) -> OutOfMemory | None:
+    def explain(self, error: BaseException) -> Stop | None:
         return self.guard.explain(error)  # fitting.py has added the advice
 
     def save_before_stopping(self) -> None:
@@ -237,7 +237,7 @@ class TrainingRun(Run):
     def _training_values(self) -> dict[str, float]:
         if any(optimizer not in self.kept.values() for optimizer in self.scaler.stepped):
             raise UserError("An optimizer is not being saved. Hand it to run.restore().")
-        values, streak = self.meter.read(), self.scaler.count("longest_streak")
+        values, streak = {"loss": math.nan} | self.meter.read(), self.scaler.count("longest_streak")
         values["non_finite_steps"] = max(self.world.gather(streak))
         return values | {"skipped_steps": self._count_skipped()}
 
