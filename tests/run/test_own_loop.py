@@ -399,7 +399,7 @@ def test_a_run_leaves_the_process_as_it_found_it():
 
 def test_the_two_kinds_of_run_do_not_open_each_other():
     with pytest.raises(ValueError, match="leanloop train"):
-        Script().train(shutil.copytree(ROOT / "tests/stored/v2/run", "theirs"))
+        Script().train(shutil.copytree(ROOT / "tests/stored/v2", "theirs"))
     Script().train()
     with pytest.raises(ValueError, match="own loop"):
         leanloop.load_model("run")
