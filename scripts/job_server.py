@@ -2,6 +2,8 @@
 
 import gc
 
+gc.disable()  # or it would go through torch's objects again and again while they are imported
+
 import matplotlib.figure  # noqa: F401
 from PIL import Image
 
@@ -13,3 +15,4 @@ import leanloop.training.job
 Image.init()
 leanloop.config.overrides.default_settings()
 gc.freeze()  # or a job's first full collection would copy the server's objects
+gc.enable()

@@ -24,8 +24,16 @@ import torch
 from hypothesis import settings
 from running import ROOT, make_lamps, make_photos, train
 
+from leanloop.system.processes import importing
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with importing():
+        return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -193,3 +193,14 @@ print(trained.predict([Image.new("RGB", (9, 9), (50, 50, 180))]))
             'print(train("run_dir=long", "trainer.max_steps=400").summary["status"])'
         )
         assert not error and "Resuming" in shown and "finished" in shown
+
+        own_loop = """
+with leanloop.Run("mine", report=False) as run:
+    run.restore(model=torch.nn.Linear(1, 1))
+    for number in run.steps(range(10**6)):
+        print(f"At {number}.", flush=True), __import__("time").sleep(0.01)
+"""
+        error, shown = cell(own_loop, interrupt_at="At 2.")
+        assert error == "SystemExit" and "Saved a checkpoint" in shown
+        error, shown = cell(own_loop + "        break")
+        assert not error and "Resuming" in shown and "At 2." not in shown

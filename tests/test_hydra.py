@@ -8,7 +8,16 @@ from pathlib import Path
 import own
 import pytest
 import yaml
-from running import ROOT, Result, command, finish, launch, leanloop, put_text, python, snapshot
+from running import (
+    ROOT,
+    Result,
+    command,
+    leanloop,
+    put_text,
+    python,
+    run_ranks,
+    snapshot,
+)
 
 from leanloop import load_config
 from leanloop.config.overrides import in_run_dir
@@ -109,7 +118,7 @@ def test_the_log_has_no_bars_and_spares_the_shells_own(tmp_path):
 
 def test_ranks_share_one_folder_and_one_record(tmp_path):
     words = own.settings("hydra.run.dir=runs/${now:%H-%M-%S-%f}", "logger=tensorboard")
-    finish(launch(words))
+    run_ranks("train", *words)
     (run,) = (tmp_path / "runs").iterdir()
     assert (run / "train.log").read_text().count("Run directory") == 1
     assert (run / ".hydra/config.yaml").exists()

@@ -87,7 +87,7 @@ def test_a_failed_job_fails_the_sweep_and_a_repeat_skips_the_rest(forked_jobs):
     assert Path("sweep/0/train.log").read_text() == before
 
 
-@pytest.mark.parametrize("launcher", ["basic", "joblib"])
+@pytest.mark.parametrize("launcher", ["basic", exhaustive("joblib")])
 def test_a_signal_saves_the_running_jobs_and_a_repeat_resumes_them(launcher, request):
     words = [*own.settings(), "-m", *LAUNCHERS[launcher], "seed=1,2,3", "run_dir=sweep"]
     job = Job("train", *words, "trainer.max_steps=100000", "trainer.eval_every=100000")

@@ -86,6 +86,7 @@ def test_a_run_of_broken_files_is_judged_by_the_whole_split(own_photos):
     assert len(images(own_photos, "val", "loader.batch_size=2")) == 12
 
 
+@pytest.mark.slow
 def test_both_caches_hold_the_same_pixels(photos):
     ram = images(photos, "train", "data.cache=ram", "memory.preallocate=none")
     assert torch.equal(ram, images(photos, "train", "data.cache=disk", "data.cache_dir=cache"))

@@ -21,6 +21,7 @@ def advice(run):
     return run.summary["message"].partition("To make room, try ")[2].split()
 
 
+@pytest.mark.slow
 def test_fewer_workers_are_said_once_recorded_and_change_no_weight(photos, reference):
     greedy = ["loader.num_workers=16", "loader.start_method=spawn", "memory.limit=600MiB"]
     run = train(photos, "run", *greedy, "trainer.stop_after=3", status=75)

@@ -36,6 +36,7 @@ def last_weights(run):
         ),
     ],
 )
+@pytest.mark.slow
 def test_each_option_learns_without_waiting_for_the_device(photos, options):
     run = train(photos, "run", GPU, "trainer.epochs=4", "trainer.log_every=6", *options.split())
     assert run.summary["val_accuracy"] > 0.6

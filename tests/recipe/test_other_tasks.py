@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 import torch
 from PIL import Image, ImageOps
-from running import LAMPS, exhaustive, finish, launch, leanloop, settings
+from running import LAMPS, exhaustive, leanloop, run_ranks, settings
 from sklearn import metrics as reference
 from verbs import command, train
 
@@ -117,7 +117,10 @@ def test_they_resume_and_score_the_same_on_two_ranks(lamps, task):
         "trainer.max_steps=1",
         "loader.num_workers=0",
     ]
-    one, two = train(lamps, "one", *still), finish(launch(settings(lamps, *still, "run_dir=run")))
+    one, two = (
+        train(lamps, "one", *still),
+        run_ranks("train", *settings(lamps, *still, "run_dir=run")),
+    )
     scores = [{k: v for k, v in run.summary.items() if k.startswith("val_")} for run in (one, two)]
     assert scores[0] == pytest.approx(scores[1], rel=1e-4)
     assert one.summary["higher_is_better"] == ("val_map" in scores[0])

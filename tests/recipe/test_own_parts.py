@@ -1,12 +1,13 @@
 """A team's own model, optimizer and scheduler, named by `_target_`."""
 
 import re
+from pathlib import Path
 
 import own
 import pytest
 import running
 import torch
-from running import ROOT, exhaustive, finish, launch, put_text
+from running import ROOT, Result, exhaustive, put_text, run_ranks
 from torch.optim import lr_scheduler
 from verbs import command
 
@@ -133,9 +134,10 @@ def test_timms_optimizers_and_a_lazy_model_resume(optimizer):
 @pytest.mark.slow
 def test_own_parts_resume_on_two_ranks():
     words = with_schedule("schedule=onecycle", "loader.batch_size=4")
-    whole = finish(launch([*words, "run_dir=whole"]), "whole")
-    finish(launch([*words, "run_dir=run", "trainer.stop_after=2"]), succeeds=False)
-    assert finish(launch(["resume=run", "loader.num_workers=1"])).weights == whole.weights
+    run_ranks("train", *words, "run_dir=whole")
+    run_ranks("train", *words, "run_dir=run", "trainer.stop_after=2", status=75)
+    whole = Result(Path("whole"), "")
+    assert run_ranks("train", "resume=run", "loader.num_workers=1").weights == whole.weights
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import own
 import pytest
 import torch
 import toy
-from running import finish, launch
+from running import run_ranks
 from verbs import command, train
 
 from leanloop import load_config
@@ -69,7 +69,7 @@ def test_the_test_scores_the_best_weights_with_the_task_as_it_was_then():
 def test_ranks_share_a_tasks_parameters():
     sgd = [*TEMPERED, "optimizer.name=sgd", "loader.batch_size=4"]
     command("train", "alone", *sgd, "trainer.accumulate_steps=2")
-    finish(launch([*sgd, "run_dir=run"]))
+    run_ranks("train", *sgd, "run_dir=run")
     torch.testing.assert_close(temperature("run"), temperature("alone"), atol=1e-10, rtol=0)
 
 

@@ -6,7 +6,7 @@ from itertools import islice
 import pytest
 import torch
 import toy
-from running import exhaustive, finish, launch
+from running import exhaustive, run_ranks
 from torch.nn import functional as F
 from torch.optim.swa_utils import AveragedModel
 from verbs import command
@@ -85,7 +85,7 @@ def test_the_weights_equal_a_textbook_loops(overrides, options):
 def test_two_ranks_equal_a_textbook_loop(batch_size, accumulate_steps):
     split = [f"loader.batch_size={batch_size}", f"trainer.accumulate_steps={accumulate_steps}"]
     clipped = ["optimizer=sgd", "optimizer.clip_norm=0.3"]
-    finish(launch([*SETTINGS, *split, *clipped, "run_dir=run"]))
+    run_ranks("train", *SETTINGS, *split, *clipped, "run_dir=run")
     # Each rank keeps BatchNorm statistics of its own, so only the parameters can be compared.
     expected = dict(textbook(batch_size, clip=0.3, sgd=True).named_parameters())
     weights = {name: trained_weights()[name] for name in expected}

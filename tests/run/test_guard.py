@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from running import Result, python, settings
+from running import Result, exhaustive, python, settings
 
 from leanloop import MemoryMonitor
 from leanloop.data.pool import WorkerKilled
@@ -34,8 +34,12 @@ def fresh(name, *overrides, status=0):
             {"workers_growth"},
             r"\.decoded \(a dict of [\d,]+ arrays; .*plants.py:\d+\).* mapped file",
         ),
-        (" ".join(LEAKY), {"main_growth"}, r"(self|task)\.history \(a tuple of .* keeps its graph"),
-        (
+        exhaustive(
+            " ".join(LEAKY),
+            {"main_growth"},
+            r"(self|task)\.history \(a tuple of .* keeps its graph",
+        ),
+        exhaustive(
             "task.name=plants.KeepsValidationOutputs trainer.max_steps=270 trainer.eval_every=90",
             {"main_growth"},
             r"(self|task)\.outputs .* only during validation",

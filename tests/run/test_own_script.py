@@ -37,6 +37,7 @@ def with_the_manuals_edit(text, in_each_step=""):
     return text.replace("run.log(loss=loss)", f"run.log(loss=loss); {in_each_step}")
 
 
+@pytest.mark.slow
 def test_the_manuals_script_survives_a_signal_to_its_whole_group():
     put_text("plain.py", plain_script() + SAVE)
     assert Job(script="plain.py").wait() == 0

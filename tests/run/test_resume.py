@@ -113,6 +113,7 @@ def test_a_change_is_refused_by_name_and_nothing_is_touched(
 @pytest.mark.parametrize(
     "damage", [flip_a_bit, lambda path: path.write_bytes(path.read_bytes()[:5000])]
 )
+@pytest.mark.slow
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(photos, reference, tmp_path, damage):
     train(photos, "run", "trainer.stop_after=4", "trainer.checkpoint_every=2", status=75)
     damage(tmp_path / "run/checkpoints/last.pt")
@@ -163,6 +164,7 @@ def test_a_newer_format_is_refused(photos, finished):
     assert "Upgrade" in train(photos, finished, status=2).output
 
 
+@pytest.mark.slow
 def test_two_live_runs_cannot_share_a_directory(photos):
     first = Job("train", *settings(photos, "trainer.epochs=9999", "run_dir=run"))
     try:

@@ -113,6 +113,7 @@ def test_a_signal_during_indexing(photos):
 
 
 @pytest.mark.parametrize("started", [2, 8])
+@pytest.mark.slow
 def test_a_signal_while_the_workers_start(photos, started):
     job = Job("train", *settings(photos, "loader.num_workers=8", "trainer.epochs=999"))
     children = Path(f"/proc/{job.pid}/task/{job.pid}/children")
@@ -135,6 +136,7 @@ def test_a_second_ctrl_c_stops_at_once(photos, monkeypatch):
     assert job.wait(30) == 75
 
 
+@pytest.mark.slow
 def test_nothing_outlives_a_killed_run(photos):
     job = under_way(
         photos,
@@ -174,6 +176,7 @@ def test_workers_that_are_killed_at_the_same_sample_are_given_up(photos):
 
 
 @pytest.mark.parametrize(("death", "status"), [(signal.SIGKILL, 3), (signal.SIGSEGV, 1)])
+@pytest.mark.slow
 def test_a_dead_worker_is_named_and_the_run_saved(photos, death, status):
     job = under_way(photos, "trainer.epochs=9999", "memory.fit=off")
     (worker,) = job.children()
@@ -215,6 +218,7 @@ def test_a_worker_lost_in_the_middle_of_a_message_does_not_hang_the_run(blow, th
     assert_gone([worker])
 
 
+@pytest.mark.slow
 def test_a_hung_worker_is_named(photos):
     job = under_way(photos, "trainer.epochs=9999", "loader.timeout=2", HANGS)
     workers = job.children()
@@ -234,6 +238,7 @@ def test_a_hung_worker_is_named(photos):
         ("device allocation", 3, "out_of_memory", "loader.batch_size=4 trainer.accumulate_steps=2"),
     ],
 )
+@pytest.mark.slow
 def test_trouble_inside_a_step_keeps_the_last_checkpoint(
     photos, monkeypatch, fault, status, recorded, said
 ):
@@ -246,6 +251,7 @@ def test_trouble_inside_a_step_keeps_the_last_checkpoint(
     assert ("To resume" in run.output) == (recorded != "diverged")
 
 
+@pytest.mark.slow
 def test_a_run_that_fails_before_any_save_does_not_offer_to_resume(photos, monkeypatch):
     monkeypatch.setenv("FAULT", "bug")
     run = train(photos, "run", "task.name=plants.GoesBad", "trainer.eval_every=12", status=1)
@@ -266,5 +272,6 @@ def test_one_bad_step_is_passed_over(photos):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_killed_at_random_moments(tmp_path):
     assert faults.count_losses(tmp_path, 3, seed=6) == 0

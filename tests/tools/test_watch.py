@@ -140,9 +140,8 @@ def test_it_follows_the_ranks_of_torchrun():
 @pytest.mark.parametrize(
     "name",
     [
-        *("figures_beside_workers", "native", "fragmentation", "at_each_validation"),
-        *("bounded_cache", "three_lists"),
-        *map(exhaustive, ("array_of_objects", "preloading")),
+        *("figures_beside_workers", "native", "at_each_validation", "bounded_cache"),
+        *map(exhaustive, ("fragmentation", "three_lists", "array_of_objects", "preloading")),
         *map(exhaustive, ("cache_in_a_forkservers_workers", "library_registry", "exceptions")),
         *map(exhaustive, ("cache_of_the_first_epoch", "evicting_dict", "filling_a_buffer")),
         *map(exhaustive, ("beside_a_list_of_references", "references_alone")),

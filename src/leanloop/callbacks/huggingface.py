@@ -6,29 +6,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from leanloop.callbacks.run import CallbackRun
+from leanloop.callbacks.run import CallbackBase
 from leanloop.system.errors import Failure, OutOfMemory, needing_extra
 
 with needing_extra("transformers"):
     from transformers import Trainer, TrainerCallback
 
 
-class MemoryCallback(TrainerCallback):
+class MemoryCallback(CallbackBase, TrainerCallback):
     """Before memory runs out, it has the trainer save a checkpoint, and exits with status 3."""
 
-    def __init__(
-        self,
-        run_dir: str | os.PathLike[str] | None = None,
-        memory_limit: str | int = "auto",
-        *,
-        log_every: int = 10,
-        report: bool = True,
-    ) -> None:
-        self._new_run = partial(
-            CallbackRun, run_dir, memory_limit=memory_limit, log_every=log_every, report=report
-        )
-        self._run = self._new_run()  # a bad argument is refused now
-        self._shortage: OutOfMemory | None = None
+    _shortage: OutOfMemory | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._run.close(Failure("Training started again."))  # if an error went unseen

@@ -1,11 +1,9 @@
 """The memory log, the findings and a save before the limit, for Lightning's `Trainer`."""
 
-import os
 import sys
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from leanloop.callbacks.run import CallbackRun
+from leanloop.callbacks.run import CallbackBase
 from leanloop.system.errors import needing_extra
 
 # Each of Lightning's two packages refuses the other's callbacks.
@@ -16,21 +14,8 @@ else:
         from lightning.pytorch import Callback, Trainer
 
 
-class MemoryCallback(Callback):
+class MemoryCallback(CallbackBase, Callback):
     """Before memory runs out, it saves last.ckpt in `run_dir` and exits with status 3."""
-
-    def __init__(
-        self,
-        run_dir: str | os.PathLike[str] | None = None,
-        memory_limit: str | int = "auto",
-        *,
-        log_every: int = 10,
-        report: bool = True,
-    ) -> None:
-        self._new_run = partial(
-            CallbackRun, run_dir, memory_limit=memory_limit, log_every=log_every, report=report
-        )
-        self._run = self._new_run()  # a bad argument is refused now
 
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
         self._run = self._new_run()

@@ -4,6 +4,7 @@ import logging
 import os
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from typing import NoReturn
 
 from leanloop.memory.allocator import release_freed_memory
@@ -83,6 +84,23 @@ class CallbackRun(Run):
         folder = stack.enter_context(claimed(self._run_dir or None, world))
         world.from_main(lambda: refuse_foreign_files(folder))
         return Claim(folder, world, StopRequests(), git_state())
+
+
+class CallbackBase:
+    """The arguments of both callbacks. Each training gets a new run."""
+
+    def __init__(
+        self,
+        run_dir: str | os.PathLike[str] | None = None,
+        memory_limit: str | int = "auto",
+        *,
+        log_every: int = 10,
+        report: bool = True,
+    ) -> None:
+        self._new_run = partial(
+            CallbackRun, run_dir, memory_limit=memory_limit, log_every=log_every, report=report
+        )
+        self._run = self._new_run()  # a bad argument is refused now
 
 
 def _counted_once(world: World) -> World:

@@ -19,6 +19,7 @@ VERB --help        list every setting as well
 """
 
 import argparse
+import atexit
 import os
 import traceback
 from collections.abc import Callable, Sequence
@@ -37,7 +38,13 @@ from leanloop.memory.allocator import prefer_huge_pages
 from leanloop.memory.terms import using_terms
 from leanloop.system.console import log, log_to_terminal
 from leanloop.system.errors import OutOfMemory, Stop, UserError, explain_system_error
-from leanloop.system.processes import exit_without_other_ranks, is_among_ranks, share_cores
+from leanloop.system.processes import (
+    exit_quickly,
+    exit_without_other_ranks,
+    importing,
+    is_among_ranks,
+    share_cores,
+)
 from leanloop.system.signals import StopRequests, exit_on_signals
 
 VERBS = ("train", "evaluate", "predict", "export", "check", "plan", "compare", "report")
@@ -55,6 +62,7 @@ def main(words: Sequence[str], find_project: Callable[[], Project]) -> int:
     log_to_terminal()
     prefer_huge_pages()
     share_cores()
+    atexit.register(exit_quickly)
     try:
         status = _run(words, find_project)
     except Exception:
@@ -134,10 +142,12 @@ def _dispatch(options: argparse.Namespace, project: Project) -> int:
 
 def _train(arguments: Arguments, project: Project) -> None:
     cfg = _load(arguments)
-    from leanloop.training.job import train_as_hydra_job
-
     project.announce()
-    train_as_hydra_job(cfg, arguments, project.recipe())
+    with importing():
+        from leanloop.training.job import train_as_hydra_job
+
+        recipe = project.recipe()
+    train_as_hydra_job(cfg, arguments, recipe)
 
 
 def _run_tool(verb: str, arguments: Arguments, project: Project) -> None:
@@ -145,7 +155,8 @@ def _run_tool(verb: str, arguments: Arguments, project: Project) -> None:
     if verb != "compare":  # which takes lists of values
         _load(arguments)
     project.announce()
-    tool, recipe = import_module(f"leanloop.cli.verbs.{verb}"), project.recipe()
+    with importing():
+        tool, recipe = import_module(f"leanloop.cli.verbs.{verb}"), project.recipe()
     with StopRequests().listening():
         tool.main(arguments.words, recipe)
 

@@ -1,12 +1,13 @@
 """Processes side by side: starting one, sharing the cores, and ending one among other ranks."""
 
 import atexit
+import gc
 import os
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
@@ -28,6 +29,24 @@ def share_cores() -> None:
     """
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """The garbage collector would go through torch's objects again and again, for over a second."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def exit_quickly() -> None:
+    """Python's last collections would take a second. One is enough to close what is left open."""
+    gc.collect()
+    gc.freeze()
 
 
 def run_module(module: str, arguments: Sequence[str], output: IO[Any] | None = None) -> int:
