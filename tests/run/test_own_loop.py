@@ -300,6 +300,27 @@ def test_a_signal_outside_the_steps_is_not_lost():
     stop(StopsEarly(stop_at=10))
 
 
+def test_a_validation_loader_with_persistent_workers_draws_its_seed_once():
+    def train(run_dir, stop_at=None):
+        def epoch():
+            Script.epoch(script)
+            assert len(list(validation)) == 2
+
+        script = Script(stop_at=stop_at)
+        script.epoch = epoch
+        validation = DataLoader(Noisy(8), 4, num_workers=1, persistent_workers=True)
+        try:
+            return script.train(run_dir)
+        finally:
+            validation._iterator = None
+
+    expected = train(None)
+    for stop_at in (2, 5):  # before its first pass, and after it
+        with pytest.raises(SystemExit):
+            train("run", stop_at)
+    assert train("run") == expected
+
+
 def test_a_crash_resumes_from_the_last_periodic_checkpoint():
     script = Script()
     script.step = lambda batch: 1 / (script.seen - 8) and Script.step(script, batch)

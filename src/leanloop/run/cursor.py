@@ -5,19 +5,16 @@ import gc
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import suppress
 from typing import Any
 
 from torch.utils import data
-from torch.utils.data._utils import signal_handling
 
 from leanloop.data.dataloader import DataLoader
 from leanloop.data.random_state import differing, set_states, states_of
 from leanloop.data.seeding import cpu_generators
 from leanloop.system.console import log
 from leanloop.system.errors import UserError
-from leanloop.system.patching import patched
-from leanloop.system.signals import ignoring_child_exits
 
 LONG_REPLAY_SECONDS = 5
 MOST_NOTED_DRAWS = 300  # each takes about 30 KiB
@@ -146,20 +143,6 @@ class Cursor:
             if each is not self._passes[-1] and each["batches"] == self.length:
                 next(batches, None)  # a sampler may draw once more as it ends
         return batches
-
-
-@contextmanager
-def outliving_workers() -> Iterator[None]:
-    """A scheduler's signal kills torch's workers too, and torch would raise that inside a step.
-
-    In this block it shows only when the next batch is fetched, where the run can still save.
-    """
-    has_handler = signal_handling._SIGCHLD_handler_set
-    with (
-        patched(signal_handling, "_SIGCHLD_handler_set", True),
-        ignoring_child_exits() if has_handler else nullcontext(),
-    ):
-        yield
 
 
 def _unwrapped(loader: Any) -> Any:

@@ -12,6 +12,7 @@ from leanloop.data.dataloader import DataLoader
 from leanloop.data.random_state import global_generators, set_states, states_of, storable
 from leanloop.run.cursor import Cursor
 from leanloop.run.states import KeptGenerator
+from leanloop.run.torch_workers import PersistentLoaders
 from leanloop.system.errors import UserError
 
 
@@ -27,6 +28,7 @@ class Position:
         self._cursors: list[Cursor] = []  # in the order in which their loaders first came
         self._unmet: list[dict[str, Any]] = saved["cursors"] if saved else []
         self._has_epochs = self._is_in_epoch = False
+        self._persistent = PersistentLoaders()
         self._marked: dict[str, Any] = {}
 
     @property
@@ -71,6 +73,7 @@ class Position:
         if saved:
             if is_under_way:
                 batches = cursor.resume(loader, saved["current"], is_under_way=True)
+            self._persistent.start(saved["persistent"])
             self._arrive(loader)
             set_states(self._generators(), saved["random"])
             self._saved = None
@@ -90,7 +93,8 @@ class Position:
         }
 
     def state_dict(self) -> Any:
-        return storable(self._marked)
+        stepped = [each.loader() for each in self._cursors]
+        return storable(self._marked) | {"persistent": self._persistent.state(stepped)}
 
     def _cursor_for(self, loader: Any) -> tuple[Cursor, dict[str, Any] | None]:
         """With its saved state, if a resumed run meets it for the first time."""

@@ -12,7 +12,6 @@ from leanloop.memory.monitor import MemoryMonitor
 from leanloop.memory.sizes import checked_limit
 from leanloop.memory.terms import term, using_terms
 from leanloop.run.checkpoints import Checkpoint, Checkpoints, state_in
-from leanloop.run.cursor import outliving_workers
 from leanloop.run.directions import direction_of, is_higher_better
 from leanloop.run.guard import Guard
 from leanloop.run.lifetime import Claim, as_a_guest, claim_run, exiting_on_stop, running
@@ -29,6 +28,7 @@ from leanloop.run.states import (
     state_on_cpu,
     trainable,
 )
+from leanloop.run.torch_workers import outliving_workers
 from leanloop.store.upgrade import FORMAT_VERSION
 from leanloop.system.errors import Diverged, OutOfMemory, Stop, UserError
 
@@ -50,11 +50,8 @@ class Run:
                 ...
     """
 
-    OWN_ENTRIES: tuple[str, ...] = (
-        "progress",
-        "positions",
-        "trainable",
-    )  # of a checkpoint's "training"
+    # The names in a checkpoint's "training" that `restore` must leave free.
+    OWN_ENTRIES: tuple[str, ...] = ("progress", "positions", "trainable")
 
     def __init__(
         self,
