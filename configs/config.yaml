@@ -92,6 +92,7 @@ memory:
   # Let glibc keep large freed blocks. This speeds up models other than the lean DenseNet, and
   # raises the peak.
   keep_freed: false
+  probe: true # name the line and the variables behind the peak and behind any growth
 
 # In the next four sections, a _target_ builds any class or function. Its arguments are the keys
 # that you add, and those under options.

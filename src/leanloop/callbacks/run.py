@@ -96,9 +96,15 @@ class CallbackBase:
         *,
         log_every: int = 10,
         report: bool = True,
+        probe: bool = True,
     ) -> None:
         self._new_run = partial(
-            CallbackRun, run_dir, memory_limit=memory_limit, log_every=log_every, report=report
+            CallbackRun,
+            run_dir,
+            memory_limit=memory_limit,
+            log_every=log_every,
+            report=report,
+            probe=probe,
         )
         self._run = self._new_run()  # a bad argument is refused now
 

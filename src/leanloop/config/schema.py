@@ -75,6 +75,7 @@ TERMS = {
     "timeout": "loader.timeout",
     "multiprocessing_context": "loader.start_method",
     "memory_limit": "memory.limit",
+    "probe": "memory.probe",
     "limit": "memory.limit",
     "best_metric": "task.metric",
     "higher_is_better": "task.higher_is_better",
@@ -247,6 +248,7 @@ class MemoryConfig(Section):
     device_limit: Size
     fit: Annotated[Literal["safe", "all", "off"], BeforeValidator(_false_is_off)]
     keep_freed: bool
+    probe: bool
 
 
 class ModelConfig(Pluggable):

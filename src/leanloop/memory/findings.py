@@ -13,6 +13,8 @@ from .terms import term
 WINDOWS = 5  # the history is cut into this many, and the first is warm-up
 LEAST_SAMPLES = 2 * WINDOWS
 LEAST_BYTES, LEAST_FILES = 12 * MIB, 30  # less growth than this is no finding
+A_DAY = 24 * 60  # in minutes; how far to look ahead if the run's end is not known
+A_LARGE_PART = 0.25  # of the held memory; so much growth is a finding under any limit
 
 # part: (its name in a sentence, the likely fix)
 PARTS = {
@@ -84,6 +86,7 @@ def growth(
     room: Mapping[str, int],
     held: int,
     cause: Callable[[str], str | None] = lambda part: None,
+    horizon: float = A_DAY,
 ) -> list[Finding]:
     """A finding for each part that keeps rising. `room` is how much more each part may take."""
     findings = []
@@ -92,10 +95,19 @@ def growth(
         least = own.get(part, LEAST_BYTES)
         # A program frees its memory as it ends, so its last moments are also left out.
         ends = (len(history), len(history) * 9 // 10)
-        if rate := next(filter(None, (_rate(history[:end], part, least) for end in ends)), None):
-            trend = f"grows by {amount_of(part, rate)} a minute and {forecast(room, part, rate)}"
+        rate = next(filter(None, (_rate(history[:end], part, least) for end in ends)), None)
+        if rate and matters(
+            rate, history[-1].seconds - history[0].seconds, room[part], held, horizon
+        ):
+            trend = f"grows by {amount_of(part, rate)} a minute"
+            trend += f" and {ahead}" if (ahead := forecast(room, part, rate)) else ""
             findings.append(unnamed(f"{part}_growth", f"{name} {trend}. {cause(part) or fix}"))
     return findings
+
+
+def matters(rate: float, seconds: float, room: int, held: int, horizon: float) -> bool:
+    """Whether growth that has lasted so long is large, or may reach the limit within the horizon."""
+    return rate * horizon > room or rate * seconds / 60 > A_LARGE_PART * held
 
 
 def is_level(history: Sequence[Sample], part: str) -> bool:
@@ -107,7 +119,8 @@ def is_level(history: Sequence[Sample], part: str) -> bool:
 
 
 def forecast(room: Mapping[str, int], part: str, rate: float) -> str:
-    return f"reaches the limit in {_duration(max(0, room[part]) / rate)}"
+    """Empty for a limit that has been passed."""
+    return f"reaches the limit in {_duration(room[part] / rate)}" if room[part] > 0 else ""
 
 
 def amount_of(part: str, size: float) -> str:
@@ -123,10 +136,8 @@ def _rate(history: Sequence[Sample], part: str, least: int) -> float | None:
     # The usual gain must be enough too, or one jump would make a harmless drift count.
     if min(rise, median(gains) * len(gains)) < least:
         return None
-    # Warm-up and one-off jumps rise in some windows only. Copy-on-read slows as it nears a full
-    # copy, so it may be less even.
-    evenness = 0.05 if part == "workers" else 0.15
-    if min(gains) < evenness * rise:
+    # Warm-up and one-off jumps rise in some windows only, and what is settling rises ever less.
+    if min(gains) < 0.15 * rise:
         return None
     # The floors lag, so they still rise for a while after a cache has filled.
     if _floor_since(history, part, 0.95) - _floor_since(history, part, 0.75) < 0.02 * rise:

@@ -39,13 +39,7 @@ def read(index: int | None) -> dict[str, int]:
     torch, cuda = sys.modules.get("torch"), api()
     with suppress(AttributeError):  # torch is absent, or half imported by another thread
         if index is not None:
-            return {
-                "allocated_bytes": cuda.memory_allocated(index),
-                "reserved_bytes": cuda.memory_reserved(index),
-                "peak_bytes": cuda.max_memory_allocated(index),
-                "pinned_bytes": pinned("current"),
-                "limit_bytes": limit(index),
-            }
+            return _read_card(cuda, index) | {"pinned_bytes": pinned("current")}
         if torch and torch.backends.mps.is_available():
             return {
                 "allocated_bytes": torch.mps.current_allocated_memory(),
@@ -53,6 +47,40 @@ def read(index: int | None) -> dict[str, int]:
                 "limit_bytes": torch.mps.recommended_max_memory(),
             }
     return {}
+
+
+def cards() -> list[dict[str, int]]:
+    """The same figures for each card on which this process has memory."""
+    with suppress(AttributeError, KeyError):  # torch is absent, half imported, or has no card
+        backend = _backend()
+        used = range(backend.device_count() if backend.is_initialized() else 0)
+        return [_read_card(backend, index) for index in used if backend.memory_reserved(index)]
+    return []
+
+
+def allocator_snapshot() -> bytes | None:
+    """Of every card, as the file that pytorch.org/memory_viz opens."""
+    import pickle
+
+    with suppress(AttributeError, KeyError, RuntimeError):
+        return pickle.dumps(_backend().memory._snapshot())
+    return None
+
+
+def _backend() -> Any:
+    """Under `leanloop watch`, the probe has its own copy of this module, so it asks torch."""
+    torch = sys.modules["torch"]
+    return getattr(torch, torch.accelerator.current_accelerator().type)
+
+
+def _read_card(cuda: Any, index: int) -> dict[str, int]:
+    size = cuda.get_device_properties(index).total_memory
+    return {
+        "allocated_bytes": cuda.memory_allocated(index),
+        "reserved_bytes": cuda.memory_reserved(index),
+        "peak_bytes": cuda.max_memory_allocated(index),
+        "limit_bytes": int(size * cuda.get_per_process_memory_fraction(index)),
+    }
 
 
 def pinned(which: str) -> int:
@@ -106,6 +134,8 @@ def holders() -> str | None:
         f", other processes and CUDA itself hold {format_size(outside)}, and {format_size(free)} "
         f"of {format_size(total(index))} are free."
     )
+    if (elsewhere := sum(card["reserved_bytes"] for card in cards()) - ours["reserved_bytes"]) > 0:
+        text += f" It holds {format_size(elsewhere)} on other cards."
     if limit(index) < total(index):
         text += f" {term('set_per_process_memory_fraction')} leaves it {format_size(limit(index))}."
     if outside > 2 * CONTEXT:

@@ -1,31 +1,29 @@
 """A memory log for any loop: a row at each mark, the peaks in between, and findings."""
 
-import logging
 import os
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable
-from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
 
-from . import findings, gpu
+from . import findings, gpu, highest
 from .budget import MemoryBudget
+from .diagnosis import Diagnosis
 from .findings import Finding, Sample
-from .leaks.diagnosis import Diagnosis, Explanation
+from .highest import Peak, Variables
 from .measure import open_file_limit, open_files
 from .rows import Row, add_to_stages, append_row, breakdown, stage_table
 from .sampler import FOR_A_ROW, Sampler
 from .sizes import parse_size
 from .tree import Reading
+from .verdicts import Situation, Verdicts
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 HISTORY_LENGTH = 512
 HISTORY_SECONDS = 3  # the longest gap in the history, for a loop that makes few marks
 DIAGNOSIS_SECONDS = 2
-SETTLING_SECONDS = 30  # no finding is announced mid-run on less history than this
 
 
 class MemoryMonitor:
@@ -49,10 +47,11 @@ class MemoryMonitor:
         limit: str | int = "auto",
         rank: int = 0,
         pid: int | None = None,
+        probe: bool = True,
     ) -> None:
-        """`pid` names another process to watch in place of this one."""
+        """`pid` names another process to watch. Without the probe, no line or variable is named."""
         self._pid, self.sampler = pid, Sampler(pid)
-        self.diagnosis = Diagnosis(pid or os.getpid())
+        self.diagnosis = Diagnosis(pid or os.getpid(), probe)
         self.sampler.on_tick = self._tick
         self.sampler.limit = self.limit_bytes = (
             MemoryBudget.now(limit, self.held_bytes).ceiling
@@ -64,6 +63,9 @@ class MemoryMonitor:
         self.resets_device_peak = False  # at each row; someone else's loop may be reading it
         self.waited_seconds = 0.0
         self.on_tick: Callable[[], None] = lambda: None
+        self.listeners: list[Callable[[], None]] = []  # which may take their time, after `on_tick`
+        self.room: Callable[[], MemoryBudget] = lambda: MemoryBudget.now(limit, self.held_bytes)
+        self.last_step: int | None = None  # if it is known; growth that ends before it is harmless
         self.stages: dict[str, Row] = {}
 
         self._gpu = gpu.current()
@@ -74,9 +76,8 @@ class MemoryMonitor:
         self._latest_row: Row = {"open_files": 0, "device": {}}
         self._spacing = self._looped_seconds = 0.0
         self._carried_peak = self._quiet_until_step = 0
-        self._found: dict[str, Finding] = {}
-        self._events: dict[str, Finding] = {}  # reported from outside, and never withdrawn
-        self._announced: set[tuple[str, str | None]] = set()
+        self._verdicts = Verdicts(self.diagnosis)
+        self._first_step = time.monotonic(), 0  # from which the run's speed is judged
         self._logged: list[tuple[str, str | None]] = []  # the findings that a row last had
         self._remembered_at = self._next_diagnosis = time.monotonic()
         self._lock = threading.RLock()
@@ -84,13 +85,14 @@ class MemoryMonitor:
             self.write_to(path)
 
     def __enter__(self) -> Self:
+        self.diagnosis.start(self.diagnosis.folder)
+        self.diagnosis.allow(self.room().headroom(0))
         self.sampler.__enter__()
-        if not self._pid:
-            self.diagnosis.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.sampler.__exit__()
+        self._read_news()
         self.diagnosis.stop()
         self.diagnose()
 
@@ -101,6 +103,13 @@ class MemoryMonitor:
     @property
     def peak_bytes(self) -> int:
         return self.sampler.peak
+
+    @property
+    def peak(self) -> Peak:
+        """The line at which the memory was highest, and the largest variables then."""
+        with self._lock:
+            self._read_news()
+            return self.diagnosis.peak(self.peak_bytes)
 
     @property
     def sampling_seconds(self) -> float:
@@ -137,7 +146,7 @@ class MemoryMonitor:
             gpu.api().reset_peak_memory_stats(self._gpu)
         with self._lock:
             self._remember(row)
-            found = list((self._found | self._events).values())
+            found = self._verdicts.all()
             # So that the log of a run that is killed still says what was growing.
             if (names := [(each["kind"], each["culprit"]) for each in found]) != self._logged:
                 row["findings"], self._logged = found, names
@@ -164,16 +173,10 @@ class MemoryMonitor:
         """A cheap estimate, fast enough for every step."""
         return self.sampler.estimate().held
 
-    def unseen_copies(self, pids: list[int]) -> int:
-        """What an estimate misses of the pages that the search for leaks copies in these workers."""
-        with self._lock:
-            self.diagnosis.read()
-            return self.diagnosis.copied_since(self.sampler.pss_as_of, pids)
-
     def forget_warm_up(self, until_step: int = 0) -> None:
         """Judge growth from here on. Before that step, announce only what a variable explains."""
         with self._lock:
-            self._quiet_until_step = until_step
+            self._quiet_until_step, self._first_step = until_step, (time.monotonic(), self.step)
             self._history.clear()
 
     def table(self) -> str:
@@ -183,19 +186,37 @@ class MemoryMonitor:
     def findings(self) -> list[Finding]:
         """What looks wrong so far, as dicts of `kind`, `message`, `culprit` and `location`."""
         self.diagnose()
-        return sorted((self._found | self._events).values(), key=lambda each: not each["culprit"])
+        return sorted(self._verdicts.all(), key=lambda each: not each["culprit"])
 
     def report(self, finding: Finding) -> None:
         """Keep the latest finding of each kind, and log the first."""
-        self._announce(finding)
-        self._events[finding["kind"]] = finding
+        self._verdicts.add_event(finding)
 
     def explain(self, part: str) -> Finding | None:
         """The variable that makes a part grow, for a caller who knows that it does."""
         with self._lock:
-            return next((each.finding for each in self._explanations() if each.part == part), None)
+            self._read_news()
+            found = self._verdicts.explanations(self._room())
+        return next((each.finding for each in found if each.part == part), None)
+
+    def device_holders(self, error: BaseException) -> Variables:
+        """The largest variables on the GPUs, with those of the functions that `error` has ended."""
+        self.diagnosis.look_now(error)
+        self._read_news()
+        return self.diagnosis.device_holders() or []
+
+    def note_high(self, pid: int, level: int, function: str, location: str) -> None:
+        with self._lock:
+            self.diagnosis.highest.add_high(pid, highest.High(level, function, location))
+
+    def _read_news(self) -> None:
+        with self._lock:
+            latest = self.sampler.latest
+            self.diagnosis.read(highest.Reading(latest.held, latest.levels))
 
     def _tick(self) -> None:
+        self.diagnosis.allow(self.room().headroom(0))
+        self._read_news()
         self.on_tick()
         now = time.monotonic()
         with self._lock:
@@ -207,10 +228,13 @@ class MemoryMonitor:
             if now > self._next_diagnosis and self._history:
                 self._next_diagnosis = now + DIAGNOSIS_SECONDS
                 self.diagnose(is_final=False)
+        for listener in list(self.listeners):
+            listener()
 
     def _describe(self, reading: Reading) -> Row:
         row = breakdown(reading) | {"cache_bytes": self.cache_bytes}
-        row |= {"open_files": open_files(self._pid), "device": gpu.read(self._gpu)}
+        device = self.diagnosis.fullest_card() if self._pid else gpu.read(self._gpu)
+        row |= {"open_files": open_files(self._pid), "device": device}
         return row | {"sampling_seconds": self.sampling_seconds}
 
     def _remember(self, row: Row) -> None:
@@ -227,51 +251,23 @@ class MemoryMonitor:
     def diagnose(self, is_final: bool = True) -> None:
         """Unless it is final, a finding is announced only once the growth has lasted."""
         with self._lock:
-            explanations = self._explanations()
+            self._read_news()
             settled = self.diagnosis.settled - time.time() + time.monotonic()  # after the imports
-            history = [sample for sample in self._history if sample.seconds >= settled]
-            seconds = history[-1].seconds - history[0].seconds if history else 0
-            steady: list[Finding] = []
-            if is_final or (seconds > SETTLING_SECONDS and self.step >= self._quiet_until_step):
-                cause = self.diagnosis.without_a_name
-                steady = findings.growth(history, self._room(), self.held_bytes, cause)
-            if is_final or seconds > SETTLING_SECONDS:
-                steady += findings.starvation(self.waited_seconds, self._looped_seconds)
-            # What has been freed since did grow. What has levelled off was a cache filling.
-            parts = {kind: kind.removesuffix("_growth") for kind in self._found}
-            found = {
-                kind: finding
-                for kind, finding in self._found.items()
-                if (kind, finding["culprit"]) in self._announced
-                and not (parts[kind] in findings.PARTS and findings.is_level(history, parts[kind]))
-            }
-            found |= {finding["kind"]: finding for finding in steady}
-            lasting = set(found)
-            for each in explanations:
-                # An unsure one may name growth that has no name, but not displace another culprit.
-                known = found.get(each.finding["kind"])
-                is_open = known and known["culprit"] in (None, each.finding["culprit"])
-                if each.stands_alone or is_open:
-                    found[each.finding["kind"]] = each.finding
-                if is_final or each.seconds > SETTLING_SECONDS:
-                    lasting.add(each.finding["kind"])
-            found = {k: each for k, each in found.items() if not self._is_harmless(each, found)}
-            self._found = found
-            for kind in lasting & found.keys():
-                self._announce(found[kind])
+            now = Situation(
+                history=[sample for sample in self._history if sample.seconds >= settled],
+                room=self._room(),
+                held=self.held_bytes,
+                minutes_left=self._minutes_left(),
+                starved=findings.starvation(self.waited_seconds, self._looped_seconds),
+                is_warming_up=self.step < self._quiet_until_step,
+            )
+            self._verdicts.judge(now, is_final)
 
-    def _is_harmless(self, finding: Finding, found: dict[str, Finding]) -> bool:
-        if finding["culprit"]:
-            return False
-        part, main = finding["kind"].removesuffix("_growth"), found.get("main_growth")
-        # Each shared page that a growing main process writes to is left to its workers alone.
-        if part == "workers" and main and main["culprit"]:
-            return not self.diagnosis.without_a_name(part)
-        return self.diagnosis.will_level_off(part, self.limit_bytes - self.held_bytes)
-
-    def _explanations(self) -> list[Explanation]:
-        self.diagnosis.read()
-        return self.diagnosis.explanations(partial(findings.forecast, self._room()))
+    def _minutes_left(self) -> float | None:
+        began, first = self._first_step
+        if self.last_step is None or self.step <= first:
+            return None
+        return (time.monotonic() - began) / 60 * (self.last_step - self.step) / (self.step - first)
 
     def _room(self) -> dict[str, int]:
         room = dict.fromkeys(findings.PARTS, self.limit_bytes - self.held_bytes)
@@ -279,8 +275,3 @@ class MemoryMonitor:
         if device := self._latest_row["device"]:
             room["device"] = device["limit_bytes"] - device["allocated_bytes"]
         return room
-
-    def _announce(self, finding: Finding) -> None:
-        if (key := (finding["kind"], finding["culprit"])) not in self._announced:
-            self._announced.add(key)
-            log.warning(finding["message"])

@@ -28,7 +28,6 @@ class Sampler:
     def __init__(self, main: int | None = None) -> None:
         self._started = self._pss_at = time.monotonic()
         began, self._tree = time.thread_time(), Tree(main)
-        self.pss_as_of = time.time()  # when the latest PSS sample began
         self.seconds = self._pss_cost = time.thread_time() - began
         self.latest = self._tree.estimate()
         self.peak = self._peak_since_asked = self._held_at_pss = self.latest.held
@@ -70,10 +69,10 @@ class Sampler:
 
     def read(self) -> Reading:
         """Take a PSS sample, which costs about 30 ms for each GiB of each process."""
-        began, moment = time.thread_time(), time.time()
+        began = time.thread_time()
         self._tree.sample_pss()
         with self._lock:
-            self._pss_cost, self.pss_as_of = time.thread_time() - began, moment
+            self._pss_cost = time.thread_time() - began
             self.seconds += self._pss_cost
             estimated, now = self.latest, time.monotonic()
             read = self.estimate()
@@ -95,6 +94,10 @@ class Sampler:
     @property
     def has_unread_processes(self) -> bool:
         return self._tree.has_changed
+
+    def leave_out(self, pid: int) -> None:
+        """For a process that the monitor's own thread has started."""
+        self._tree.left_out = {pid}
 
     def take_peak(self) -> int:
         """The most that was held since the last call."""

@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Container
+import time
+from collections.abc import Container, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import psutil
@@ -21,6 +22,7 @@ class Reading:
     measure: str  # "pss"; or "pss_total", "uss" or "rss" where the system offers nothing better
     peak: int  # since the estimate before
     main_peak: int  # the same for the main process's anonymous pages
+    levels: dict[int, int] = field(default_factory=dict)  # each one's anonymous and shared pages
 
     @property
     def held(self) -> int:
@@ -46,7 +48,8 @@ class Tree:
         self._rss: dict[int, RssSample] = {}  # at the latest estimate
         self._newborn: dict[int, RssSample] = {}  # the lowest RSS of those that have no PSS yet
         self.has_changed = False  # whether a process has come or gone since the PSS sample
-        self._pss = _read_pss(self._main)
+        self.left_out: set[int] = set()  # helpers of the monitor's own
+        self._pss = _read_pss(self._main, _members(self._main))
         # A main process that was itself forked shares some pages with its parent.
         self._outside = max(0, self._pss.uncounted(self._main, self._pss.processes))
 
@@ -54,11 +57,15 @@ class Tree:
         if self._is_rss_enough():
             return
         # A process that comes or goes meanwhile changes the others' shares of their common pages.
-        for _ in range(3):
-            before, pss = _descendants(self._main), _read_pss(self._main)
-            if before == _descendants(self._main):
-                self._pss = pss
-                return
+        # So does a probe's snapshot, which would otherwise pass for a worker.
+        for _ in range(4):
+            before = _members(self._main)
+            if not any(is_snapshot for is_snapshot, _ in before.values()):
+                pss = _read_pss(self._main, before.keys() - self.left_out)
+                if before == _members(self._main):
+                    self._pss = pss
+                    return
+            time.sleep(0.05)
 
     def estimate(self, with_shared: bool = True) -> Reading:
         """The PSS sample, plus what each process has gained since. It misses copy-on-write."""
@@ -104,31 +111,42 @@ class Tree:
             now = rss[pid]
             if now.highest_rss - now.rss > 4 * MIB and reset_high_water_mark(pid):
                 rss[pid] = now._replace(highest_rss=now.rss)
-        return Reading(main, workers, len(usages), measure, peak, main_peak)
+        levels = {pid: now.anonymous + now.shared for pid, now in rss.items()}
+        return Reading(main, workers, len(usages), measure, peak, main_peak, levels)
 
     def _is_rss_enough(self) -> bool:
         """It is for a single process that shares no page with anyone."""
         known, now = self._pss.processes, read_rss(self._main)
         usage, then = known[self._main]
         is_unshared = usage.held == usage.anonymous and not then.shared and not now.shared
-        return is_unshared and len(known) == 1 and not psutil.Process(self._main).children()
+        return is_unshared and len(known) == 1 and len(_members(self._main)) == 1
 
 
 def read_tree() -> Reading:
     return Tree().estimate()
 
 
-def _read_pss(main: int) -> PssSample:
+def _members(main: int) -> dict[int, tuple[bool, list[bytes]]]:
+    """For each process: whether it is a snapshot, and a count that moves when a child has ended."""
+    found = {}
+    for pid in (main, *(child.pid for child in psutil.Process(main).children(recursive=True))):
+        fields = read_proc(f"{pid}/stat").rpartition(b")")[2].split()
+        # Only a snapshot has no signal to send to its parent as it ends.
+        found[pid] = pid != main and fields[35:36] == [b"0"], fields[8:9]
+    return found
+
+
+def _read_pss(main: int, pids: Iterable[int]) -> PssSample:
     processes = {}
-    for child in psutil.Process(main).children(recursive=True):
+    for pid in set(pids) - {main}:
         with suppress(psutil.Error):
-            processes[child.pid] = read_process(child.pid)[:2]
+            processes[pid] = read_process(pid)[:2]
     usage, now, measure = read_process(main)
     return PssSample(processes | {main: (usage, now)}, measure, _system_shared())
 
 
 def _descendants(pid: int) -> list[int]:
-    """Cheap, but Linux only and blind to those of other threads, which `_read_pss` finds."""
+    """Cheap, but Linux only and blind to those of other threads, which `_members` finds."""
     children = map(int, read_proc(f"{pid}/task/{pid}/children").split())
     return [each for child in children for each in (child, *_descendants(child))]
 

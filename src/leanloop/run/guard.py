@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import pairwise
+from pathlib import Path
 
 import torch
 
@@ -15,11 +16,13 @@ from leanloop.memory.allocator import allocating_at_most
 from leanloop.memory.budget import INTERRUPT, STOP, MemoryBudget
 from leanloop.memory.buffers import OverBudget
 from leanloop.memory.findings import PARTS
+from leanloop.memory.highest import listed
 from leanloop.memory.monitor import MemoryMonitor
 from leanloop.memory.rows import added_parts, breakdown
 from leanloop.memory.sizes import MIB, format_size
 from leanloop.memory.terms import term
 from leanloop.memory.tree import Reading
+from leanloop.run.evidence import keep_gpu_snapshot
 from leanloop.run.worker_watch import LEAST_GROWTH, WorkerWatch
 from leanloop.run.world import World
 from leanloop.system.console import log
@@ -43,12 +46,14 @@ class Guard:
     ) -> None:
         self._limit, self._monitor, self._stop, self._world = limit, monitor, stop, world
         self._may_abort, self._lock = False, threading.Lock()
+        self.folder: Path | None = None  # for the allocator's snapshot, if the GPU runs out
         self.workers = WorkerWatch(monitor, may_replace_workers)
         self.stage = "start"  # named if memory runs out
         self._peaks: deque[int] = deque(maxlen=3)  # at the last checks, without the workers
         self._other_ranks: int | None = None  # what they hold on this machine
         self._warm: dict[str, int] = {}  # the parts at the first check
         self._between: dict[str, int] = {}  # and at the latest
+        monitor.room = self.room
 
     def announce(self) -> None:
         limit, measure = self._monitor.limit_bytes, self._monitor.sampler.latest.measure
@@ -122,16 +127,27 @@ class Guard:
         if isinstance(error, OverBudget):
             return OutOfMemory(str(error), "cache" if self.stage == "index" else "step")
         if gpu.is_shortage(error):
-            shortage = device_shortage(f" at step {self._monitor.step}, stage {self.stage}")
-            if finding := self._monitor.explain("device"):
-                shortage.args = (f"{shortage} {finding['message']}",)
-            return shortage
+            return self._device_shortage(error)
         failed = (
             isinstance(error, MemoryError)
             or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
             or (isinstance(error, RuntimeError) and _ALLOCATION_FAILURE.search(str(error)))
         )
         return self._shortage("A host allocation failed") if failed else None
+
+    def _device_shortage(self, error: BaseException) -> OutOfMemory:
+        shortage = device_shortage(f" at step {self._monitor.step}, stage {self.stage}")
+        sentences = [str(shortage)]
+        if holders := self._monitor.device_holders(error):
+            sentences.append(f"The largest variables there: {listed(holders)}.")
+        if finding := self._monitor.explain("device"):
+            sentences.append(finding["message"])
+        if self.folder:
+            sentences.append(
+                keep_gpu_snapshot(self.folder, gpu.allocator_snapshot(), self._world.rank)
+            )
+        shortage.args = (" ".join(filter(None, sentences)),)
+        return shortage
 
     def _watch(self) -> None:
         """Runs on the monitor's thread, since a single step can use up all the memory."""
@@ -182,9 +198,11 @@ class Guard:
 
 
 @contextmanager
-def guarded(limit: str | int, stage: str, may_replace_workers: bool) -> Iterator[Guard]:
+def guarded(
+    limit: str | int, stage: str, may_replace_workers: bool, probe: bool
+) -> Iterator[Guard]:
     """Keeps work that is no run within the limit."""
-    with StopRequests().listening() as stop, MemoryMonitor(limit=limit) as monitor:
+    with StopRequests().listening() as stop, MemoryMonitor(limit=limit, probe=probe) as monitor:
         guard = Guard(limit, monitor, stop, World(), may_replace_workers)
         guard.stage = stage
         guard.start_watching()

@@ -14,6 +14,8 @@ from leanloop.memory import gpu
 from leanloop.memory.monitor import MemoryMonitor
 from leanloop.memory.rows import Row, added_parts, append_row, breakdown, device_peak
 from leanloop.run.checkpoints import Checkpoints
+from leanloop.run.evidence import PeakFile
+from leanloop.run.live_report import LiveReport
 from leanloop.run.loggers import Logger, Loggers
 from leanloop.run.pictures import save_picture
 from leanloop.run.progress import Progress
@@ -46,6 +48,7 @@ class Records:
         self.fitted: Mapping[str, Any] = {}  # the settings that were changed to fit the memory
         self._loggers: Loggers | None = None
         self._has_started = False
+        self._helpers: list[PeakFile | LiveReport] = []  # that write while the run goes on
         self._git = git
         self._started = time.monotonic()
 
@@ -53,9 +56,13 @@ class Records:
         """How the run last ended."""
         return read_json(self.folder / "summary.json").get("status")
 
-    def start(self, progress: Progress, write_settings: Callable[[], None]) -> None:
+    def start(self, progress: Progress, write_settings: Callable[[], None], live: bool) -> None:
         """Drop what was logged after the checkpoint: those steps are about to happen again."""
         self._world.from_main(lambda: self._reset_files(progress, write_settings))
+        if self._world.is_main and not self._has_started:
+            self._helpers = [PeakFile(self.folder, self.monitor)]
+            self._helpers += [LiveReport(self.folder, self.monitor)] * live
+            self.monitor.listeners += [helper.tick for helper in self._helpers]
         self._has_started = True
         transcript.start()
         self.monitor.step = progress.step
@@ -95,7 +102,9 @@ class Records:
             "best_step": progress.best_step,
             **{f"val_{name}": value for name, value in (progress.best or {}).items()},
             "peak_bytes": sum(peaks.get(rank, 0) for rank in here),
+            "peak": self.monitor.peak,
             "device_peak_bytes": on_device or None,
+            "device_holders": self.monitor.diagnosis.device_holders(),
             "findings": self.monitor.findings,
             **results,
             "fitted": as_overrides(self.fitted),
@@ -113,6 +122,8 @@ class Records:
 
     def close(self) -> None:
         """Record the finished logs, and tell the trackers how the run ended."""
+        for helper in self._helpers:
+            helper.close()
         if self._has_started and self._world.size == 1:  # another rank may still append to them
             with suppress(OSError):
                 for name in _LOGS:

@@ -16,6 +16,7 @@ import yaml
 from leanloop.memory.findings import PARTS, Finding, Sample, growth, parts_of, starvation
 from leanloop.memory.rows import Row, added_parts, device_peak, stage_table, with_peaks_of
 from leanloop.memory.sizes import MIB, format_size
+from leanloop.run.evidence import PEAK
 from leanloop.run.plots import COLOURS, figure, png, styled
 from leanloop.store.files import read_json, read_rows, write_text
 from leanloop.store.outputs import own_names, refuse_foreign
@@ -33,12 +34,15 @@ _NOT_SCORES |= {"non_finite_steps", "skipped_steps"}
 
 
 @matplotlib.rc_context()  # leanloop.train() must not restyle its caller's plots
-def write_report(folder: Path) -> None:
+def write_report(folder: Path, is_live: bool = False) -> None:
     refuse_foreign(folder, "report.html")
     memory = list(_thinned(folder / "memory.jsonl", "stage"))
     metrics = list(_thinned(folder / "metrics.jsonl", "split"))
     summary = _read_summary(folder / "summary.json")
     latest = _since_last_start(memory)
+    highest = summary.get("peak") if summary else read_json(folder / PEAK)
+    highest = highest if isinstance(highest, dict) else {}
+    logged_peak = max([highest.get("bytes", 0), *(row["peak_bytes"] for row in memory)])
     pictures = {"memory": memory_plot(memory)} if memory else {}
     if any(row["device"] for row in memory):
         pictures["device"] = _device_plot(memory)
@@ -61,7 +65,9 @@ def write_report(folder: Path) -> None:
         name=folder.name,
         summary=summary,
         last=memory[-1] if memory else None,
-        peak=summary.get("peak_bytes") or max((row["peak_bytes"] for row in memory), default=0),
+        peak=summary.get("peak_bytes") or logged_peak,
+        highest=highest,
+        is_live=is_live,
         findings=summary["findings"] if summary else _findings(folder, latest, metrics),
         stages=stage_table(latest, "html"),  # tabulate escapes its cells
         resumed_at=latest[0]["step"] if len(latest) < len(memory) else None,

@@ -65,6 +65,7 @@ class Run:
         checkpoint_minutes: float = 5,
         loggers: Iterable[Any] = (),
         report: bool = True,
+        probe: bool = True,
     ) -> None:
         try:
             self.memory_limit = checked_limit(memory_limit)
@@ -76,7 +77,7 @@ class Run:
         self.best_metric, self.higher_is_better = best_metric, higher_is_better
         self._log_every, self._loggers, self.wants_report = log_every, loggers, report
         self._checkpoint_every, self._checkpoint_minutes = checkpoint_every, checkpoint_minutes
-        self.phase, self.progress = Phase.CHECKING, Progress()
+        self.phase, self.progress, self._probe = Phase.CHECKING, Progress(), probe
         self.saved_step = self.first_step = 0
         self.batch = 0  # the number of the present batch in its pass
         self.metadata: dict[str, Any] = {}  # entries for each checkpoint's top level
@@ -88,8 +89,11 @@ class Run:
         with ExitStack() as stack:
             self.folder, self.world, self.stop, git = self._claim(stack)
             self.stop.can_wait = lambda: self.phase not in (Phase.CHECKING, Phase.SETTING_UP)
-            self.monitor = MemoryMonitor(limit=self.memory_limit, rank=self.world.rank)
+            self.monitor = MemoryMonitor(
+                limit=self.memory_limit, rank=self.world.rank, probe=self._probe
+            )
             self.guard = self._new_guard()
+            self.guard.folder = self.folder
             self.records = Records(self.folder, self.monitor, self.world, git)
             self.meter = Meter(self.monitor, self.world)
             self._checkpoints, self._saved_at = Checkpoints(self.folder), time.monotonic()
@@ -245,7 +249,7 @@ class Run:
 
     def _start_writing(self, write_settings: Callable[[], None]) -> None:
         self.monitor.forget_warm_up(self.step + SETTLING_STEPS)
-        self.records.start(self.progress, write_settings)
+        self.records.start(self.progress, write_settings, self.wants_report)
         self.phase = Phase.SETTING_UP
 
     def end_step(self, phase: Phase, is_last: bool) -> dict[str, float] | None:

@@ -72,10 +72,9 @@ class WorkerWatch:
         if self._monitor.sampler.has_unread_processes:
             needed += self._copies or 0
         growth, others = size - self._usual, main_peak - self._main_usual
-        pids = [pid for pool in pools for pid in pool.pids]
-        if growth < max(others, LEAST_GROWTH) or not pids:
+        if growth < max(others, LEAST_GROWTH) or not any(pool.pids for pool in pools):
             return False
-        if needed + self._monitor.unseen_copies(pids) < room.headroom(STOP):
+        if needed < room.headroom(STOP):
             return False
         self._killed_for = max(self._killed_for, growth)
         for pool in pools:

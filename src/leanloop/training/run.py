@@ -58,6 +58,7 @@ class TrainingRun(Run):
             checkpoint_every=cfg.trainer.checkpoint_every,
             checkpoint_minutes=cfg.trainer.checkpoint_minutes,
             report=cfg.trainer.report,
+            probe=cfg.memory.probe,
         )
         self._asked, self._claimed = in_run_dir(cfg, claim.folder), claim
         self.cfg = self._asked
@@ -257,6 +258,7 @@ class TrainingRun(Run):
         self.global_batch, self.epoch_steps = self.plan.global_batch, self.plan.steps_in(1)
         trainer = self.cfg.trainer
         self.total_steps = trainer.max_steps or self.plan.steps_in(trainer.epochs)
+        self.monitor.last_step = self.total_steps
 
     def bounded(self) -> AbstractContextManager[None]:
         """An allocation past the limit fails in it, unless a compiler is reserving far more."""

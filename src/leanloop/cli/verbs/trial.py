@@ -93,7 +93,7 @@ def _only_steps(steps: int) -> dict[str, Any]:
 
 
 def _loader_alone(cfg: Config, recipe: Recipe, steps: int) -> dict[str, Any]:
-    with MemoryMonitor() as monitor:
+    with MemoryMonitor(probe=False) as monitor:
         data = _with_index_walk(cfg, recipe.build_data(cfg))
         plan = plan_steps(cfg, data)
         with closing(open_loader(cfg, data)) as loader:

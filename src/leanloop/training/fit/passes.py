@@ -23,7 +23,7 @@ def fitted_pass(cfg: Config, footprint: Footprint, stage: str) -> Iterator[tuple
     if footprint.room.held > footprint.room.limit:
         held = format_size(footprint.room.held)
         log.warning(f"{held} are held already, so memory.limit only bounds the buffers.")
-        with guarded("auto", stage, may_change) as guard:
+        with guarded("auto", stage, may_change, cfg.memory.probe) as guard:
             yield cfg, guard
         return
     size, workers = cfg.loader.batch_size, footprint.workers(cfg).count
@@ -41,7 +41,7 @@ def fitted_pass(cfg: Config, footprint: Footprint, stage: str) -> Iterator[tuple
         log.warning(f"{remedies.shortfall(cfg, footprint)}, so memory.fit uses {overrides}.")
         cfg, changes = cfg.replace(changes), {}
     try:
-        with guarded(cfg.memory.limit, stage, may_change) as guard:
+        with guarded(cfg.memory.limit, stage, may_change, cfg.memory.probe) as guard:
             yield cfg, guard
     except OutOfMemory as shortage:
         if not shortage.part:

@@ -1,22 +1,17 @@
 """A variable as its author would write it, with what it is and where it is. Never a value."""
 
-import linecache
-import os
 import re
 import sys
 import types
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import objects, roots
 from .census import Node
+from .sources import is_users, lines_of, location
 
-_HERE = os.path.join(os.getcwd(), "")
 
-
-@dataclass
-class Name:
+class Name(NamedTuple):
     culprit: str
     location: str | None
     what: str  # such as "a list of 900 tensors; class Photos"
@@ -30,7 +25,23 @@ def name_of(variable: Node, node: Node) -> Name:
     traits += [each.trait for each in inside if each.trait]
     traits += ["hook" for each in lineage if each.label and "_hooks" in _attribute(each)]
     traits += ["dataset" for each in lineage[:-1] if _is_dataset(each.value)]
-    return Name(path, _locate(*place), _describe(node) + owner, list(dict.fromkeys(traits)))
+    traits += ["mapping"] * objects.is_a(node.value, dict)
+    what, where, root = _describe(node) + owner, _locate(*place), variable.root
+    if root.caller and not is_users(place[0]):
+        what, where = f"{what}; in {root.scope}() at {where}, called from", root.caller
+    return Name(path, where, what, list(dict.fromkeys(traits)))
+
+
+def expression_of(variable: Node) -> str:
+    return _path(variable.lineage())[0]
+
+
+def class_location(file: str, name: str) -> str | None:
+    return _locate(file, f"class {name}", "")
+
+
+def plural(value: Any) -> str:
+    return f"{_noun(value)}s"
 
 
 def _path(lineage: list[Node]) -> tuple[str, tuple[str, Any, str], str]:
@@ -43,9 +54,9 @@ def _path(lineage: list[Node]) -> tuple[str, tuple[str, Any, str], str]:
         holder, before = lineage[number - 1].value, _attribute(lineage[number - 1])
         kind, name = node.label or ("", "")
         file = roots.file_of(objects.class_module(type(holder)))
-        if kind == "closure" and roots.is_users((code := holder.__code__).co_filename):
+        if kind == "closure" and is_users((code := holder.__code__).co_filename):
             path, place, is_inside = name, (code.co_filename, -code.co_firstlineno, name), False
-        elif kind == "local" and roots.is_users((code := holder.cr_code).co_filename):
+        elif kind == "local" and is_users((code := holder.cr_code).co_filename):
             path, place, is_inside = name, (code.co_filename, code.co_firstlineno, name), False
         elif kind == "attribute" and name in objects.MODULE_DICTS:
             continue
@@ -71,7 +82,7 @@ def _attribute(node: Node) -> str:
 
 def _is_own_attribute(holder: Any, name: Any, file: str) -> bool:
     """A user's subclass of a library's class has the library's private attributes too."""
-    is_own = roots.is_users(file) or objects.class_module(type(holder)) == "__main__"
+    is_own = is_users(file) or objects.class_module(type(holder)) == "__main__"
     is_private = type(name) is not str or (name.startswith("_") and name not in _source(file))
     return is_own and not is_private
 
@@ -88,19 +99,21 @@ def _key(container: Any, key: Any, files: set[str]) -> str:
 
 
 def _source(file: str) -> str:
-    return "".join(linecache.getlines(file))
+    return "".join(lines_of(file))
 
 
 def _locate(file: str, start: int | str, name: str) -> str | None:
     """The line that binds `name`, from a line or a text on. A negative line searches backward."""
-    lines = list(enumerate(linecache.getlines(file), 1))
+    lines = list(enumerate(lines_of(file), 1))
     if isinstance(start, str):
         start = next((n for n, line in lines if re.match(rf"\s*{start}\b", line)), 1)
+    if not name:
+        return location(file, start) if lines else None
     name = re.escape(name)
     binds = re.compile(rf"(?<![\w.]){name}\b(\s*,\s*[\w.]+)*\s*(:[^=]+)?=(?!=)|def {name}\b")
     candidates = lines[:-start][::-1] if start < 0 else lines[start - 1 :]
     number = next((n for n, line in candidates if binds.search(line)), abs(start))
-    return f"{file.removeprefix(_HERE)}:{number}" if lines else None
+    return location(file, number) if lines else None
 
 
 def _inside(node: Node | None) -> Iterator[Node]:

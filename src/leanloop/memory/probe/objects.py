@@ -6,8 +6,6 @@ its class. The slots of the built-in types are called directly instead.
 
 import gc
 import io
-import mmap
-import random
 import sys
 import types
 from collections import OrderedDict, defaultdict, deque
@@ -16,19 +14,22 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple, cast
 
-from .threads import can_read_graphs, variables_of
-
 SAMPLE, SAMPLE_OF_INSTANCES = 16, 5
 WHOLE_IF_MIXED, WHOLE_IF_NAMED = 64, 512  # so many items may each have a role of their own
 MODULE_DICTS = ("_modules", "_parameters", "_buffers")  # whose items nn.Module shows as attributes
 LONG = 20_000
+COMMON = 8  # an object with so many references is a constant, which no container accounts for
 GRAPH_NODE_BYTES = 400
 CONTAINERS = (list, tuple, deque, dict, set, frozenset)
 ATOMS = (str, bytes, int, float, complex, bool, type(None))
 # By address, since a metaclass may have a `__hash__` of its own.
 _ATOM_IDS = frozenset(map(id, ATOMS))
 _PLAIN_IDS = frozenset(map(id, (*CONTAINERS, OrderedDict, defaultdict)))
-_OPAQUE = (types.ModuleType, types.CodeType, types.MethodDescriptorType, mmap.mmap)
+_OPAQUE = (types.ModuleType, types.CodeType, types.MethodDescriptorType)
+# The built-in classes of these packages hold no memory that a walk cannot see.
+_TRANSPARENT = {"builtins", "collections", "datetime", "decimal", "functools", "itertools", "numpy"}
+_TRANSPARENT |= {"os", "pandas", "re", "time", "torch", "types", "typing", "weakref", "_thread"}
+_IS_IMMUTABLE = 1 << 8  # the flag of a class that is written in C
 _DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _OF_TYPE = vars(type)
 
@@ -38,7 +39,7 @@ Label = tuple[str, Any] | None
 
 
 class Contents(NamedTuple):
-    sizes: dict[str, float]  # by measure: "bytes", "shared", "files" or "device"
+    sizes: dict[str, float]  # by measure: "bytes", "shared", "device", "files" or "handles"
     children: list[tuple[Label, Any]]
     scale: float = 0  # for a sample of a container, how many items each child stands for
     trait: str = ""
@@ -109,14 +110,22 @@ def capacity(value: Any) -> int | None:
     return type(value).cache_info(value).maxsize if is_cache(value) else None
 
 
+def item_count(value: Any) -> int:
+    """Of a container, or of a numpy array of objects."""
+    return length(value) or int(sys.modules["numpy"].ndarray.size.__get__(value))
+
+
+def scattered(seed: int) -> float:
+    """Between 0 and 1. The probe draws no random number."""
+    return hash((seed, 1)) % 9973 / 9973
+
+
 def sample_of(value: Any, count: int, seed: int = 0) -> list[Any]:
-    """Some of a container's items. Touching them all would make a forked worker copy them."""
+    """Some of a container's items. Touching them all would make a snapshot copy them."""
     base = base_container(value)
     if base is None:  # a numpy array of objects
         flat = sys.modules["numpy"].ndarray.flat.__get__(value)
-        return [
-            flat[n] for n in random.Random(seed).sample(range(len(flat)), min(count, len(flat)))
-        ]
+        return [flat[place] for place in _places(len(flat), count, seed)]
     size = base.__len__(value)
     if base is dict:  # which can be entered only from its ends
         pairs = [*islice(dict.items(value), count // 2)]
@@ -124,10 +133,12 @@ def sample_of(value: Any, count: int, seed: int = 0) -> list[Any]:
         return pairs
     if base in (set, frozenset):
         return list(islice(base.__iter__(value), count))
-    # The seed keeps two lists of the same objects from sampling the same ones.
-    offset = random.Random(seed).random()
-    places = sorted({int((n + offset) * size / count) for n in range(count)}) if size else []
-    return [base.__getitem__(value, place) for place in places]
+    return [base.__getitem__(value, place) for place in _places(size, count, seed)]
+
+
+def _places(size: int, count: int, seed: int) -> list[int]:
+    """The seed keeps two lists of the same objects from sampling the same ones."""
+    return sorted({int((n + scattered(seed)) * size / count) for n in range(count)}) if size else []
 
 
 class Inspector:
@@ -150,7 +161,7 @@ class Inspector:
         attributes = about.attributes(value)
         named: list[tuple[Label, Any]] = [(("attribute", k), v) for k, v in attributes.items()]
         if kind is types.CoroutineType and (frame := value.cr_frame):
-            named += [(("local", name), each) for name, each in variables_of(frame).items()]
+            named += [(("local", name), each) for name, each in frame.f_locals.items()]
         size = about.size(value) + 40 * len(attributes)
         if about.container:
             return self._container(value, size, named)
@@ -163,6 +174,7 @@ class Inspector:
         if about.is_graph_node:
             return Contents({"bytes": GRAPH_NODE_BYTES}, named + about.graph(value), trait="graph")
         sizes: dict[str, float] = {"bytes": size + _pixels(attributes), "files": _is_open(value)}
+        sizes["handles"] = about.is_handle
         unnamed = about.other_referents(value, attributes)
         if len(unnamed) > WHOLE_IF_MIXED:  # an lru_cache, say, whose sample needs every kind
             unnamed = [sorted(unnamed, key=lambda each: id(type(each)))]
@@ -203,11 +215,12 @@ class Inspector:
         """By its storage, so that a slice counts for all that it keeps alive."""
         base, trait = self._torch.TensorBase, ""  # type: ignore[union-attr]
         with suppress(RuntimeError), self._torch.DisableTorchFunction():  # type: ignore[union-attr]
-            # Never `grad`: zero_grad() lets go of the GIL while that points to a freed tensor.
-            # A view's own graph is behind a lock, whose holder may be waiting for the GIL.
+            # A view's own graph is behind a lock, which another thread may have held at the fork.
             whole = base._base.__get__(tensor) if base._is_view(tensor) else tensor
-            if not base.is_leaf.__get__(whole) and can_read_graphs():
+            if not base.is_leaf.__get__(whole):
                 children.append((None, base.grad_fn.__get__(whole)))
+            elif whole is tensor and (gradient := base.grad.__get__(tensor)) is not None:
+                children.append((("attribute", "grad"), gradient))
             children.append(
                 (("attribute", "_backward_hooks"), base._backward_hooks.__get__(tensor))
             )
@@ -237,8 +250,10 @@ class _Class:
         members: dict[str, Any] = {}
         self._slots: dict[str, Any] = {}
         self._sizeof: Any = object.__sizeof__
+        self.is_handle = False  # whether its objects may stand for memory that cannot be seen
         for ancestor in reversed(ancestors(kind)):
             own = dict(class_attributes(ancestor))
+            self.is_handle |= _makes_handles(ancestor, own)
             members |= own
             if type(own.get("__sizeof__")) is types.MethodDescriptorType:
                 self._sizeof = own["__sizeof__"]
@@ -285,13 +300,22 @@ class _Class:
 
     def graph(self, node: Any) -> list[tuple[Label, Any]]:
         found: list[Any] = []
-        for edge in self._edges if can_read_graphs() else ():
+        for edge in self._edges:
             with suppress(RuntimeError):  # backward has freed it
                 value = edge.__get__(node)
                 for each in value if type(value) is tuple else (value,):
                     # `_saved_*` would run the hooks, which may recompute. torch 2.9 has no `data`.
                     found.append(each[0] if type(each) is tuple else getattr(each, "data", None))
         return [(None, each) for each in found if each is not None]
+
+
+def _makes_handles(kind: type, attributes: dict[str, Any]) -> bool:
+    """An extension's class does, and so does one whose objects have something to let go of."""
+    if class_module(kind).partition(".")[0] in _TRANSPARENT:
+        return False
+    is_native = type(attributes.get("__new__")) is types.BuiltinFunctionType
+    is_native = is_native or _OF_TYPE["__flags__"].__get__(kind) & _IS_IMMUTABLE
+    return bool(is_native or attributes.keys() & {"close", "release", "free", "__del__"})
 
 
 def _is_short_tuple(value: Any) -> bool:

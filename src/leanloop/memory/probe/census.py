@@ -2,9 +2,8 @@
 
 import math
 import sys
-import time
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +11,7 @@ from . import objects, roots
 from .objects import Label, Storage
 from .roots import Root
 
-MOST_OBJECTS, MOST_SECONDS = 30_000, 0.65
+MOST_OBJECTS = 30_000
 LARGE_ATOM = 4096  # a smaller string or number just counts toward whatever holds it
 
 
@@ -47,12 +46,16 @@ class Node:
         return self.value.address if type(self.value) is Storage else id(self.value)
 
     @property
-    def key(self) -> tuple[Any, ...]:
+    def key(self) -> int:
         """The same in the next walk, even if the variable is bound to a new object by then."""
         if not self.parent:
-            return self.root.name, self.root.file, self.root.scope
+            return hash((self.root.name, self.root.file, self.root.scope))
         kind, name = self.label or ("inner", None)
-        return id(self.parent.value), kind, name if objects.is_atom(name) else id(name)
+        return hash((id(self.parent.value), kind, name if objects.is_atom(name) else id(name)))
+
+    @property
+    def is_attribute(self) -> bool:
+        return bool(self.label and self.label[0] == "attribute")
 
     def total(self, measure: str) -> float:
         return self.sizes.get(measure, 0)
@@ -69,21 +72,21 @@ class Node:
 
 
 class Census:
-    """Use it inside `paused()`, and close it: until then it keeps its objects alive."""
+    """It keeps its objects alive and writes to their pages, so it belongs in a snapshot."""
 
     def __init__(self, starts: Iterable[Root]) -> None:
-        self.is_late = False  # whether the time ran out
+        self.is_late = False  # whether it was cut short
         self._nodes: list[Node] = []
         self._aliases: list[tuple[Node, Node]] = []  # a second name, and the node of its object
-        self._seen: dict[int, Node | None] = dict.fromkeys(roots.module_dicts())
+        self._seen: dict[int, Node | None] = dict.fromkeys(roots.MODULES.update().dicts)
         self._waiting: dict[int, deque[Node]] = defaultdict(deque)
         for root in starts:
             if not objects.holds_nothing(root.value):
                 self._waiting[root.cost].append(Node(root.value, root, None, None))
 
-    def take(self) -> None:
-        deadline, inspector = time.monotonic() + MOST_SECONDS, objects.Inspector()
-        while self._waiting and len(self._nodes) < MOST_OBJECTS and time.monotonic() < deadline:
+    def take(self, is_spent: Callable[[], bool]) -> None:
+        inspector = objects.Inspector()
+        while self._waiting and len(self._nodes) < MOST_OBJECTS and not is_spent():
             queue = self._waiting[cost := min(self._waiting)]
             node = queue.popleft()
             if not queue:
@@ -91,7 +94,7 @@ class Census:
             if self._is_new(node):
                 with suppress(TypeError, ValueError, AttributeError, LookupError, RuntimeError):
                     self._open(node, inspector.contents(node.value), cost)
-        self.is_late = time.monotonic() >= deadline
+        self.is_late = is_spent()
         for node in self._nodes:
             _scale_up(node)
         for node in reversed(self._nodes):
@@ -118,12 +121,6 @@ class Census:
             if node.parent:
                 node.parent.old += node.old
 
-    def close(self) -> None:
-        for node in self._nodes:
-            node.heaviest = None  # the only cycles, which would wait for a collection
-        for part in (self._nodes, self._aliases, self._seen, self._waiting):
-            part.clear()
-
     def _is_new(self, node: Node) -> bool:
         if (address := node.address) not in self._seen:
             self._seen[address] = node
@@ -142,7 +139,7 @@ class Census:
         atoms = 0
         for label, child in contents.children:
             if objects.is_atom(child) and (size := sys.getsizeof(child)) < LARGE_ATOM:
-                atoms += size if sys.getrefcount(child) < 8 else 0  # or it is a common constant
+                atoms += size if sys.getrefcount(child) < objects.COMMON else 0
             elif not objects.holds_nothing(child):
                 self._waiting[cost + _cost_of(label)].append(Node(child, node.root, node, label))
         if atoms:

@@ -1,12 +1,13 @@
 """What the allocator says of growth that no variable explains."""
 
 import ctypes
+import mmap
 import time
 from collections import deque
 from contextlib import suppress
 from typing import NamedTuple
 
-import psutil
+from .libc import read_small
 
 USUAL_HOLES = 64 * 2**20
 USUAL_SWING = 12 * 2**20  # of the memory in use, as a batch comes and goes
@@ -28,7 +29,8 @@ class Heap(NamedTuple):
             mallinfo = ctypes.CDLL(None).mallinfo2
             mallinfo.restype = _MallInfo
             mapped, _, _, allocated, free = mallinfo().figures[4:9]
-            return cls(level, free, mapped + allocated, psutil.Process().memory_info().data)
+            writable = int(read_small("/proc/self/statm").split()[5]) * mmap.PAGESIZE
+            return cls(level, free, mapped + allocated, writable)
         return cls(level, 0, 0, 0)
 
 

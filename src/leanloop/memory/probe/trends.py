@@ -3,21 +3,15 @@
 import sys
 from bisect import bisect_left
 from collections import Counter, deque
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterable
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from . import objects
-from .census import Census, Node
-from .naming import Name, name_of
-from .roots import Root
-
 # The least that is worth following in each measure. A rise must be that and 2% more.
-NOTICEABLE = {"bytes": 2**18, "shared": 2**18, "device": 2**18, "files": 4}
-MOST_VARIABLES = 64  # in each measure
+NOTICEABLE = {"bytes": 2**18, "shared": 2**18, "device": 2**18, "files": 4, "handles": 4}
 ENOUGH = 0.4  # of the process's growth. Sampling is rough, and so is the measured floor.
 A_PART = 0.15  # the same for one of several variables, which together must explain twice as much
+A_HANDLE = {"bytes": 2**12, "files": 0.05}  # the least for each, if handles are to be blamed
 
 
 class Tick(NamedTuple):
@@ -27,75 +21,93 @@ class Tick(NamedTuple):
     functions: tuple[str, ...] = ()  # all that are running, the libraries' too
 
 
+class Variable(NamedTuple):
+    """In one measure, as one look has seen it."""
+
+    measure: str
+    key: int
+    size: float
+    name: dict[str, Any] | None  # a `Name`, if it has grown
+    old: float = 0  # the part of it that the first look had seen, under whatever name
+    length: int | None = None  # of a container
+    capacity: int | None = None
+    items: int = 0  # a digest of which objects it holds
+    address: int = 0
+    around: tuple[int, ...] = ()  # the addresses of the objects on its path
+    holders: tuple[int, ...] = ()  # their keys, if it is an attribute
+    scope: str = ""  # the function whose local it is
+    is_librarys: bool = False
+
+
 class Point(NamedTuple):
     seconds: float
     size: float
-    level: int  # of the whole process, in the same measure
+    levels: dict[str, int]  # of the whole process
     holes: int  # free memory inside the heap
-    old: float  # the part of it that the first walk had seen, under whatever name
-    length: int | None  # of a container
+    old: float
+    length: int | None
 
 
-@dataclass
 class Series:
     """One variable in one measure, since it last shrank."""
 
-    first: Point
-    last_rise: Point
-    rises: int = 0
-    longest_pause: float = 0  # between two rises
-    shrank: bool = False
-    has_ended: bool = False  # it is gone, and had never shrunk before that
-    items: int = 0  # a digest of which objects it holds
-    is_replacing: bool = False  # its items, while its size stays the same
-    name: Name | None = None
-    address: int = 0
-    around: tuple[int, ...] = ()  # the addresses of the objects on its path
-    is_librarys: bool = False
-    is_bounded: bool = False
-    is_full: bool = False
-    checked_at: float = 0
+    def __init__(self, first: Point, shrank: bool) -> None:
+        self.first = self.last_rise = first
+        self.shrank, self.rises, self.checked_at = shrank, 0, 0.0
+        self.longest_pause = 0.0  # between two rises
+        self.has_ended = False  # it is gone, and had never shrunk before that
+        self.items, self.is_replacing = 0, False  # its items, while its size stays the same
+        self.is_bounded = self.is_full = self.is_librarys = False
+        self.name: dict[str, Any] = {}
+        self.address, self.around = 0, tuple[int, ...]()
 
     @property
     def is_borrowed(self) -> bool:
-        return bool(self.name and "borrowed" in self.name.traits)
+        return "borrowed" in self.name.get("traits", ())
 
     @property
     def gain(self) -> float:
         return self.last_rise.size - self.first.size
 
+    def growth_of_process(self, measure: str) -> int:
+        return self.last_rise.levels[measure] - self.first.levels[measure]
 
-@dataclass
+
 class Trends:
-    ticks: deque[Tick] = field(default_factory=lambda: deque(maxlen=1024))
-    stages: deque[tuple[float, str]] = field(default_factory=lambda: deque(maxlen=4096))  # ends
-    first_seen: set[tuple[int, float]] | None = None  # the large objects of the first walk
-    _series: dict[tuple[Any, ...], Series] = field(default_factory=dict)
+    def __init__(self) -> None:
+        self.ticks: deque[Tick] = deque(maxlen=1024)
+        self.stages: deque[tuple[float, str]] = deque(maxlen=4096)  # their ends
+        self.first_seen: set[tuple[int, float]] | None = None  # the first look's large objects
+        self._series: dict[tuple[str, int], Series] = {}
 
-    def add(self, census: Census, now: Tick, floors: dict[str, int], holes: int) -> None:
-        if self.first_seen is None:
-            self.first_seen = census.large_objects()
-        census.count_as_old(self.first_seen)
-        variables, seen = list(census.variables()), set()
-        for measure, least in NOTICEABLE.items():
-            large = [pair for pair in variables if pair[1].total(measure) >= least]
-            for variable, node in sorted(large, key=lambda p: -p[1].total(measure))[
-                :MOST_VARIABLES
-            ]:
-                size, length = node.total(measure), objects.length(node.value)
-                point = Point(now.seconds, size, floors[measure], holes, node.old, length)
-                known = self._series.get(key := (measure, *variable.key))
-                # A walk that ran out of time can show that a variable grew, but not that it shrank.
-                is_cut_short = census.is_late and known and point.size < known.last_rise.size
-                if key not in seen and not is_cut_short:
-                    self._update(key, point, variable, node)
-                seen.add(key)
-        gone = () if census.is_late else self._series.keys() - seen
+    def add(
+        self,
+        variables: Iterable[Variable],
+        seconds: float,
+        floors: dict[str, int],
+        holes: int,
+        is_late: bool,
+    ) -> None:
+        seen = set()
+        for each in variables:
+            point = Point(seconds, each.size, floors, holes, each.old, each.length)
+            known = self._series.get(key := (each.measure, each.key))
+            # A walk that was cut short can show that a variable grew, but not that it shrank.
+            is_cut_short = is_late and known and point.size < known.last_rise.size
+            if key not in seen and not is_cut_short:
+                self._update(each, point)
+            seen.add(key)
+        gone = () if is_late else self._series.keys() - seen
         for key in gone:  # freed, or its function has returned
             series = self._series[key]
             series.has_ended, series.shrank = series.has_ended or not series.shrank, True
             if not series.name:
                 del self._series[key]
+
+    def is_larger(self, measure: str, key: int, size: float) -> bool:
+        """Than at its last rise. In the first look, nothing is."""
+        known = self._series.get((measure, key))
+        return size > known.last_rise.size if known else self.first_seen is not None
 
     @property
     def has_rises(self) -> bool:
@@ -104,9 +116,8 @@ class Trends:
     def suspects(self, least_rises: int = 2) -> list[dict[str, Any]]:
         """For each measure, the variable that explains its growth, if one does."""
         found = []
-        for measure in NOTICEABLE:
-            rising = [s for key, s in self._series.items() if key[0] == measure and s.name]
-            rising = [s for s in rising if s.rises >= least_rises and _share(s, measure) >= A_PART]
+        for measure in ("bytes", "shared", "device", "files"):
+            rising = [s for s in self._rising(measure, least_rises) if _share(s, measure) >= A_PART]
             parts = _innermost([s for s in rising if not (s.shrank or s.is_borrowed)])
             is_explained = sum(_share(s, measure) for s in parts) >= 2 * ENOUGH
             rising = (
@@ -119,47 +130,61 @@ class Trends:
             if largest := [s for s in held if s.gain >= 0.7 * max(each.gain for each in held)]:
                 best = _innermost(largest)[0]
                 others = [
-                    s.name.culprit
+                    s.name["culprit"]
                     for s in parts
-                    if s.name
-                    and s.address not in (best.address, *best.around)
+                    if s.address not in (best.address, *best.around)
                     and best.address not in s.around
                 ]
                 found.append(self._describe(best, measure) | {"others": others[:4]})
         return found
 
-    def _update(self, key: tuple[Any, ...], point: Point, variable: Node, node: Node) -> None:
+    def handles_behind(self, measures: set[str]) -> list[dict[str, Any]]:
+        """For growth that no size explains: the container of handles that lengthens with it."""
+        latest = max((series.checked_at for series in self._series.values()), default=0)
+        rising = [s for s in self._rising("handles", 3) if not s.shrank and s.checked_at == latest]
+        rising = [s for s in rising if s.gain >= 0.7 * max(each.gain for each in rising)]
+        found = []
+        for best in _innermost(rising)[:1]:
+            for measure in measures:
+                if (gain := best.growth_of_process(measure)) >= best.gain * A_HANDLE[measure]:
+                    size = gain * best.last_rise.size / best.gain
+                    traits = ["handles", *best.name["traits"]]
+                    sizes = {"gain": gain, "measured": gain, "size": size, "holes": 0}
+                    found.append(self._describe(best, measure) | sizes | {"traits": traits})
+        return found
+
+    def _rising(self, measure: str, least_rises: int) -> list[Series]:
+        series = (each for key, each in self._series.items() if key[0] == measure)
+        return [each for each in series if each.name and each.rises >= least_rises]
+
+    def _update(self, variable: Variable, point: Point) -> None:
+        key, least = (variable.measure, variable.key), NOTICEABLE[variable.measure]
         if not (series := self._series.get(key)) or point.size < series.last_rise.size / 2:
-            first = point if series else self._origin(key[0], point, variable)
-            series = self._series[key] = Series(first, first, shrank=series is not None)
-        elif not variable.parent and self._has_returned(variable.root, series.checked_at):
+            first = point if series else self._origin(variable, point)
+            series = self._series[key] = Series(first, shrank=series is not None)
+        elif self._has_returned(variable.scope, series.checked_at):
             series.shrank = True  # this is the same name in another call
-        items = _digest(node)
-        if _has_risen(series.last_rise, point, NOTICEABLE[key[0]]):
+        if _has_risen(series.last_rise, point, least):
             pause = point.seconds - series.last_rise.seconds
             series.longest_pause = max(series.longest_pause, pause)
             series.last_rise, series.rises, series.is_replacing = point, series.rises + 1, False
-            if series.rises >= 2 or series.gain > 16 * NOTICEABLE[key[0]]:
-                series.name, series.address = name_of(variable, node), id(node.value)
-                series.around = tuple(id(each.value) for each in variable.lineage()[:-1])
-                series.is_librarys = bool(variable.root.cost)
+            if variable.name and (series.rises >= 2 or series.gain > 16 * least):
+                series.name, series.address = variable.name, variable.address
+                series.around, series.is_librarys = variable.around, variable.is_librarys
         else:
-            series.is_replacing = items != series.items
-        if capacity := objects.capacity(node.value):
-            series.is_bounded, series.is_full = True, objects.length(node.value) == capacity
-        series.items, series.checked_at, series.has_ended = items, point.seconds, False
+            series.is_replacing = variable.items != series.items
+        if variable.capacity:
+            series.is_bounded, series.is_full = True, variable.length == variable.capacity
+        series.items, series.checked_at, series.has_ended = variable.items, point.seconds, False
 
-    def _has_returned(self, root: Root, since: float) -> bool:
-        """Whether the function that has this variable was seen not to be running."""
+    def _has_returned(self, function: str, since: float) -> bool:
         later = (tick.functions for tick in self.ticks if tick.seconds > since)
-        return bool(root.scope) and any(root.scope not in each for each in later)
+        return bool(function) and any(function not in each for each in later)
 
-    def _origin(self, measure: str, point: Point, variable: Node) -> Point:
+    def _origin(self, variable: Variable, point: Point) -> Point:
         """A new attribute that accounts for its holder's first rise was empty before that."""
-        if not variable.label or variable.label[0] != "attribute":
-            return point
-        for node in variable.lineage()[:-1]:
-            holder = self._series.get((measure, *node.key))
+        for key in variable.holders:
+            holder = self._series.get((variable.measure, key))
             if holder and holder.rises == 1 and 0.7 < point.size / holder.gain < 1.3:
                 return holder.first._replace(size=0)
         return point
@@ -167,15 +192,15 @@ class Trends:
     def _describe(self, series: Series, measure: str) -> dict[str, Any]:
         start, end = series.first, series.last_rise
         pause = series.checked_at - end.seconds
-        holes = end.holes - start.holes if measure == "bytes" else 0
-        return asdict(series.name) | {  # type: ignore[arg-type]
+        return series.name | {
             "measure": measure,
             "start": start.seconds,
             "end": end.seconds,
             "size": end.size,
             "gain": series.gain,
-            "measured": max(series.gain, end.level - start.level),
-            "holes": holes,
+            "measured": max(series.gain, series.growth_of_process(measure)),
+            "holes": end.holes - start.holes if measure == "bytes" else 0,
+            "others": [],
             "shrank": series.shrank,
             "has_ended": series.has_ended,
             "is_level": series.is_full or pause > max(1.5, 1.5 * series.longest_pause),
@@ -237,7 +262,7 @@ def _growing_in(
 def _share(series: Series, measure: str) -> float:
     """Of its process's growth. It is 0 for mere references, if the process has not grown."""
     start, end = series.first, series.last_rise
-    growth = end.level - start.level
+    growth = series.growth_of_process(measure)
     # Small objects that are kept can pin many times their size in holes between them.
     in_use = max(growth - (end.holes - start.holes), growth / 10) if measure == "bytes" else growth
     if series.is_borrowed and series.gain > 3 * max(growth, in_use):
@@ -253,11 +278,3 @@ def _innermost(growing: list[Series]) -> list[Series]:
     for series in sorted(inner, key=lambda each: (each.is_librarys, len(each.around))):
         by_address.setdefault(series.address, series)
     return list(by_address.values())
-
-
-def _digest(node: Node) -> int:
-    if not objects.base_container(node.value):
-        return 0
-    items = objects.sample_of(node.value, objects.SAMPLE)
-    is_dict = objects.is_a(node.value, dict)
-    return hash(tuple(id(item[0] if is_dict else item) for item in items))

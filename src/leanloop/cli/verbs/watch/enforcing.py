@@ -1,0 +1,72 @@
+"""Asking a command to stop before it passes the limit, so that it has a chance to save."""
+
+import time
+from collections import deque
+from contextlib import suppress
+
+import psutil
+
+from leanloop.memory.budget import STOP
+from leanloop.memory.monitor import MemoryMonitor
+from leanloop.memory.sizes import format_size
+from leanloop.system.console import log
+
+AHEAD_SECONDS, MOST_AHEAD = (
+    2,
+    0.15,
+)  # the growth that is allowed for, at most this part of the limit
+GRACE_SECONDS = 30  # as torchrun gives
+
+
+class Enforcer:
+    def __init__(self, monitor: MemoryMonitor, pid: int) -> None:
+        self._monitor, self._command = monitor, psutil.Process(pid)
+        self._recent: deque[tuple[float, int]] = deque()
+        self._tree: list[psutil.Process] = []  # when it was asked to stop
+        self._asked_at, self.message = 0.0, ""
+
+    def tick(self) -> None:
+        room, now = self._monitor.room(), time.monotonic()
+        if self.message:
+            if room.headroom(0) <= 0 and now > self._asked_at + GRACE_SECONDS:
+                self._kill()
+            return
+        self._recent.append((now, room.held))
+        while now > self._recent[0][0] + 2 * AHEAD_SECONDS:
+            self._recent.popleft()
+        if room.headroom(STOP) < min(self._steady_rise(), MOST_AHEAD * room.ceiling):
+            self._tree = self._command.children(recursive=True)
+            self._asked_at, self.message = (
+                now,
+                (
+                    f"The command held {format_size(room.held)} of {format_size(room.ceiling)}, so "
+                    "memory.enforce asked it to stop."
+                ),
+            )
+            log.warning(self.message)
+            self._command.terminate()  # and not its workers, which it may need in order to save
+
+    def end_the_rest(self) -> None:
+        """A shell that is asked to stop leaves the program that it had started running."""
+        left = [each for each in self._tree if each.is_running()]
+        for each in left:
+            with suppress(psutil.Error):
+                if each.parent() not in left:
+                    each.terminate()
+        self._tree = psutil.wait_procs(left, GRACE_SECONDS)[1]
+        self._kill()
+
+    def _steady_rise(self) -> int:
+        """Of the floor, in both halves of the last seconds. One jump need not be followed by more."""
+        sizes, third = [held for _, held in self._recent], len(self._recent) // 3
+        if not third:
+            return 0
+        first, middle, last = (min(sizes[n * third : (n + 1) * third]) for n in range(3))
+        return max(0, int(1.5 * min(middle - first, last - middle)))
+
+    def _kill(self) -> None:
+        with suppress(psutil.Error):
+            self._tree += [*self._command.children(recursive=True), self._command]
+        for each in self._tree:
+            with suppress(psutil.Error):
+                each.kill()

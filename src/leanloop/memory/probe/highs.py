@@ -1,0 +1,72 @@
+"""When a process's size calls for a note of the running line, or for a look at its variables."""
+
+import time
+
+from .stacks import Place
+
+MIB = 2**20
+RECENT_SECONDS, LEAST_RISE, LEAST_UNSEEN = 2, MIB // 4, 16 * MIB
+# A look is due at so many times the size of the last one: at once, or when the rise has ended.
+AT_ONCE, ONCE_LEVEL = 1.5, 1.1
+SAVED_SECONDS, SHARE = 1.0, 0.005  # looks of the second kind may take so long, plus this share
+RETRIES, RETRY_SECONDS = 2, 3
+
+
+class Highs:
+    def __init__(self, level: int) -> None:
+        self._level = self._highest = self._noted_level = self._looked_level = level
+        self._rise = self._rise_before = self._retries = 0  # in the last tick, and the one before
+        self._noted_at = self._looked_at = time.monotonic()
+        self._credit = SAVED_SECONDS
+        self._noted_place: Place | None = None
+        self._looked_place: Place | None = None
+
+    def is_new_high(self, level: int) -> bool:
+        """Of the last seconds. The whole tree's peak may come below this process's own."""
+        self._rise_before, self._rise = self._rise, level - self._level
+        self._level, self._highest = level, max(self._highest, level)
+        is_stale = time.monotonic() > self._noted_at + RECENT_SECONDS
+        if is_high := is_stale or level > self._noted_level + LEAST_RISE:
+            self._noted_at, self._noted_level = time.monotonic(), level
+        else:
+            self._noted_place = None
+        return is_high
+
+    def blamed(self, place: Place | None) -> Place | None:
+        """The end of a line's rise is seen only once the next line has begun."""
+        before, self._noted_place = self._noted_place, place
+        return before if before and MIB < self._rise < 2 * self._rise_before else place
+
+    def wants_a_look(self, is_importing: bool) -> bool:
+        least = max(self._highest / ONCE_LEVEL, self._looked_level + LEAST_UNSEEN)
+        if is_importing or self._level < least:
+            return False
+        if self._level > AT_ONCE * self._looked_level and self._looked_place:
+            return True
+        is_level = self._rise < MIB and self._level > ONCE_LEVEL * self._looked_level
+        return is_level and self._credit_now() > 0
+
+    def may_retry(self) -> bool:
+        """What a line is building has no name until the next line, which may be the fatal one."""
+        is_soon = time.monotonic() < self._looked_at + RETRY_SECONDS
+        is_high = self._level > self._highest / ONCE_LEVEL
+        return bool(self._retries) and is_soon and is_high and self._credit_now() > 0
+
+    def has_moved_on(self, place: Place | None) -> bool:
+        return place != self._looked_place
+
+    def looked(self, place: Place | None, named_bytes: int, seconds: float) -> None:
+        """Any look counts, for whatever reason it was taken."""
+        if self._level < self._highest / ONCE_LEVEL:
+            return
+        is_higher = self._level > ONCE_LEVEL * self._looked_level
+        is_first = not self._looked_place
+        self._retries = RETRIES if is_higher else max(0, self._retries - 1)
+        if is_first or named_bytes > self._level / 2:
+            self._retries = 0
+        self._credit = self._credit_now() - (seconds if self._rise < MIB else 0)
+        self._looked_level = max(self._looked_level, self._level)
+        self._looked_at, self._looked_place = time.monotonic(), place
+
+    def _credit_now(self) -> float:
+        return min(SAVED_SECONDS, self._credit + SHARE * (time.monotonic() - self._looked_at))

@@ -1,0 +1,269 @@
+"""The probe's thread in each process. It tells the monitor at once what it sees.
+
+So nothing is lost with a worker that ends, or with a script that is killed.
+"""
+
+import _signal  # type: ignore[import-not-found]
+import _thread
+import atexit
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from .. import gpu
+from . import NEWS, ROOM, copies
+from .growth import OTHERWISE, Growth
+from .highs import Highs
+from .libc import append, read_small
+from .look import Request, look
+from .roots import MODULES
+from .snapshot import in_snapshot
+from .sources import is_users
+from .stacks import Place, Threads, read_stacks
+from .trends import Tick
+
+TICK_SECONDS, TICKS_A_READING = 0.04, 5  # only the size is read at each tick
+LEAST_ALLOWANCE = 8 * 2**20
+SECONDS_A_BYTE = 1e-10  # after a fork, the first write to each page is a fault
+# A program has started after so many readings without an import. On a slow machine it takes as many
+# as the imports did.
+QUIET_READINGS = 15
+MANY_IMPORTS = 20  # growth is judged anew after so many
+_SIZES = re.compile(rb"RssAnon:\s+(\d+).*RssShmem:\s+(\d+)", re.DOTALL)
+
+
+class Probe:
+    def __init__(self, is_forked: bool = False) -> None:
+        self.is_worker = is_forked or "--multiprocessing-fork" in sys.orig_argv
+        self.is_stopped = self.is_setting_up = self.has_forked = False
+        self._level, self._settled = sum(_host_levels().values()), time.time()
+        self.growth, self._highs, self._threads = (
+            Growth(self.is_worker),
+            Highs(self._level),
+            Threads(),
+        )
+        self.busy, self._bell = _thread.allocate_lock(), _thread.allocate_lock()
+        self._errands: list[Callable[[], None]] = []
+        self._modules = self._modules_at_reading = len(sys.modules)
+        self._quiet_readings = self._importing_readings = self._failures = 0
+        self._is_importing = False
+        self._survey: copies.Survey = []
+        self._next_survey = self._next_copy_check = self._next_try = self._most_copied = 0.0
+        self._cards: list[dict[str, int]] = []
+
+    def introduce(self) -> None:
+        _tell(born=time.time(), settled=self._settled, is_worker=self.is_worker, level=self._level)
+
+    def run(self) -> None:
+        # Signals are for the program's own threads.
+        _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+        ticks = 0
+        while not self.is_stopped:
+            self._bell.acquire(timeout=TICK_SECONDS)
+            with self.busy, suppress(Exception):  # a diagnosis must never end a run
+                while self._errands:
+                    self._errands.pop(0)()
+                profiler = sys.modules.get("torch.autograd.profiler")  # it would record this thread
+                if not (self.is_stopped or getattr(profiler, "_is_profiler_enabled", False)):
+                    ticks += 1
+                    self._follow_highs()
+                    if ticks % TICKS_A_READING == 0:
+                        self._follow_growth()
+                        self._follow_workers()
+
+    def look_now(self, error: BaseException | None = None) -> None:
+        """For the program's own thread, between two steps or after `error`. It waits meanwhile."""
+
+        def errand() -> None:
+            try:
+                self._look_on_request(error)
+            finally:
+                done.release()
+
+        (done := _thread.allocate_lock()).acquire()
+        self._errands.append(errand)
+        with suppress(RuntimeError):  # it has rung already
+            self._bell.release()
+        done.acquire(timeout=10)
+
+    def _look_on_request(self, error: BaseException | None) -> None:
+        if error:
+            found, _ = self._look(Request(error=error), must_wait=True)
+            _tell(device_holders=found["largest_on_device"] if found else [])
+        else:
+            self.growth.add(self._reading(), is_floor=True)
+            self.growth.looked(*self._look(self.growth.request(), must_wait=True), least_rises=1)
+            _tell(**self.growth.findings)
+
+    def _follow_highs(self) -> None:
+        self._level = sum(_host_levels().values())
+        if self._highs.is_new_high(self._level):
+            _tell(high=(self._level, *(self._highs.blamed(self._place()) or (None, None))))
+        if time.time() > self._next_try and (
+            self._highs.wants_a_look(self._is_importing)
+            or (self._highs.may_retry() and self._highs.has_moved_on(self._place()))
+        ):
+            self._look(Request())
+
+    def _follow_growth(self) -> None:
+        if self._is_starting():
+            self.growth.start_over()
+            return
+        self.growth.add(self._reading())
+        if time.time() > self._next_try and self.growth.wants_a_look(time.time() - self._settled):
+            found, seconds = self._look(self.growth.request())
+            if seconds:
+                self.growth.looked(found, seconds)
+                _tell(**self.growth.findings)
+
+    def _is_starting(self) -> bool:
+        count = len(sys.modules)
+        self._is_importing, self._modules_at_reading = count != self._modules_at_reading, count
+        self._importing_readings += self._is_importing
+        self._quiet_readings += not self._is_importing
+        if self._is_importing:
+            MODULES.update()
+        if not self.is_setting_up and count <= self._modules + MANY_IMPORTS:
+            return False
+        self._modules = count
+        is_early = self._quiet_readings < max(QUIET_READINGS, self._importing_readings)
+        if self.is_setting_up or is_early:
+            self._quiet_readings, self._settled = 0, time.time()
+            _tell(settled=self._settled, level=self._level)
+        return True
+
+    def _follow_workers(self) -> None:
+        """Soon after a fork, the large containers are surveyed, to see what the workers copy."""
+        now = time.time()
+        if self.has_forked and now > max(self._next_survey, self._next_try):
+            found, seconds = self._look(Request(for_workers=True))
+            if found:
+                self.has_forked, self._survey = False, found["survey"]
+            self._next_survey = now + seconds / OTHERWISE
+        if self._survey and now > self._next_copy_check:
+            began, copied = time.thread_time(), copies.most_copied(self._survey)
+            self._next_copy_check = now + max(0.4, (time.thread_time() - began) / OTHERWISE)
+            if copied and copied["size"] > self._most_copied:
+                self._most_copied = copied["size"]
+                _tell(copied=copied)
+
+    def _look(self, request: Request, must_wait: bool = False) -> tuple[Any, float]:
+        """What a snapshot has found, and what it has cost the program. Neither if there was none."""
+        with _turn(must_wait) as room:
+            most_bytes = (room or 0) // 2 - self._level // 256  # which its page tables take
+            if most_bytes < LEAST_ALLOWANCE:
+                _tell(has_no_room=room is not None)
+                self._next_try = time.time() + 4 * TICK_SECONDS
+                return None, 0
+            began, place = time.thread_time(), self._place()
+            found, seconds = in_snapshot(partial(_look_and_weigh, request, most_bytes))
+        seconds += time.thread_time() - began
+        seconds += min(self._level, 2**30) * SECONDS_A_BYTE
+        if found:
+            _tell(look=(found["level"], found["largest"]))
+            self._highs.looked(place, sum(each["bytes"] for each in found["largest"]), seconds)
+        else:
+            self._next_try = time.time() + self._failures**2 * max(1, seconds)
+            _tell(has_failed=True)
+        self._failures = 0 if found else self._failures + 1
+        return found, seconds
+
+    def _place(self) -> Place | None:
+        return self._threads.busiest_place(read_stacks())
+
+    def _reading(self) -> Tick:
+        frames = [frame for stack in read_stacks().values() for frame in reversed(stack)]
+        running = [(frame.function, frame.line) for frame in frames if is_users(frame.file)]
+        if (cards := gpu.cards()) != self._cards:
+            self._cards = cards
+            _tell(cards=cards)
+        levels = _host_levels() | {
+            "device": sum(card["allocated_bytes"] for card in cards),
+            "files": len(os.listdir("/proc/self/fd")),
+        }
+        return Tick(time.time(), levels, running, tuple({frame.function for frame in frames}))
+
+
+def _look_and_weigh(request: Request, most_bytes: int) -> dict[str, Any]:
+    level = sum(_host_levels(str(os.getppid())).values())
+    return look(request, most_bytes) | {"level": level}
+
+
+def _host_levels(pid: str = "self") -> dict[str, int]:
+    anonymous, shared = _SIZES.findall(read_small(f"/proc/{pid}/status"))[0]
+    return {"bytes": int(anonymous) * 1024, "shared": int(shared) * 1024}
+
+
+@contextmanager
+def _turn(must_wait: bool) -> Iterator[int | None]:
+    """The room below the limit, as the monitors say, or None while another process looks."""
+    with ExitStack() as stack:
+        try:
+            files = [stack.enter_context(open(f"{each}/{ROOM}", "r+b")) for each in list(_folders)]
+            os.lockf(files[0].fileno(), os.F_LOCK if must_wait else os.F_TLOCK, 0)
+            room = min(int(file.read()) for file in files)
+        except (OSError, ValueError, IndexError):
+            room = None
+        yield room
+
+
+def _tell(**news: Any) -> None:
+    line = ascii(news | {"pid": os.getpid(), "seen": time.time()}).encode() + b"\n"
+    for folder in list(_folders):
+        append(f"{folder}/{NEWS}", line)
+
+
+_folders: list[str] = []  # of the monitors that this process reports to
+_probe: Probe | None = None
+
+
+def attach(folder: str) -> Probe:
+    """Report to `folder` from this process, and from each process that it forks."""
+    _folders.append(folder)
+    probe = _probe or _start(Probe())
+    probe.introduce()
+    return probe
+
+
+def detach(folder: str) -> None:
+    with suppress(ValueError):
+        _folders.remove(folder)
+    if not _folders:
+        _stop()
+
+
+def current() -> Probe | None:
+    return _probe
+
+
+def _start(probe: Probe) -> Probe:
+    global _probe
+    _probe = probe
+    _thread.start_new_thread(probe.run, ())  # `threading.enumerate()` stays as the program expects
+    return probe
+
+
+def _stop() -> None:
+    global _probe
+    if probe := _probe:
+        with probe.busy:
+            probe.is_stopped, _probe = True, None
+
+
+def _in_parent() -> None:
+    if _probe:
+        _probe.has_forked = True
+
+
+def _in_child() -> None:
+    if _probe:
+        _start(Probe(is_forked=True)).introduce()
+
+
+atexit.register(_stop)  # a thread that is inside torch while Python exits would abort the process
+os.register_at_fork(after_in_parent=_in_parent, after_in_child=_in_child)
