@@ -25,6 +25,8 @@ sys.path.insert(0, SOURCE)
 _FOLDERS = [SOURCE, os.environ.get("PYTHONPATH"), str(SCRIPTS)]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _FOLDERS))
 
+from leanloop.memory.tree import is_snapshot  # noqa: E402
+
 _CAN_FORK = "forkserver" in multiprocessing.get_all_start_methods()
 _CONTEXT = multiprocessing.get_context("forkserver" if _CAN_FORK else "spawn")
 
@@ -81,8 +83,16 @@ class Job:
 
     def children(self) -> list[psutil.Process]:
         with suppress(psutil.Error):
-            return psutil.Process(self.pid).children(recursive=True)
+            found = psutil.Process(self.pid).children(recursive=True)
+            return [child for child in found if not _is_passing(child)]
         return []
+
+
+def _is_passing(child: psutil.Process) -> bool:
+    """A probe's snapshot, or what draws the report, is no worker."""
+    with suppress(psutil.Error):
+        return is_snapshot(child.pid) or "leanloop.run.live_report" in child.cmdline()
+    return not child.is_running()
 
 
 def weights_digest(run_dir: Path, name: str = "last.pt") -> str:

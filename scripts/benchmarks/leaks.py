@@ -1,11 +1,10 @@
-"""`leanloop watch`: what it names, what it costs a healthy script, and what one census takes.
+"""`leanloop watch`: what it names, what it costs a healthy script, and what one look takes.
 
 If memray is installed, it runs on the same scripts.
 """
 
 import json
 import linecache
-import os
 import subprocess
 import sys
 import time
@@ -32,23 +31,23 @@ def seconds_of(tool: str, commands: dict[str, list[str]]) -> float:
     return seconds(commands[tool])
 
 
-def one_census() -> tuple[float, int]:
-    """Beside DenseNet-121 and a list of ten million tuples."""
-    from contextlib import closing
-
+def one_look() -> tuple[float, int]:
+    """The pause and the pages copied, beside DenseNet-121 and a list of ten million tuples."""
     import torchvision
 
-    from leanloop.memory.leaks import roots
-    from leanloop.memory.leaks.census import Census
-    from leanloop.memory.leaks.threads import paused
-    from leanloop.memory.measure import reset_high_water_mark
+    from leanloop.memory.probe.look import Request, look
+    from leanloop.memory.probe.roots import MODULES
+    from leanloop.memory.probe.snapshot import in_snapshot
+
+    def copied() -> int:
+        look(Request(), 2**30)
+        return proc_bytes("self", "smaps_rollup", "Private_Dirty")
 
     _model, _samples = torchvision.models.densenet121(), [(str(n), n) for n in range(10**7)]
-    reset_high_water_mark(os.getpid())
-    before, began = proc_bytes("self", "status", "VmHWM"), time.perf_counter()
-    with paused(), closing(Census(roots.own_roots())) as census:
-        census.take()
-    return time.perf_counter() - began, proc_bytes("self", "status", "VmHWM") - before
+    MODULES.update()
+    began = time.perf_counter()
+    size, _ = in_snapshot(copied)
+    return time.perf_counter() - began, size
 
 
 def under_memray(name: str, folder: Path) -> list[str]:
@@ -70,8 +69,8 @@ def largest_allocation_site(folder: Path) -> str:
 
 
 def costs(options: Options) -> None:
-    pause, added = fresh(one_census)
-    print(f"One census: {pause:.2f} s and {added / MIB:.1f} MiB", flush=True)
+    pause, added = fresh(one_look)
+    print(f"One look: {pause:.2f} s and {added / MIB:.1f} MiB", flush=True)
     commands = {"plain": [*LOOP, "busy"], "watch": watched("busy", options.scratch / "busy")}
     if find_spec("memray"):
         commands["memray"] = under_memray("busy", options.scratch)

@@ -1,10 +1,15 @@
 """A simulated GPU that is too small, and how its memory shows in each output."""
 
 import csv
+import json
+import pickle
 import re
+import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from running import command, exhaustive, python, settings, train
+from running import command, exhaustive, put_text, python, settings, train
 
 from leanloop.memory import gpu
 
@@ -153,3 +158,50 @@ def test_a_leak_on_the_device_is_named(simulate):
     """
     said = python("-c", script.replace("DEVICE", "torch.accelerator.current_accelerator()"))
     assert re.search(r"^device_growth outputs .* Move what you keep to the CPU", said, re.M)
+
+
+FILLING = """
+    import contextlib, torch, leanloop
+    def validate(device):
+        outputs = []
+        while True:
+            outputs.append(torch.ones(2**18, device=device))
+    with {}:
+        device = torch.accelerator.current_accelerator()
+        bank = torch.ones(2**21, device=device)
+        validate(device)
+"""
+
+
+@slow
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_a_full_gpu_names_its_variables_and_leaves_the_allocators_snapshot(simulate, is_watched):
+    simulate(free_mib=40)
+    context = "contextlib.nullcontext()" if is_watched else "leanloop.Run('out', report=False)"
+    put_text("script.py", FILLING.format(context))
+    watch = ["-m", "leanloop", "watch", "run_dir=out", "trainer.report=false", "--", sys.executable]
+    said = python(*watch * is_watched, "script.py", status=1 if is_watched else 3)
+    holders = json.loads(Path("out/summary.json").read_text())["device_holders"]
+    found = [(each["expression"], each["bytes"] / MIB) for each in holders]
+    assert found == [("outputs", 32), ("bank", 8)]
+    assert "outputs (32 MiB, a list of 32 OnDevices; script.py:3)" in said
+    snapshot = pickle.loads(Path("out/gpu_snapshot.pickle").read_bytes())
+    assert sum(segment["total_size"] for segment in snapshot["segments"]) == 40 * MIB
+
+
+def test_every_card_that_the_process_uses_is_read(monkeypatch):
+    sizes = [0, 5, 7]
+    backend = SimpleNamespace(
+        is_initialized=lambda: True,
+        device_count=lambda: 3,
+        get_device_properties=lambda index: SimpleNamespace(total_memory=100),
+        get_per_process_memory_fraction=lambda index: 1 / index,  # the idle card is not asked
+        **dict.fromkeys(
+            ("memory_allocated", "memory_reserved", "max_memory_allocated"), sizes.__getitem__
+        ),
+    )
+    monkeypatch.setattr(gpu, "_backend", lambda: backend)
+    assert [(card["allocated_bytes"], card["limit_bytes"]) for card in gpu.cards()] == [
+        (5, 100),
+        (7, 50),
+    ]

@@ -46,5 +46,23 @@ def test_one_jump_does_not_make_a_drift_a_leak(part, when):
     assert len(findings(part, lambda t: t / 4 + 8 * (t > when))) == 1
 
 
-def test_copying_that_slows_as_it_nears_the_whole_is_found():
-    assert len(findings("workers", lambda t: 60 * (1 - math.exp(-t / 40)))) == 1
+@pytest.mark.parametrize("part", ["main", "workers"])
+def test_growth_that_is_settling_is_no_finding(part):
+    assert findings(part, lambda t: 60 * (1 - math.exp(-t / 40))) == []
+
+
+@pytest.mark.parametrize(
+    ("room_gib", "horizon", "is_found"),
+    [(22, 24 * 60, False), (2, 24 * 60, True), (2, 60, False), (0.1, 60, True)],
+)
+def test_slow_growth_counts_only_if_it_can_reach_the_limit_in_time(room_gib, horizon, is_found):
+    parts = dict.fromkeys(PARTS, 0)
+    history = [Sample(60 * t, parts | {"workers": int(4.5 * t * MIB)}) for t in range(30)]
+    room = dict.fromkeys(PARTS, int(room_gib * 1024 * MIB))
+    assert bool(growth(history, room, 1200 * MIB, horizon=horizon)) == is_found
+
+
+def test_a_limit_that_has_been_passed_gets_no_forecast():
+    history = [Sample(t, dict.fromkeys(PARTS, 0) | {"main": t * MIB}) for t in range(100)]
+    (finding,) = growth(history, dict.fromkeys(PARTS, -MIB), 500 * MIB)
+    assert "60 MiB a minute. " in finding["message"] and "limit" not in finding["message"]

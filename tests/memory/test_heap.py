@@ -2,7 +2,7 @@
 
 import pytest
 
-from leanloop.memory.leaks.heap import Heap, HeapHistory
+from leanloop.memory.probe.heap import Heap, HeapHistory
 from leanloop.memory.sizes import MIB
 
 
@@ -24,7 +24,7 @@ def heap(holes, in_use):
     ],
 )
 def test_only_a_few_holes_are_harmless(monkeypatch, later, settles):
-    monkeypatch.setattr("leanloop.memory.leaks.heap.time", Clock())
+    monkeypatch.setattr("leanloop.memory.probe.heap.time", Clock())
     history = HeapHistory(heap(0, 0))
     for holes, in_use in later:
         history.add(heap(holes, in_use))

@@ -99,7 +99,7 @@ def test_unnamed_growth_is_announced_only_after_the_first_steps():
     loop = """
 import ctypes, leanloop
 malloc = ctypes.CDLL(None).malloc
-from leanloop.memory import monitor as module
+from leanloop.memory import verdicts as module
 module.SETTLING_SECONDS, malloc.restype = 0, ctypes.c_void_p
 with leanloop.MemoryMonitor(limit="4GiB") as monitor:
     monitor.forget_warm_up(until_step=40)

@@ -1,7 +1,6 @@
 """Planted faults, in fresh interpreters so that the memory figures are their own."""
 
 import re
-import sys
 from pathlib import Path
 
 import pytest
@@ -96,55 +95,6 @@ def test_the_guard_stops_a_leak_and_its_advice_resumes(monkeypatch):
     assert advice
     assert f"Resuming at step {stopped_at} " in output
     assert leaky.summary["steps"] == 60
-
-
-WALKING_WORKER = """
-import mmap, os, signal, time, types
-from leanloop import MemoryMonitor
-from leanloop.memory.budget import MemoryBudget
-from leanloop.run.worker_watch import WorkerWatch
-MIB = 2**20
-tree = lambda depth: [tree(depth - 1) for _ in range(12)] if depth else bytes(4000)
-inherited = tree(3)  # with an object on each page, which reading it copies
-
-def private(pid):
-    lines = open(f"/proc/{pid}/smaps_rollup").read().splitlines()
-    return 1024 * next(int(line.split()[1]) for line in lines if "Private_Dirty" in line)
-
-with MemoryMonitor() as monitor:
-    monitor.sampler._is_older = lambda share: False  # as when PSS samples have used their share
-    watch, pool = WorkerWatch(monitor, True), types.SimpleNamespace(pids=[], kill=lambda: None)
-    watch.watch(pool)
-    if not (pid := os.fork()):
-        native = mmap.mmap(-1, 2000 * MIB, mmap.MAP_PRIVATE)
-        while True:
-            native.write(bytes(MIB))
-            time.sleep(0.05)
-    try:
-        pool.pids.append(pid)
-        monitor.sampler.read()
-        while True:  # until the worker is halted with a whole walk behind it and none going on
-            os.kill(pid, signal.SIGSTOP)
-            os.waitpid(pid, os.WUNTRACED)
-            has_begun = monitor.unseen_copies([pid])
-            if has_begun and not monitor.diagnosis.copied_since(time.time(), [pid]):
-                break
-            os.kill(pid, signal.SIGCONT)
-            time.sleep(0.1)
-        now, little_room = monitor.sampler.estimate(), MemoryBudget(0, 14 * MIB, 2**40, 2**40)
-        hidden = private(pid) - now.workers.private
-        assert 5 * MIB < hidden < monitor.unseen_copies([pid]), hidden / MIB
-        assert watch.kill_if_near_limit(now, little_room)
-        assert not watch.kill_if_near_limit(monitor.sampler.read(), little_room)
-    finally:
-        os.kill(pid, 9)
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="needs fork and PSS")
-def test_the_guard_allows_for_what_the_search_for_leaks_copies_in_a_worker():
-    Path("walking.py").write_text(WALKING_WORKER)
-    python("walking.py")
 
 
 @pytest.mark.parametrize("replacements", [1, 2])

@@ -52,8 +52,9 @@ class Diagnosis:
         """A monitor outside the tree gives the folder that its probes have been told of."""
         self.folder = folder
         if not folder and self._is_on and CAN_PROBE and self._main == os.getpid():
-            from .probe import thread
+            from .probe import roots, thread
 
+            roots.MODULES.update()  # before any worker is forked, since reading them copies pages
             with suppress(OSError):  # there is no temporary folder
                 self.folder = tempfile.mkdtemp(prefix="leanloop-")
                 self._probe = thread.attach(self.folder)

@@ -153,7 +153,7 @@ def _growing(
     traits += ["batch"] * (measure in ("shared", "files") and "Storage" in traits)
     traits += ["worker"] * report["is_worker"] + [measure, ""]
     fix = next(text for trait, text in ADVICE.items() if any(trait in each for each in traits))
-    is_large = rate * seconds / 60 >= LEAST[measure]
+    is_large = rate * (1 + len(suspect["others"])) * seconds / 60 >= LEAST[measure]
     # A leak in main() is freed when that returns, which may be a while before the program ends.
     has_lasted = suspect["has_ended"] and share_of_life >= MOST
     is_sure = is_large and share_of_life >= BRIEF and (has_lasted or not suspect["shrank"])

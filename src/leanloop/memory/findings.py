@@ -137,7 +137,7 @@ def _rate(history: Sequence[Sample], part: str, least: int) -> float | None:
     if min(rise, median(gains) * len(gains)) < least:
         return None
     # Warm-up and one-off jumps rise in some windows only, and what is settling rises ever less.
-    if min(gains) < 0.15 * rise:
+    if min(gains) < 0.15 * rise or all(b < 0.75 * a for a, b in pairwise(gains)):
         return None
     # The floors lag, so they still rise for a while after a cache has filled.
     if _floor_since(history, part, 0.95) - _floor_since(history, part, 0.75) < 0.02 * rise:

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypedDict
 
+from .probe import CALLED_FROM, own_bytes
 from .sizes import MIB, format_size
 
 USUAL_SECONDS = 15  # over which a process's usual size is averaged
@@ -92,11 +93,11 @@ class Highest:
         message += "."
         look = self._looks.get(self._leader)
         if largest:
-            is_early = look and look.level < (1 - NEAR) * level
-            when = f" when that process held {format_size(look.level)}" if look and is_early else ""
-            message += f" The largest variables{when}: {listed(largest)}."
+            message += f" The largest variables: {listed(largest)}."
         unnamed = look.level - self._leaders_start - _total(look) if look else 0
-        if unnamed > max(LEAST_UNNAMED, level / 5):
+        if look and level - look.level > max(LEAST_UNNAMED, NEAR * level):
+            message += f" The last {format_size(level - look.level)} came too fast to be named."
+        elif unnamed > max(LEAST_UNNAMED, level / 5):
             message += (
                 f" {format_size(unnamed)} were in no variable, but in temporary results or in "
                 "native code."
@@ -138,7 +139,7 @@ class Highest:
     def _choose_looks(self) -> None:
         def rank(look: Look) -> tuple[float, int]:
             distance = abs(look.level - level) / max(1, level)
-            return -max(NEAR, distance), _total(look)
+            return -max(NEAR, distance), _total(look) + own_bytes(look.largest)
 
         chosen = {}
         for pid in (self._main, self._leader):
@@ -163,5 +164,5 @@ def listed(variables: Variables) -> str:
 
 
 def described_as(what: str, location: str | None) -> str:
-    joint = " " if what.endswith("called from") else ", " if ";" in what else "; "
+    joint = " " if what.endswith(CALLED_FROM) else ", " if ";" in what else "; "
     return f"{what}{joint}{location}" if location else what

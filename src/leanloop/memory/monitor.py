@@ -86,7 +86,7 @@ class MemoryMonitor:
 
     def __enter__(self) -> Self:
         self.diagnosis.start(self.diagnosis.folder)
-        self.diagnosis.allow(self.room().headroom(0))
+        self._allow_snapshots()
         self.sampler.__enter__()
         return self
 
@@ -214,8 +214,12 @@ class MemoryMonitor:
             latest = self.sampler.latest
             self.diagnosis.read(highest.Reading(latest.held, latest.levels))
 
+    def _allow_snapshots(self) -> None:
+        room = self.room()  # a limit that has been passed is evidently not one that kills
+        self.diagnosis.allow(room.headroom(0) if room.held < room.limit else room.available)
+
     def _tick(self) -> None:
-        self.diagnosis.allow(self.room().headroom(0))
+        self._allow_snapshots()
         self._read_news()
         self.on_tick()
         now = time.monotonic()
@@ -270,7 +274,8 @@ class MemoryMonitor:
         return (time.monotonic() - began) / 60 * (self.last_step - self.step) / (self.step - first)
 
     def _room(self) -> dict[str, int]:
-        room = dict.fromkeys(findings.PARTS, self.limit_bytes - self.held_bytes)
+        is_past = self.peak_bytes > self.limit_bytes
+        room = dict.fromkeys(findings.PARTS, 0 if is_past else self.limit_bytes - self.held_bytes)
         room["open_files"] = open_file_limit() - self._latest_row["open_files"]
         if device := self._latest_row["device"]:
             room["device"] = device["limit_bytes"] - device["allocated_bytes"]

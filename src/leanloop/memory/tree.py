@@ -60,7 +60,7 @@ class Tree:
         # So does a probe's snapshot, which would otherwise pass for a worker.
         for _ in range(4):
             before = _members(self._main)
-            if not any(is_snapshot for is_snapshot, _ in before.values()):
+            if not any(map(is_snapshot, before.keys() - {self._main})):
                 pss = _read_pss(self._main, before.keys() - self.left_out)
                 if before == _members(self._main):
                     self._pss = pss
@@ -126,14 +126,19 @@ def read_tree() -> Reading:
     return Tree().estimate()
 
 
-def _members(main: int) -> dict[int, tuple[bool, list[bytes]]]:
-    """For each process: whether it is a snapshot, and a count that moves when a child has ended."""
-    found = {}
-    for pid in (main, *(child.pid for child in psutil.Process(main).children(recursive=True))):
-        fields = read_proc(f"{pid}/stat").rpartition(b")")[2].split()
-        # Only a snapshot has no signal to send to its parent as it ends.
-        found[pid] = pid != main and fields[35:36] == [b"0"], fields[8:9]
-    return found
+def is_snapshot(pid: int) -> bool:
+    """Only a probe's snapshot has no signal to send to its parent as it ends."""
+    return _stat(pid)[35:36] == [b"0"]
+
+
+def _members(main: int) -> dict[int, list[bytes]]:
+    """Each process, with a count that moves whenever a child of it has ended."""
+    pids = (main, *(child.pid for child in psutil.Process(main).children(recursive=True)))
+    return {pid: _stat(pid)[8:9] for pid in pids}
+
+
+def _stat(pid: int) -> list[bytes]:
+    return read_proc(f"{pid}/stat").rpartition(b")")[2].split()
 
 
 def _read_pss(main: int, pids: Iterable[int]) -> PssSample:

@@ -167,6 +167,11 @@ class Cuda:
     def set_rng_state(self, state, device=None):
         self.generator.set_state(state)
 
+    @property
+    def memory(self):
+        segments = [{"device": 0, "total_size": each.nbytes()} for each in self.storages]
+        return SimpleNamespace(_snapshot=lambda: {"segments": segments, "device_traces": [[]]})
+
     def memory_allocated(self, device=None):
         return self.allocated
 

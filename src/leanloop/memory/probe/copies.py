@@ -10,7 +10,7 @@ from typing import Any
 from . import objects
 from .census import Census
 from .libc import read_small
-from .naming import name_of
+from .naming import as_written, name_of
 
 LEAST_BYTES = 2**21
 ITEMS, DEEPEST = 128, 8  # sampled from each container, and followed so far down
@@ -34,7 +34,7 @@ def survey(census: Census) -> Survey:
         )
         if sum(sizes.values()) >= LEAST_BYTES:
             pages = [(address // mmap.PAGESIZE, size) for address, size in sizes.items()]
-            found.append((name_of(node, node)._asdict(), pages))
+            found.append((name_of(node, as_written(node))._asdict(), pages))
     return found
 
 

@@ -25,7 +25,9 @@ def can_afford(size: int) -> bool:
     return sys.getallocatedblocks() < min(MOST_BLOCKS, size / BYTES_A_BLOCK)
 
 
-def find(is_spent: Callable[[], bool]) -> tuple[dict[str, float], Name] | None:
+def find(
+    is_spent: Callable[[], bool], is_collector_on: bool
+) -> tuple[dict[str, float], Name] | None:
     """Its sizes by measure, and whose it is."""
     by_class: dict[int, list[Any]] = defaultdict(list)
     for each in _unreachable():
@@ -44,8 +46,8 @@ def find(is_spent: Callable[[], bool]) -> tuple[dict[str, float], Name] | None:
     if not by_class:
         return None
     culprit, place = _owner(by_class)
-    what = f"cyclic garbage, mostly {by_noun.most_common(1)[0][0]}"
-    return dict(sizes), Name(culprit, place, what, ["garbage" if gc.isenabled() else "gc off"])
+    what = f"cyclic garbage, mostly {max(by_noun, key=by_noun.__getitem__)}"
+    return dict(sizes), Name(culprit, place, what, ["garbage" if is_collector_on else "gc off"])
 
 
 def _unreachable() -> list[Any]:

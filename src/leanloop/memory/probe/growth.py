@@ -69,6 +69,10 @@ class Growth:
         share = WHILE_GROWING if is_rising else OTHERWISE
         return (is_open or is_above(self._lows)) and waited > max(1, self._cost / share, age / 20)
 
+    def known_places(self) -> Request:
+        """For any look: where memory has been found, besides the program's variables."""
+        return Request(None, self._lengths, self._growing_modules, in_garbage=self._has_garbage)
+
     def request(self) -> Request:
         # The searches take turns, since each may use up what a snapshot is allowed. The libraries'
         # takes two: to note their lengths, and to compare them.
@@ -77,13 +81,11 @@ class Growth:
         in_libraries = turn is not None and not in_garbage
         return Request(self.trends, self._lengths, self._growing_modules, in_libraries, in_garbage)
 
-    def looked(self, found: dict[str, Any] | None, seconds: float, least_rises: int = 2) -> None:
+    def looked(self, found: dict[str, Any], seconds: float, least_rises: int = 2) -> None:
         self._looked_at, self._cost = time.time(), seconds
         if self._unexplained >= self._next_search:  # each once in a row, then ever more rarely
             self._searches += 1
             self._next_search = max(self._unexplained + 1, self._searches**2 // 2)
-        if not found:
-            return
         new, growing = found["registries"]
         self._lengths, self._growing_modules = self._lengths | new, self._growing_modules | growing
         self._has_garbage = "has_garbage" in found

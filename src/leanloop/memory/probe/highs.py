@@ -1,6 +1,7 @@
 """When a process's size calls for a note of the running line, or for a look at its variables."""
 
 import time
+from collections.abc import Callable
 
 from .stacks import Place
 
@@ -9,6 +10,7 @@ RECENT_SECONDS, LEAST_RISE, LEAST_UNSEEN = 2, MIB // 4, 16 * MIB
 # A look is due at so many times the size of the last one: at once, or when the rise has ended.
 AT_ONCE, ONCE_LEVEL = 1.5, 1.1
 SAVED_SECONDS, SHARE = 1.0, 0.005  # looks of the second kind may take so long, plus this share
+SURGE = 512 * MIB  # more than imports take
 RETRIES, RETRY_SECONDS = 2, 3
 
 
@@ -37,32 +39,31 @@ class Highs:
         before, self._noted_place = self._noted_place, place
         return before if before and MIB < self._rise < 2 * self._rise_before else place
 
-    def wants_a_look(self, is_importing: bool) -> bool:
-        least = max(self._highest / ONCE_LEVEL, self._looked_level + LEAST_UNSEEN)
-        if is_importing or self._level < least:
+    @property
+    def is_surging(self) -> bool:
+        return self._level > self._looked_level + SURGE
+
+    def wants_a_look(self, place: Callable[[], Place | None]) -> bool:
+        if self._level < self._highest / ONCE_LEVEL:
             return False
-        if self._level > AT_ONCE * self._looked_level and self._looked_place:
+        is_unseen = self._level > self._looked_level + LEAST_UNSEEN
+        if is_unseen and self._level > AT_ONCE * self._looked_level:
             return True
-        is_level = self._rise < MIB and self._level > ONCE_LEVEL * self._looked_level
-        return is_level and self._credit_now() > 0
-
-    def may_retry(self) -> bool:
-        """What a line is building has no name until the next line, which may be the fatal one."""
+        if self._credit_now() <= 0:
+            return False
+        if is_unseen and self._level > ONCE_LEVEL * self._looked_level and self._rise < MIB:
+            return True
+        # What a line is building has no name until the next line, which may be the fatal one.
         is_soon = time.monotonic() < self._looked_at + RETRY_SECONDS
-        is_high = self._level > self._highest / ONCE_LEVEL
-        return bool(self._retries) and is_soon and is_high and self._credit_now() > 0
+        return bool(self._retries) and is_soon and place() != self._looked_place
 
-    def has_moved_on(self, place: Place | None) -> bool:
-        return place != self._looked_place
-
-    def looked(self, place: Place | None, named_bytes: int, seconds: float) -> None:
-        """Any look counts, for whatever reason it was taken."""
+    def looked(self, place: Place | None, own_bytes: int, seconds: float) -> None:
+        """Any look counts. `own_bytes` is what it has found in the user's own variables."""
         if self._level < self._highest / ONCE_LEVEL:
             return
         is_higher = self._level > ONCE_LEVEL * self._looked_level
-        is_first = not self._looked_place
         self._retries = RETRIES if is_higher else max(0, self._retries - 1)
-        if is_first or named_bytes > self._level / 2:
+        if own_bytes > 0.75 * self._level:
             self._retries = 0
         self._credit = self._credit_now() - (seconds if self._rise < MIB else 0)
         self._looked_level = max(self._looked_level, self._level)

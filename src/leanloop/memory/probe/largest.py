@@ -1,12 +1,11 @@
 """The variables that hold the most, each under the name that says best where the memory is."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from .census import Census, Node
-from .naming import Name, expression_of, name_of
+from .naming import Name, as_written, name_of
 
 MOST_VARIABLES, LEAST_BYTES = 8, 2**19
 HOST, DEVICE = ("bytes", "shared"), ("device",)
@@ -29,7 +28,7 @@ def largest(census: Census, measures: tuple[str, ...]) -> list[dict[str, Any]]:
         if variable is node and size(node) >= LEAST_BYTES:
             parts[id(node.parent) if node.parent else None].append(node)
     innermost = sorted((each for root in parts[None] for each in narrowed(root)), key=size)
-    chosen = {id(node): node for node in map(_as_written, innermost[-2 * MOST_VARIABLES :])}
+    chosen = {id(node): node for node in map(as_written, innermost[-2 * MOST_VARIABLES :])}
     nodes = sorted(chosen.values(), key=size, reverse=True)[:MOST_VARIABLES]
     return [entry(name_of(node, node), size(node)) for node in nodes]
 
@@ -41,13 +40,3 @@ def entry(name: Name, size: float) -> dict[str, Any]:
         "what": name.what,
         "location": name.location,
     }
-
-
-def _as_written(node: Node) -> Node:
-    """The holder of a list's item, or of a part that adds nothing to the holder's name."""
-    while node.parent:
-        added = expression_of(node).removeprefix(expression_of(node.parent))
-        if not re.fullmatch(r"(\[[\d.]+\])?", added):
-            break
-        node = node.parent
-    return node

@@ -2,8 +2,10 @@
 
 import ctypes
 import os
+import re
 
 libc = ctypes.PyDLL(None)  # unlike a CDLL, it keeps the GIL during a call
+_SIZES = re.compile(rb"RssAnon:\s+(\d+).*RssShmem:\s+(\d+)", re.DOTALL)
 
 
 def read_start(descriptor: int, size: int) -> bytes:
@@ -15,7 +17,7 @@ def read_start(descriptor: int, size: int) -> bytes:
 def read_small(path: str) -> bytes:
     descriptor = libc.open(os.fsencode(path), os.O_RDONLY | os.O_CLOEXEC)
     try:
-        return read_start(descriptor, 4096)
+        return read_start(descriptor, 2**14)
     finally:
         libc.close(descriptor)
 
@@ -25,6 +27,11 @@ def append(path: str, content: bytes) -> None:
     descriptor = libc.open(os.fsencode(path), flags, 0o600)
     libc.write(descriptor, content, ctypes.c_size_t(len(content)))
     libc.close(descriptor)
+
+
+def host_levels(pid: str = "self") -> dict[str, int]:
+    anonymous, shared = _SIZES.findall(read_small(f"/proc/{pid}/status"))[0]
+    return {"bytes": int(anonymous) * 1024, "shared": int(shared) * 1024}
 
 
 def page_faults(task: str) -> int:

@@ -1,5 +1,6 @@
 """What a snapshot does: it walks its objects, and answers in plain data."""
 
+import os
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 from . import copies, garbage, objects, registries, roots
 from .census import Census, Node
 from .largest import DEVICE, HOST, entry, largest
+from .libc import host_levels
 from .naming import name_of
 from .snapshot import Allowance
 from .trends import NOTICEABLE, Trends, Variable
@@ -25,12 +27,13 @@ class Request(NamedTuple):
     error: BaseException | None = None
 
 
-def look(request: Request, most_bytes: int) -> dict[str, Any]:
-    allowance, found = Allowance(most_bytes), dict[str, Any]()
+def look(request: Request, most_bytes: int, is_collector_on: bool = True) -> dict[str, Any]:
+    allowance = Allowance(most_bytes)
+    found: dict[str, Any] = {"level": sum(host_levels(str(os.getppid())).values())}
     # Garbage is sought first, since the references that a census holds would make it look alive.
     cycles = None
     if request.in_garbage and garbage.can_afford(allowance.bytes_left()):
-        cycles = garbage.find(allowance.is_spent)
+        cycles = garbage.find(allowance.is_spent, is_collector_on)
     new, growing = (
         registries.search(request.lengths, allowance.is_spent)
         if request.in_libraries
@@ -57,7 +60,8 @@ def look(request: Request, most_bytes: int) -> dict[str, Any]:
 def _starts(request: Request, growing_modules: Iterable[str]) -> Iterator[roots.Root]:
     grown = (registries.grown_in(module, request.lengths) for module in growing_modules)
     ended = roots.error_roots(request.error) if request.error else ()
-    return chain(roots.own_roots(), ended, *grown)
+    datasets = roots.dataset_roots() if request.for_workers else ()
+    return chain(roots.own_roots(), ended, datasets, *grown)
 
 
 def variables_in(census: Census, trends: Trends) -> Iterator[Variable]:

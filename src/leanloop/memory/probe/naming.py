@@ -6,7 +6,7 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from . import objects, roots
+from . import CALLED_FROM, objects, roots
 from .census import Node
 from .sources import is_users, lines_of, location
 
@@ -28,12 +28,18 @@ def name_of(variable: Node, node: Node) -> Name:
     traits += ["mapping"] * objects.is_a(node.value, dict)
     what, where, root = _describe(node) + owner, _locate(*place), variable.root
     if root.caller and not is_users(place[0]):
-        what, where = f"{what}; in {root.scope}() at {where}, called from", root.caller
+        what, where = f"{what}; in {root.scope}() at {where}, {CALLED_FROM}", root.caller
     return Name(path, where, what, list(dict.fromkeys(traits)))
 
 
-def expression_of(variable: Node) -> str:
-    return _path(variable.lineage())[0]
+def as_written(node: Node) -> Node:
+    """The holder of a list's item, or of a part that adds nothing to the holder's name."""
+    while node.parent:
+        added = _path(node.lineage())[0].removeprefix(_path(node.parent.lineage())[0])
+        if not re.fullmatch(r"(\[[\d.]+\])?", added):
+            break
+        node = node.parent
+    return node
 
 
 def class_location(file: str, name: str) -> str | None:

@@ -29,7 +29,6 @@ _OPAQUE = (types.ModuleType, types.CodeType, types.MethodDescriptorType)
 # The built-in classes of these packages hold no memory that a walk cannot see.
 _TRANSPARENT = {"builtins", "collections", "datetime", "decimal", "functools", "itertools", "numpy"}
 _TRANSPARENT |= {"os", "pandas", "re", "time", "torch", "types", "typing", "weakref", "_thread"}
-_IS_IMMUTABLE = 1 << 8  # the flag of a class that is written in C
 _DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _OF_TYPE = vars(type)
 
@@ -313,8 +312,8 @@ def _makes_handles(kind: type, attributes: dict[str, Any]) -> bool:
     """An extension's class does, and so does one whose objects have something to let go of."""
     if class_module(kind).partition(".")[0] in _TRANSPARENT:
         return False
-    is_native = type(attributes.get("__new__")) is types.BuiltinFunctionType
-    is_native = is_native or _OF_TYPE["__flags__"].__get__(kind) & _IS_IMMUTABLE
+    is_native = any(type(each) is types.MethodDescriptorType for each in attributes.values())
+    is_native = is_native or type(attributes.get("__new__")) is types.BuiltinFunctionType
     return bool(is_native or attributes.keys() & {"close", "release", "free", "__del__"})
 
 

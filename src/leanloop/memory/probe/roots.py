@@ -1,5 +1,6 @@
 """Where a walk starts: the variables of running functions and of modules."""
 
+import gc
 import re
 import sys
 import types
@@ -33,6 +34,16 @@ def own_roots() -> Iterator[Root]:
         yield from _module_roots(name, variables, prefix, object)
     for innermost in reversed(sys._current_frames().values()):
         yield from _frame_roots(reversed(list(_outward(innermost))))
+
+
+def dataset_roots() -> Iterator[Root]:
+    """In `for batch in DataLoader(Photos())`, no variable leads to the Dataset."""
+    module = _variables(sys.modules.get("torch.utils.data.dataloader"))
+    if kind := module.get("_MultiProcessingDataLoaderIter"):
+        gc.unfreeze()
+        for each in gc.get_referrers(kind):  # which only reads, and so copies no page
+            if type(each) is kind:
+                yield Root("dataset", vars(each).get("_dataset"), "", 1, "", LIBRARY_COST)
 
 
 def error_roots(error: BaseException) -> Iterator[Root]:
@@ -77,12 +88,14 @@ class Modules:
         self._count = 0
 
     def update(self) -> "Modules":
-        count = len(sys.modules)
+        if (count := len(sys.modules)) == self._count:
+            return self
         # A module moves to the end once it is imported, so a few more than the new ones are read.
         newest = list(islice(reversed(sys.modules.items()), max(0, count - self._count) + 50))
         for name, module in newest:
             variables = _variables(module)
-            self.dicts |= {id(variables)} if variables else set()
+            if variables:
+                self.dicts.add(id(variables))
             if is_users(_file_in(variables)) or name == "__main__":
                 self.users[name] = None
             else:

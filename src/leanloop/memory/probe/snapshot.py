@@ -1,11 +1,11 @@
 """Running a function in a forked copy of this process, where it cannot disturb the program."""
 
+import _signal  # type: ignore[import-not-found]
 import ctypes
 import gc
 import marshal
 import mmap
 import os
-import resource
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,10 +14,11 @@ from typing import Any, NoReturn
 from .fork import fork
 from .libc import append, libc, page_faults
 
-# In seconds. A lock that another thread held at the fork stays locked, so a copy can hang.
-TO_WORK, TO_FINISH = 0.8, 1.5
+# What another thread was doing at the fork stays half done, so a copy can hang or crash.
+TO_WORK, TO_FINISH = 0.8, 1.5  # seconds
 MOST_RESULT_BYTES = 2**23
-_SIGKILL, _ANY_CHILD, _SET_DEATH_SIGNAL = 9, 0x40000000, 1
+_CRASHES = (_signal.SIGSEGV, _signal.SIGBUS, _signal.SIGABRT)
+_ANY_CHILD, _SET_DEATH_SIGNAL = 0x40000000, 1
 
 
 class _Poll(ctypes.Structure):
@@ -68,25 +69,24 @@ def in_snapshot(job: Callable[[], Any]) -> tuple[Any, float]:
             libc.close(pipe[0])
         if pid < 0:
             return None, 0
-        libc.kill(pid, _SIGKILL)
-        _, status, usage = os.wait4(pid, _ANY_CHILD)
-        if status:
-            return None, TO_FINISH
-        return marshal.loads(result), usage.ru_utime + usage.ru_stime
+        libc.kill(pid, _signal.SIGKILL)
+        _, status = os.waitpid(pid, _ANY_CHILD)
+        return (None, 0) if status else marshal.loads(result)
 
 
 def _work(job: Callable[[], Any], result: mmap.mmap, pipe: int) -> NoReturn:
     status = 1
     try:
         gc.disable()  # a finalizer could delete the program's files
-        libc.prctl(_SET_DEATH_SIGNAL, ctypes.c_ulong(_SIGKILL))
+        libc.prctl(_SET_DEATH_SIGNAL, ctypes.c_ulong(_signal.SIGKILL))
         append("/proc/self/oom_score_adj", b"1000")  # the kernel then kills the copy first
         for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {pipe}:
             with suppress(OSError):
                 os.close(descriptor)
-        append("/proc/self/coredump_filter", b"0")
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        result.write(marshal.dumps(job()))
+        for number in _CRASHES:  # quietly, with no core dump
+            libc.signal(number, libc._exit)
+        _signal.pthread_sigmask(_signal.SIG_UNBLOCK, _CRASHES)
+        result.write(marshal.dumps((job(), time.process_time())))
         status = 0
     finally:
         os._exit(status)

@@ -6,8 +6,8 @@ So nothing is lost with a worker that ends, or with a script that is killed.
 import _signal  # type: ignore[import-not-found]
 import _thread
 import atexit
+import gc
 import os
-import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -16,10 +16,10 @@ from functools import partial
 from typing import Any
 
 from .. import gpu
-from . import NEWS, ROOM, copies
+from . import NEWS, ROOM, copies, own_bytes
 from .growth import OTHERWISE, Growth
 from .highs import Highs
-from .libc import append, read_small
+from .libc import append, host_levels
 from .look import Request, look
 from .roots import MODULES
 from .snapshot import in_snapshot
@@ -34,14 +34,13 @@ SECONDS_A_BYTE = 1e-10  # after a fork, the first write to each page is a fault
 # as the imports did.
 QUIET_READINGS = 15
 MANY_IMPORTS = 20  # growth is judged anew after so many
-_SIZES = re.compile(rb"RssAnon:\s+(\d+).*RssShmem:\s+(\d+)", re.DOTALL)
 
 
 class Probe:
     def __init__(self, is_forked: bool = False) -> None:
         self.is_worker = is_forked or "--multiprocessing-fork" in sys.orig_argv
         self.is_stopped = self.is_setting_up = self.has_forked = False
-        self._level, self._settled = sum(_host_levels().values()), time.time()
+        self._level, self._settled = sum(host_levels().values()), time.time()
         self.growth, self._highs, self._threads = (
             Growth(self.is_worker),
             Highs(self._level),
@@ -93,22 +92,27 @@ class Probe:
 
     def _look_on_request(self, error: BaseException | None) -> None:
         if error:
-            found, _ = self._look(Request(error=error), must_wait=True)
+            found, _ = self._look(self.growth.known_places()._replace(error=error), must_wait=True)
             _tell(device_holders=found["largest_on_device"] if found else [])
         else:
             self.growth.add(self._reading(), is_floor=True)
-            self.growth.looked(*self._look(self.growth.request(), must_wait=True), least_rises=1)
-            _tell(**self.growth.findings)
+            found, seconds = self._look(self.growth.request(), must_wait=True)
+            if found:
+                self.growth.looked(found, seconds, least_rises=1)
+                _tell(**self.growth.findings)
 
     def _follow_highs(self) -> None:
-        self._level = sum(_host_levels().values())
+        self._level = sum(host_levels().values())
         if self._highs.is_new_high(self._level):
             _tell(high=(self._level, *(self._highs.blamed(self._place()) or (None, None))))
-        if time.time() > self._next_try and (
-            self._highs.wants_a_look(self._is_importing)
-            or (self._highs.may_retry() and self._highs.has_moved_on(self._place()))
+        # Imports take memory slowly, and no variable holds it.
+        is_importing = self._is_importing and not self._highs.is_surging
+        if (
+            time.time() > self._next_try
+            and not is_importing
+            and self._highs.wants_a_look(self._place)
         ):
-            self._look(Request())
+            self._look(self.growth.known_places())
 
     def _follow_growth(self) -> None:
         if self._is_starting():
@@ -117,7 +121,7 @@ class Probe:
         self.growth.add(self._reading())
         if time.time() > self._next_try and self.growth.wants_a_look(time.time() - self._settled):
             found, seconds = self._look(self.growth.request())
-            if seconds:
+            if found:
                 self.growth.looked(found, seconds)
                 _tell(**self.growth.findings)
 
@@ -126,8 +130,7 @@ class Probe:
         self._is_importing, self._modules_at_reading = count != self._modules_at_reading, count
         self._importing_readings += self._is_importing
         self._quiet_readings += not self._is_importing
-        if self._is_importing:
-            MODULES.update()
+        MODULES.update()
         if not self.is_setting_up and count <= self._modules + MANY_IMPORTS:
             return False
         self._modules = count
@@ -144,7 +147,7 @@ class Probe:
             found, seconds = self._look(Request(for_workers=True))
             if found:
                 self.has_forked, self._survey = False, found["survey"]
-            self._next_survey = now + seconds / OTHERWISE
+                self._next_survey = now + seconds / OTHERWISE
         if self._survey and now > self._next_copy_check:
             began, copied = time.thread_time(), copies.most_copied(self._survey)
             self._next_copy_check = now + max(0.4, (time.thread_time() - began) / OTHERWISE)
@@ -161,14 +164,14 @@ class Probe:
                 self._next_try = time.time() + 4 * TICK_SECONDS
                 return None, 0
             began, place = time.thread_time(), self._place()
-            found, seconds = in_snapshot(partial(_look_and_weigh, request, most_bytes))
+            found, seconds = in_snapshot(partial(look, request, most_bytes, gc.isenabled()))
         seconds += time.thread_time() - began
         seconds += min(self._level, 2**30) * SECONDS_A_BYTE
         if found:
             _tell(look=(found["level"], found["largest"]))
-            self._highs.looked(place, sum(each["bytes"] for each in found["largest"]), seconds)
+            self._highs.looked(place, own_bytes(found["largest"]), seconds)
         else:
-            self._next_try = time.time() + self._failures**2 * max(1, seconds)
+            self._next_try = time.time() + 4**self._failures / 5
             _tell(has_failed=True)
         self._failures = 0 if found else self._failures + 1
         return found, seconds
@@ -182,21 +185,11 @@ class Probe:
         if (cards := gpu.cards()) != self._cards:
             self._cards = cards
             _tell(cards=cards)
-        levels = _host_levels() | {
+        levels = host_levels() | {
             "device": sum(card["allocated_bytes"] for card in cards),
             "files": len(os.listdir("/proc/self/fd")),
         }
         return Tick(time.time(), levels, running, tuple({frame.function for frame in frames}))
-
-
-def _look_and_weigh(request: Request, most_bytes: int) -> dict[str, Any]:
-    level = sum(_host_levels(str(os.getppid())).values())
-    return look(request, most_bytes) | {"level": level}
-
-
-def _host_levels(pid: str = "self") -> dict[str, int]:
-    anonymous, shared = _SIZES.findall(read_small(f"/proc/{pid}/status"))[0]
-    return {"bytes": int(anonymous) * 1024, "shared": int(shared) * 1024}
 
 
 @contextmanager
