@@ -9,7 +9,7 @@ check      read every image under data.root and report what is wrong
 plan       predict a training run's peak memory without doing it
 compare    run KEY=a,b side by side, each in a fresh process
 report     rebuild report.html for run_dir=RUN
-watch      run any command after --, and name the variable that leaks in it
+watch      run any command after --, and say what took its memory
 
 VERB --help        list every setting as well
 --cfg job          print the settings and stop

@@ -5,8 +5,9 @@ import sys
 from contextlib import suppress
 from functools import cache
 
-MONITOR = os.path.dirname(os.path.dirname(__file__))
-_LEANLOOP = os.path.dirname(MONITOR)
+MONITOR = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+# The folder may have been copied into another project, whose files are then the user's.
+_LEANLOOP = MONITOR.removesuffix("memory/") if __name__.startswith("leanloop.") else MONITOR
 _HERE = os.path.join(os.getcwd(), "")
 _PYTHONS = tuple(os.path.join(os.path.dirname(each), "") for each in (os.__file__, sys.executable))
 
