@@ -175,7 +175,7 @@ trainer:
   deterministic: false # repeatable kernels on a GPU, which are slower
   threads: auto # compute threads; auto is OMP_NUM_THREADS, or this rank's share of the cores
   compile: false # torch.compile the model
-  report: true # write report.html at the end
+  report: true # write report.html, now and then and at the end
 
 logger: {} # trackers by name, each with a _target_; choose them with logger=[tensorboard,mlflow]
 

@@ -24,7 +24,7 @@ def heap(holes, in_use):
     ],
 )
 def test_only_a_few_holes_are_harmless(monkeypatch, later, settles):
-    monkeypatch.setattr("leanloop.memory.probe.heap.time", Clock())
+    monkeypatch.setattr("leanloop.memory.probe.heap.monotonic", Clock().monotonic)
     history = HeapHistory(heap(0, 0))
     for holes, in_use in later:
         history.add(heap(holes, in_use))

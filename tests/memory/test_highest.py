@@ -12,17 +12,17 @@ def tell(highest, held, levels, *news):
 
 
 def born(pid, mib):
-    return {"pid": pid, "born": 0, "settled": 0, "level": mib * MIB}
+    return {"pid": pid, "is_worker": pid == WORKER, "settled": 0, "level": mib * MIB}
 
 
-def high(pid, mib, function):
-    return {"pid": pid, "high": (mib * MIB, function, "a.py:1")}
+def high(pid, mib, function, dips=0):
+    return {"pid": pid, "high": (mib * MIB, function, f"{function}.py:1", dips)}
 
 
-def look(pid, mib, **variables):
+def look(pid, mib, function=None, dips=0, **variables):
     about = {"what": "a tensor", "location": None}
     largest = [about | {"expression": name, "bytes": n * MIB} for name, n in variables.items()]
-    return {"pid": pid, "look": (mib * MIB, largest)}
+    return {"pid": pid, "look": (mib * MIB, largest, function, dips)}
 
 
 def answer(highest):
@@ -57,3 +57,11 @@ def test_the_trees_peak_may_come_below_the_main_processs_own():
     news = high(MAIN, 700, "validate"), look(MAIN, 700, outputs=300)
     tell(highest, 900, {MAIN: 400, WORKER: 900}, *news)
     assert answer(highest) == (1200, "validate", ["outputs"])
+
+
+def test_a_variable_from_before_a_dip_is_said_to_be_earlier_until_there_is_a_newer_look():
+    news = born(MAIN, 10), high(MAIN, 600, "load"), look(MAIN, 600, "load", raw=590)
+    tell(highest := Highest(MAIN), 10, {MAIN: 10}, *news, high(MAIN, 640, "train", dips=1))
+    assert "earlier, in load(): raw" in highest.peak(0, "")["message"]
+    tell(highest, 10, {MAIN: 10}, look(MAIN, 640, "train", dips=1, activations=300))
+    assert answer(highest) == (640, "train", ["activations"])

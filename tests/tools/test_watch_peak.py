@@ -55,6 +55,73 @@ def test_the_program_has_the_modules_that_it_would_have_had():
     assert watched == python("script.py") and watched.endswith("True\n")
 
 
+def test_mocks_profilers_and_finalizers_see_nothing_of_the_probe():
+    script = """
+        import builtins, cProfile, os, pstats, threading, time
+        from unittest import mock
+        class Cycle:
+            def __del__(self):
+                threads.add(threading.get_ident())
+        def work():
+            for step in range(50):
+                kept.append(b"x" * 2**21)
+                for _ in range(33):
+                    cycle = Cycle()
+                    cycle.me = cycle
+                sleep(0.03)
+        sleep, kept, threads = time.sleep, [], set()
+        names = "time.time time.monotonic time.sleep os.listdir os.lstat os.getpid builtins.open"
+        mocks = [mock.patch(name).start() for name in names.split()]
+        with cProfile.Profile() as profile:
+            work()
+        mock.patch.stopall()
+        assert not any(each.called for each in mocks) and threads == {threading.get_ident()}
+        assert not any("probe" in file for file, _, _ in pstats.Stats(profile).stats)
+    """
+    assert names(watch(script)) == ["kept"]
+
+
+@slow
+def test_what_was_freed_before_the_peak_is_not_named_and_shared_pages_count_once():
+    script = """
+        import mmap, os, time
+        def load():
+            raw = b"x" * 400 * 2**20
+            time.sleep(0.5)
+        def train():
+            activations = b"x" * 430 * 2**20
+            time.sleep(0.5)
+        shared = mmap.mmap(-1, 100 * 2**20)
+        shared[::4096]
+        load()
+        time.sleep(0.5)
+        train()
+        for _ in range(3):
+            if not (pid := os.fork()):
+                shared[::4096]
+                time.sleep(0.4)
+                os._exit(0)
+            os.waitpid(pid, 0)
+    """
+    summary = watch(script)
+    assert names(summary) == ["activations", "shared"] and summary["peak_bytes"] < 560 * MIB
+
+
+@slow
+def test_a_leak_in_a_generator_that_only_a_for_statement_holds():
+    script = """
+        import os, time
+        def batches():
+            seen = []
+            for _ in range(250):
+                seen.append(os.urandom(2**19))
+                yield
+        for step, batch in enumerate(batches()):
+            time.sleep(0.03)
+    """
+    assert [finding["culprit"] for finding in watch(script)["findings"]] == ["seen"]
+
+
 @slow
 def test_a_script_that_is_killed_within_a_second_has_its_line_and_its_variable():
     script = """
@@ -229,7 +296,14 @@ def test_the_report_says_why_nothing_is_named(settings, flags, why):
 
 
 @slow
-@pytest.mark.parametrize("wrapper", [(), ("sh", "-c", '"$@"; true', "sh")])
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        (),
+        ("sh", "-c", '"$@"; true', "sh"),
+        exhaustive(("sh", "-c", 'trap true TERM; "$@"; true', "sh")),
+    ],
+)
 def test_enforce_asks_the_command_to_stop_in_time(wrapper):
     saving = 'signal.signal(signal.SIGTERM, lambda *_: time.sleep(0.5) or sys.exit(print("saved")))'
     settings = "memory.limit=120MiB", "memory.enforce=true"

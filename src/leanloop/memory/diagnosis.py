@@ -16,7 +16,7 @@ from . import explanations
 from .explanations import Explanation, Report
 from .findings import Forecast
 from .highest import Highest, Peak, Reading, Variables
-from .probe import CLONE_CALLS, NEWS, ROOM
+from .probe import CLONE_CALLS, NEWS, TERMS
 from .terms import term
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class Diagnosis:
         self._reports: dict[int, Report] = {}
         self._files: list[IO[bytes]] = []
         self._probe: Probe | None = None
-        self._room = -1
+        self._room, self._rise = -1, 0
 
     def start(self, folder: str = "") -> None:
         """A monitor outside the tree gives the folder that its probes have been told of."""
@@ -87,12 +87,13 @@ class Diagnosis:
 
     def allow(self, room: int) -> None:
         """Tell the probes how much memory is left, since a snapshot takes some."""
-        if self.folder and abs(room - self._room) > self._room / 20:
-            self._room = room
+        rise = self.highest.workers_rise
+        if self.folder and (abs(room - self._room) > self._room / 20 or rise != self._rise):
+            self._room, self._rise = room, rise
             with suppress(OSError):
-                descriptor = os.open(Path(self.folder, ROOM), os.O_WRONLY | os.O_CREAT)
+                descriptor = os.open(Path(self.folder, TERMS), os.O_WRONLY | os.O_CREAT)
                 with open(descriptor, "w") as file:
-                    file.write(f"{room:20}")  # always as long, so that it can be written over
+                    file.write(f"{room:20} {rise:20}")  # always as long, to be written over
 
     def read(self, now: Reading) -> None:
         news = self._news() if self.folder else []

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypedDict
 
 from .probe import CALLED_FROM, own_bytes
@@ -27,14 +27,20 @@ class Peak(TypedDict):
 
 
 class High(NamedTuple):
-    level: int  # of its process
+    level: int  # its process's anonymous pages; shared ones would count once for each process
     function: str | None
     location: str | None
+    dips: int = -1  # how often the process had shrunk by much, if that is known
 
 
 class Look(NamedTuple):
     level: int
     largest: Variables
+    function: str | None
+    dips: int
+
+    def is_outdated_at(self, high: High) -> bool:
+        return self.dips < high.dips and self.function != high.function
 
 
 class Reading(NamedTuple):
@@ -54,7 +60,9 @@ class Highest:
         self._latest_looks: dict[int, deque[Look]] = {}
         self._usual: dict[int, float] = {}
         self._at_start: dict[int, int] = {}
-        self._leaders_start = 0
+        self._leaders_start, self._is_a_workers = 0, False
+        self._workers: set[int] = set()
+        self.workers_rise = 0  # the largest at which a worker has been looked at
         self._reading, self._read_at = Reading(0, {}), time.monotonic()
 
     def update(self, news: Iterable[dict[str, Any]], now: Reading) -> None:
@@ -63,11 +71,12 @@ class Highest:
             pid = each["pid"]
             if "settled" in each:  # what it has inherited or imported is usual
                 self._usual[pid] = self._at_start[pid] = each["level"]
+            if each.get("is_worker"):
+                self._workers.add(pid)
             if "high" in each:
                 self.add_high(pid, High(*each["high"]), now)
             if "look" in each:
-                self._latest_looks.setdefault(pid, deque(maxlen=4)).append(Look(*each["look"]))
-                self._choose_looks()
+                self._add_look(pid, Look(*each["look"]))
         weight = 1 - math.exp((self._read_at - time.monotonic()) / USUAL_SECONDS)
         for pid in list(self._usual):
             if pid in now.levels:
@@ -75,6 +84,7 @@ class Highest:
             elif pid not in self._reading.levels:
                 for kept in (self._usual, self._at_start, self._latest_highs, self._latest_looks):
                     kept.pop(pid, None)
+                self._workers.discard(pid)
         self._reading, self._read_at = now, time.monotonic()
 
     def unseen_rise(self, pid: int, level: int) -> int:
@@ -82,37 +92,38 @@ class Highest:
         return level - self._latest_highs[pid].level if pid in self._latest_highs else 0
 
     def peak(self, measured: int, why_unnamed: str) -> Peak:
-        size, (level, function, location) = max(measured, self.bytes), self._high
+        size, high = max(measured, self.bytes), self._high
         by_name = {v["expression"]: v for look in self._looks.values() for v in look.largest}
         largest = sorted(by_name.values(), key=lambda each: -each["bytes"])
         largest = [each for each in largest if each["bytes"] > size / 200]
-        is_main, message = self._leader == self._main, f"The peak was {format_size(size)}"
-        if function:
-            name = "the script's top level" if function == "<module>" else f"{function}()"
-            message += f", in {name} at {location}{'' if is_main else ', in a worker'}"
-        message += "."
-        look = self._looks.get(self._leader)
-        if largest:
-            message += f" The largest variables: {listed(largest)}."
-        unnamed = look.level - self._leaders_start - _total(look) if look else 0
-        if look and level - look.level > max(LEAST_UNNAMED, NEAR * level):
-            message += f" The last {format_size(level - look.level)} came too fast to be named."
-        elif unnamed > max(LEAST_UNNAMED, level / 5):
-            message += (
-                f" {format_size(unnamed)} were in no variable, but in temporary results or in "
-                "native code."
-            )
-        elif not self._looks and why_unnamed:
-            message += f" {why_unnamed}"
-        process = ("main" if is_main else "worker") if function else None
+        where, process = "", None
+        if high.function:
+            process = "worker" if self._is_a_workers else "main"
+            where = f", in {_called(high.function)} at {high.location}"
+            where += ", in a worker" * self._is_a_workers
+        what = self._of_variables(largest) if self._looks else [why_unnamed]
         return Peak(
             bytes=size,
             process=process,
-            function=function,
-            location=location,
+            function=high.function,
+            location=high.location,
             largest=largest,
-            message=message,
+            message=" ".join([f"The peak was {format_size(size)}{where}.", *what]).strip(),
         )
+
+    def _of_variables(self, largest: Variables) -> Iterator[str]:
+        look, level = self._looks.get(self._leader), self._high.level
+        if look and look.function and look.is_outdated_at(self._high) and largest:
+            yield f"The largest variables earlier, in {_called(look.function)}: {listed(largest)}."
+        elif largest:
+            yield f"The largest variables: {listed(largest)}."
+        if not look:
+            return
+        unnamed = look.level - self._leaders_start - _total(look)
+        if level - look.level > max(LEAST_UNNAMED, NEAR * level):
+            yield f"The last {format_size(level - look.level)} came too fast to be named."
+        elif unnamed > max(LEAST_UNNAMED, level / 5):
+            yield f"{format_size(unnamed)} were in temporary results or native code, and have no name."
 
     def add_high(self, pid: int, high: High, now: Reading | None = None) -> None:
         now = now or self._reading
@@ -131,15 +142,23 @@ class Highest:
         known = self._levels.keys() & self._latest_highs.keys()
         self._leader = max(known, key=lambda each: self._levels[each] - self._usual[each])
         self._leaders_start = self._at_start.get(self._leader, 0)
+        self._is_a_workers = self._leader in self._workers
         high = self._latest_highs[self._leader]
-        self.version += high[1:] != self._high[1:]
+        self.version += high.location != self._high.location
         self._high = high
         self._choose_looks()
 
+    def _add_look(self, pid: int, look: Look) -> None:
+        self._latest_looks.setdefault(pid, deque(maxlen=4)).append(look)
+        self._choose_looks()
+        if pid in self._workers:
+            self.workers_rise = max(self.workers_rise, look.level - self._at_start[pid])
+
     def _choose_looks(self) -> None:
-        def rank(look: Look) -> tuple[float, int]:
+        def rank(look: Look) -> tuple[float, bool, int]:
             distance = abs(look.level - level) / max(1, level)
-            return -max(NEAR, distance), _total(look) + own_bytes(look.largest)
+            is_current = pid != self._leader or not look.is_outdated_at(self._high)
+            return -max(NEAR, distance), is_current, _total(look) + own_bytes(look.largest)
 
         chosen = {}
         for pid in (self._main, self._leader):
@@ -149,6 +168,10 @@ class Highest:
                 chosen[pid] = max(looks, key=rank)
         self.version += chosen != self._looks
         self._looks = chosen
+
+
+def _called(function: str) -> str:
+    return "the script's top level" if function == "<module>" else f"{function}()"
 
 
 def _total(look: Look) -> int:

@@ -219,9 +219,9 @@ class MemoryMonitor:
         self.diagnosis.allow(room.headroom(0) if room.held < room.limit else room.available)
 
     def _tick(self) -> None:
-        self._allow_snapshots()
-        self._read_news()
         self.on_tick()
+        self._read_news()
+        self._allow_snapshots()
         now = time.monotonic()
         with self._lock:
             # A reading from the middle of a slow step would pass its activations off as the floor.

@@ -1,15 +1,17 @@
 """Following a process tree's memory closely, for a small share of the time."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Self
 
 import psutil
 
 from .sizes import GIB, MIB
 from .tree import Reading, Tree
+
+log = logging.getLogger(__name__)
 
 TICK_SECONDS, SHORTEST_TICK_SECONDS = 0.1, 0.02
 # Near the limit, a tick comes before the rest could be used up: at this much a second, or at
@@ -109,11 +111,16 @@ class Sampler:
         return time.monotonic() - self._pss_at >= self._pss_cost / share
 
     def _repeat(self, job: Callable[[], float]) -> None:
-        pause = TICK_SECONDS
+        pause, has_failed = TICK_SECONDS, False
         while not self._closing.wait(pause):
-            # Even /proc takes a file descriptor and memory, and a watched command may have ended.
-            with suppress(OSError, MemoryError, psutil.Error):
+            try:
                 pause = job()
+            except (OSError, MemoryError, psutil.Error):
+                pass  # even /proc takes a file descriptor and memory, and a command may have ended
+            except Exception:  # the guard runs on this thread, and must outlive a fault in the rest
+                if not has_failed:
+                    log.exception("The memory monitor has met an error, and goes on.")
+                has_failed = True
 
     def _tick(self) -> float:
         spare = self.limit - self.estimate().held

@@ -22,7 +22,7 @@ class Reading:
     measure: str  # "pss"; or "pss_total", "uss" or "rss" where the system offers nothing better
     peak: int  # since the estimate before
     main_peak: int  # the same for the main process's anonymous pages
-    levels: dict[int, int] = field(default_factory=dict)  # each one's anonymous and shared pages
+    levels: dict[int, int] = field(default_factory=dict)  # each one's anonymous pages
 
     @property
     def held(self) -> int:
@@ -111,7 +111,7 @@ class Tree:
             now = rss[pid]
             if now.highest_rss - now.rss > 4 * MIB and reset_high_water_mark(pid):
                 rss[pid] = now._replace(highest_rss=now.rss)
-        levels = {pid: now.anonymous + now.shared for pid, now in rss.items()}
+        levels = {pid: now.anonymous for pid, now in rss.items()}
         return Reading(main, workers, len(usages), measure, peak, main_peak, levels)
 
     def _is_rss_enough(self) -> bool:

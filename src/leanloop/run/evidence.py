@@ -17,12 +17,13 @@ class PeakFile:
 
     def __init__(self, folder: Path, monitor: MemoryMonitor) -> None:
         self._folder, self._monitor = folder, monitor
-        self._written = 0
+        self._version = self._bytes = 0
 
     def tick(self) -> None:
-        if (version := self._monitor.diagnosis.highest.version) == self._written:
+        version, size = self._monitor.diagnosis.highest.version, self._monitor.peak_bytes
+        if version == self._version and size < 1.02 * self._bytes:
             return
-        self._written = version
+        self._version, self._bytes = version, size
         with suppress(OSError, UserError):
             write_json(self._folder / PEAK, self._monitor.peak)
 

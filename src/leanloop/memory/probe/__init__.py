@@ -11,7 +11,7 @@ from typing import Any
 
 CLONE_CALLS = {"x86_64": 56, "aarch64": 220, "riscv64": 220, "ppc64le": 120}  # their numbers
 # The files in the folder that a monitor shares with its probes
-NEWS, ROOM, STACK, GPU_SNAPSHOT = "news", "room", "stack", "gpu_snapshot.pickle"
+NEWS, TERMS, STACK, GPU_SNAPSHOT = "news", "terms", "stack", "gpu_snapshot.pickle"
 CALLED_FROM = "called from"  # ends the description of a library's local variable
 
 

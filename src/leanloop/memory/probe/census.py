@@ -106,6 +106,10 @@ class Census:
             if not name.branch and (name.label or not name.parent):
                 yield name, node
 
+    def parts(self) -> Iterator[Node]:
+        """Each object that is not inside a sample, under its first name."""
+        return (node for node in self._nodes if not node.branch)
+
     def samples(self) -> Iterator[Node]:
         """The long containers."""
         return (node for node in self._nodes if node.scale and not node.branch)

@@ -1,16 +1,14 @@
 """Copy-on-read, seen in the workers' page tables. Reading the objects there would copy them."""
 
 import mmap
-import os
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from . import objects
 from .census import Census
-from .libc import read_small
 from .naming import as_written, name_of
+from .system import closing, libc, open_file, read, read_small
 
 LEAST_BYTES = 2**21
 ITEMS, DEEPEST = 128, 8  # sampled from each container, and followed so far down
@@ -53,7 +51,7 @@ def _descend(value: Any, count: float, inspector: objects.Inspector) -> Iterator
 
 def most_copied(containers: Survey) -> dict[str, Any] | None:
     """The container that this process's children have copied most of, with the sizes."""
-    children = read_small(f"/proc/self/task/{os.getpid()}/children").split()
+    children = read_small(f"/proc/self/task/{libc.getpid()}/children").split()
     likely: list[dict[str, Any]] = []
     for name, pages in containers:
         whole = sum(size for _, size in pages)
@@ -66,8 +64,8 @@ def most_copied(containers: Survey) -> dict[str, Any] | None:
 
 
 def _copied(pid: int, pages: Pages) -> float:
-    with suppress(OSError), open(f"/proc/{pid}/pagemap", "rb", buffering=0) as table:
-        entries = [os.pread(table.fileno(), 8, 8 * page) for page, _ in pages]
-        flags = (int.from_bytes(entry, sys.byteorder) & _IS_EXCLUSIVE for entry in entries)
-        return sum(size for (_, size), is_copy in zip(pages, flags, strict=True) if is_copy)
-    return 0
+    with closing(open_file(f"/proc/{pid}/pagemap")) as table:
+        entries = [int.from_bytes(read(table, 8, 8 * page), sys.byteorder) for page, _ in pages]
+    return sum(
+        size for (_, size), entry in zip(pages, entries, strict=True) if entry & _IS_EXCLUSIVE
+    )

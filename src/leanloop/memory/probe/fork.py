@@ -9,13 +9,16 @@ import ctypes
 import os
 import struct
 import sys
+from collections.abc import Callable
 from functools import cache, partial
 from operator import call
+from typing import Any
 
 from . import CLONE_CALLS
-from .libc import libc
+from .system import libc
 
 SEARCHED_BYTES = 2**14
+_MACHINE = os.uname().machine
 
 
 class _Gil(ctypes.Structure):
@@ -35,27 +38,36 @@ def fork() -> int:
     """Like the system call: 0 in the child, the child's pid in the parent, or -1."""
     if not (gil := _find_gil()):
         return -1
-    arguments = CLONE_CALLS[os.uname().machine], 0, 0, 0, 0, 0  # no signal is sent when it ends
-    # A thread that asked for the GIL meanwhile would be waited for in the child, for ever. So waits
-    # are made long, and those under way start anew. All this runs within one instruction of Python,
-    # so that the program never sees it.
-    steps = (
-        partial(setattr, gil, "interval", 10**7),
-        partial(setattr, gil, "switch_number", gil.switch_number + 2**32),
-        partial(libc.syscall, *map(ctypes.c_long, arguments)),
-        partial(setattr, gil, "interval", gil.interval),
-    )
-    _, _, pid, _ = map(call, steps)
+    arguments = CLONE_CALLS[_MACHINE], 0, 0, 0, 0, 0  # no signal is sent when it ends
+    # A thread that asked for the GIL meanwhile would be waited for in the child, for ever.
+    pid = unasked(partial(libc.syscall, *map(ctypes.c_long, arguments)))
     if not pid:  # the threads that were waiting do not exist here
         libc.pthread_cond_init(ctypes.byref(gil, _Gil.condition.offset), None)
         libc.pthread_mutex_init(ctypes.byref(gil, _Gil.mutex.offset), None)
-    return int(pid)
+    return pid
+
+
+def unasked(c_call: Callable[[], int]) -> int:
+    """Make a long call, during which no waiting thread asks for the GIL.
+
+    Their waits are made long, and those under way start anew. All this runs within one instruction
+    of Python, so the program never sees it.
+    """
+    gil = _find_gil()
+    assert gil
+    steps: tuple[Callable[[], Any], ...] = (
+        partial(setattr, gil, "interval", 10**7),
+        partial(setattr, gil, "switch_number", gil.switch_number + 2**32),
+        c_call,
+        partial(setattr, gil, "interval", gil.interval),
+    )
+    _, _, result, _ = map(call, steps)
+    return int(result)
 
 
 @cache
 def _find_gil() -> _Gil | None:
     """By what it must hold now. A Python that has none, or another kind, gets no snapshots."""
-    libc.PyThreadState_Get.restype = libc.PyInterpreterState_Get.restype = ctypes.c_void_p
     runtime = ctypes.addressof(ctypes.c_char.in_dll(libc, "_PyRuntime"))  # where 3.11 keeps it
     interval = round(sys.getswitchinterval() * 1e6)
     expected = struct.pack("LPi", interval, libc.PyThreadState_Get(), 1)

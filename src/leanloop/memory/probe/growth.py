@@ -1,8 +1,8 @@
 """When a process's growth calls for a look, how far that must search, and what it has shown."""
 
 import gc
-import time
 from collections import deque
+from time import time
 from typing import Any
 
 from .heap import Heap, HeapHistory
@@ -27,7 +27,8 @@ class Growth:
         self.findings: dict[str, Any] = {"suspects": [], "heap": None}
         self._lengths: Lengths = {}
         self._growing_modules: frozenset[str] = frozenset()
-        self._has_garbage, self._looked_at, self._cost = False, 0.0, 0.0
+        self._has_garbage = self._has_searched = False
+        self._looked_at = self._cost = 0.0
         self.start_over()
 
     def start_over(self) -> None:
@@ -53,7 +54,7 @@ class Growth:
             return any(self._floors[k] > marks[k] + max(least[k], marks[k] // 100) for k in GROWTH)
 
         least = AT_A_WORKERS_START if self._is_worker and not self._looks else GROWTH
-        waited = time.time() - self._looked_at
+        waited = time() - self._looked_at
         if self._is_worker and self._looks == 2 and self.trends.has_rises:
             return waited > SHORTEST_WAIT  # a small cache is soon full, so confirm it at once
         if is_above(self._highs):
@@ -71,7 +72,12 @@ class Growth:
 
     def known_places(self) -> Request:
         """For any look: where memory has been found, besides the program's variables."""
-        return Request(None, self._lengths, self._growing_modules, in_garbage=self._has_garbage)
+        return Request(
+            lengths=self._lengths,
+            growing_modules=self._growing_modules,
+            in_garbage=self._has_garbage,
+            in_loops=self._has_searched,
+        )
 
     def request(self) -> Request:
         # The searches take turns, since each may use up what a snapshot is allowed. The libraries'
@@ -79,10 +85,13 @@ class Growth:
         turn = self._searches % 3 if self._unexplained >= self._next_search else None
         in_garbage = self._has_garbage or turn == (2 if gc.isenabled() else 0)
         in_libraries = turn is not None and not in_garbage
-        return Request(self.trends, self._lengths, self._growing_modules, in_libraries, in_garbage)
+        self._has_searched |= turn is not None
+        return self.known_places()._replace(
+            trends=self.trends, in_libraries=in_libraries, in_garbage=in_garbage
+        )
 
     def looked(self, found: dict[str, Any], seconds: float, least_rises: int = 2) -> None:
-        self._looked_at, self._cost = time.time(), seconds
+        self._looked_at, self._cost = time(), seconds
         if self._unexplained >= self._next_search:  # each once in a row, then ever more rarely
             self._searches += 1
             self._next_search = max(self._unexplained + 1, self._searches**2 // 2)

@@ -2,12 +2,12 @@
 
 import ctypes
 import mmap
-import time
 from collections import deque
 from contextlib import suppress
+from time import monotonic
 from typing import NamedTuple
 
-from .libc import read_small
+from .system import libc, read_small
 
 USUAL_HOLES = 64 * 2**20
 USUAL_SWING = 12 * 2**20  # of the memory in use, as a batch comes and goes
@@ -26,7 +26,7 @@ class Heap(NamedTuple):
     @classmethod
     def now(cls, level: int) -> "Heap":
         with suppress(AttributeError, OSError, TypeError):
-            mallinfo = ctypes.CDLL(None).mallinfo2
+            mallinfo = libc.mallinfo2
             mallinfo.restype = _MallInfo
             mapped, _, _, allocated, free = mallinfo().figures[4:9]
             writable = int(read_small("/proc/self/statm").split()[5]) * mmap.PAGESIZE
@@ -36,11 +36,11 @@ class Heap(NamedTuple):
 
 class HeapHistory:
     def __init__(self, first: Heap) -> None:
-        self._first, self._began = first, time.monotonic()
+        self._first, self._began = first, monotonic()
         self._later: deque[tuple[float, Heap]] = deque(maxlen=256)
 
     def add(self, heap: Heap) -> None:
-        self._later.append((time.monotonic() - self._began, heap))
+        self._later.append((monotonic() - self._began, heap))
 
     def growth(self) -> dict[str, int]:
         """`to_come` is the most that may follow, if the growth since the warm-up has an end."""

@@ -24,8 +24,8 @@ def largest(census: Census, measures: tuple[str, ...]) -> list[dict[str, Any]]:
             yield from (inner for each in main_parts for inner in narrowed(each))
 
     parts: dict[int | None, list[Node]] = defaultdict(list)
-    for variable, node in census.variables():
-        if variable is node and size(node) >= LEAST_BYTES:
+    for node in census.parts():
+        if size(node) >= LEAST_BYTES:
             parts[id(node.parent) if node.parent else None].append(node)
     innermost = sorted((each for root in parts[None] for each in narrowed(root)), key=size)
     chosen = {id(node): node for node in map(as_written, innermost[-2 * MOST_VARIABLES :])}

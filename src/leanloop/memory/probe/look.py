@@ -1,6 +1,5 @@
 """What a snapshot does: it walks its objects, and answers in plain data."""
 
-import os
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple
@@ -8,9 +7,9 @@ from typing import Any, NamedTuple
 from . import copies, garbage, objects, registries, roots
 from .census import Census, Node
 from .largest import DEVICE, HOST, entry, largest
-from .libc import host_levels
 from .naming import name_of
 from .snapshot import Allowance
+from .system import host_levels, libc
 from .trends import NOTICEABLE, Trends, Variable
 
 MOST_VARIABLES = 64  # in each measure
@@ -23,13 +22,14 @@ class Request(NamedTuple):
     growing_modules: frozenset[str] = frozenset()
     in_libraries: bool = False
     in_garbage: bool = False
+    in_loops: bool = False
     for_workers: bool = False
     error: BaseException | None = None
 
 
 def look(request: Request, most_bytes: int, is_collector_on: bool = True) -> dict[str, Any]:
     allowance = Allowance(most_bytes)
-    found: dict[str, Any] = {"level": sum(host_levels(str(os.getppid())).values())}
+    found: dict[str, Any] = {"level": host_levels(libc.getppid())["bytes"]}
     # Garbage is sought first, since the references that a census holds would make it look alive.
     cycles = None
     if request.in_garbage and garbage.can_afford(allowance.bytes_left()):
@@ -60,8 +60,8 @@ def look(request: Request, most_bytes: int, is_collector_on: bool = True) -> dic
 def _starts(request: Request, growing_modules: Iterable[str]) -> Iterator[roots.Root]:
     grown = (registries.grown_in(module, request.lengths) for module in growing_modules)
     ended = roots.error_roots(request.error) if request.error else ()
-    datasets = roots.dataset_roots() if request.for_workers else ()
-    return chain(roots.own_roots(), ended, datasets, *grown)
+    looped_over = roots.loop_roots() if request.in_loops else ()
+    return chain(roots.own_roots(), ended, looped_over, *grown)
 
 
 def variables_in(census: Census, trends: Trends) -> Iterator[Variable]:
@@ -86,7 +86,7 @@ def variables_in(census: Census, trends: Trends) -> Iterator[Variable]:
                 address=id(node.value),
                 around=tuple(id(each.value) for each in holders),
                 holders=tuple(each.key for each in holders if variable.is_attribute),
-                scope="" if holders else variable.root.scope,
+                scope="" if holders or variable.root.is_resumable else variable.root.scope,
                 is_librarys=bool(variable.root.cost),
             )
 

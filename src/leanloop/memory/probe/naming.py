@@ -62,7 +62,11 @@ def _path(lineage: list[Node]) -> tuple[str, tuple[str, Any, str], str]:
         file = roots.file_of(objects.class_module(type(holder)))
         if kind == "closure" and is_users((code := holder.__code__).co_filename):
             path, place, is_inside = name, (code.co_filename, -code.co_firstlineno, name), False
-        elif kind == "local" and is_users((code := holder.cr_code).co_filename):
+        elif (
+            (frame := objects.suspended_frame(holder))
+            and kind == "local"
+            and is_users((code := frame.f_code).co_filename)
+        ):
             path, place, is_inside = name, (code.co_filename, code.co_firstlineno, name), False
         elif kind == "attribute" and name in objects.MODULE_DICTS:
             continue

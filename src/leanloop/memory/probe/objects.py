@@ -109,6 +109,12 @@ def capacity(value: Any) -> int | None:
     return type(value).cache_info(value).maxsize if is_cache(value) else None
 
 
+def suspended_frame(value: Any) -> types.FrameType | None:
+    if type(value) is types.GeneratorType:
+        return value.gi_frame
+    return value.cr_frame if type(value) is types.CoroutineType else None
+
+
 def item_count(value: Any) -> int:
     """Of a container, or of a numpy array of objects."""
     return length(value) or int(sys.modules["numpy"].ndarray.size.__get__(value))
@@ -159,7 +165,7 @@ class Inspector:
         about = self._classes.get(id(kind)) or self._classes.setdefault(id(kind), _Class(kind))
         attributes = about.attributes(value)
         named: list[tuple[Label, Any]] = [(("attribute", k), v) for k, v in attributes.items()]
-        if kind is types.CoroutineType and (frame := value.cr_frame):
+        if frame := suspended_frame(value):
             named += [(("local", name), each) for name, each in frame.f_locals.items()]
         size = about.size(value) + 40 * len(attributes)
         if about.container:

@@ -12,6 +12,8 @@ from . import objects
 from .sources import MONITOR, is_leanloops, is_users, lines_of, location
 
 _OPTIMIZED = 1  # the flag of a function's code, whose variables are not kept in a dict
+_RESUMABLE = 0x20 | 0x80 | 0x200  # those of generators and coroutines
+MOST_GENERATORS = 16  # each makes the search through all objects slower
 # A name from the user's code is preferred to one from a library's, unless it is this much longer.
 LIBRARY_COST = 4
 
@@ -24,6 +26,7 @@ class Root(NamedTuple):
     scope: str  # the function's name, or "" in a module
     cost: int = 0
     caller: str | None = None  # for a library's function, the user's line that has called it
+    is_resumable: bool = False  # whether it lives on while its function does not run
 
 
 def own_roots() -> Iterator[Root]:
@@ -36,14 +39,18 @@ def own_roots() -> Iterator[Root]:
         yield from _frame_roots(reversed(list(_outward(innermost))))
 
 
-def dataset_roots() -> Iterator[Root]:
-    """In `for batch in DataLoader(Photos())`, no variable leads to the Dataset."""
-    module = _variables(sys.modules.get("torch.utils.data.dataloader"))
-    if kind := module.get("_MultiProcessingDataLoaderIter"):
-        gc.unfreeze()
-        for each in gc.get_referrers(kind):  # which only reads, and so copies no page
-            if type(each) is kind:
-                yield Root("dataset", vars(each).get("_dataset"), "", 1, "", LIBRARY_COST)
+def loop_roots() -> Iterator[Root]:
+    """The generators and Datasets of running `for` statements, to which no variable may lead."""
+    torch = _variables(sys.modules.get("torch.utils.data.dataloader"))
+    loaders = [torch.get(f"_{each}DataLoaderIter") for each in ("MultiProcessing", "SingleProcess")]
+    functions = (root.value for root in own_roots() if type(root.value) is types.FunctionType)
+    makers = [each for each in functions if each.__code__.co_flags & _RESUMABLE][:MOST_GENERATORS]
+    gc.unfreeze()
+    for each in gc.get_referrers(*filter(None, loaders), *makers):  # which copies no page
+        if type(each) is types.GeneratorType and each.gi_frame:
+            yield from _frame_roots([each.gi_frame])
+        elif any(type(each) is kind for kind in loaders):
+            yield Root("dataset", vars(each).get("_dataset"), "", 1, "", LIBRARY_COST)
 
 
 def error_roots(error: BaseException) -> Iterator[Root]:
@@ -122,8 +129,15 @@ def _frame_roots(outermost_first: Iterable[types.FrameType]) -> Iterator[Root]:
             caller = location(file, frame.f_lineno)
         if code.co_flags & _OPTIMIZED and not file.startswith(MONITOR):
             origin = (0, None) if is_users(file) else (LIBRARY_COST, caller)
+            about = (
+                file,
+                code.co_firstlineno,
+                code.co_name,
+                *origin,
+                bool(code.co_flags & _RESUMABLE),
+            )
             for name, value in dict(frame.f_locals).items():
-                yield Root(name, value, file, code.co_firstlineno, code.co_name, *origin)
+                yield Root(name, value, *about)
 
 
 def _variables(module: Any) -> dict[str, Any]:

@@ -1,15 +1,16 @@
 """Which lines are running, seen without touching a frame."""
 
 import codecs
-import faulthandler
 import os
 import re
 import sys
+from faulthandler import dump_traceback
 from typing import NamedTuple
 
-from .libc import libc, page_faults, read_start
 from .sources import MONITOR, is_leanloops, is_users, location
+from .system import closing, libc, page_faults, read_all
 
+MOST_THREADS = 100  # that faulthandler shows, and the main one comes last
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _THREAD = re.compile(r"hread 0x([0-9a-f]+)")
 
@@ -30,12 +31,9 @@ Stacks = dict[int, list[Frame]]  # by thread, the main one first; the innermost 
 
 def read_stacks() -> Stacks:
     """`sys._current_frames()` could keep the variables of a function that has returned alive."""
-    descriptor = libc.memfd_create(b"leanloop", os.MFD_CLOEXEC)
-    try:
-        faulthandler.dump_traceback(descriptor, all_threads=True)
-        text = read_start(descriptor, 2**18).decode("ascii", "replace")
-    finally:
-        libc.close(descriptor)
+    with closing(libc.memfd_create(b"leanloop", os.MFD_CLOEXEC)) as descriptor:
+        dump_traceback(descriptor, all_threads=True)
+        text = read_all(descriptor).decode("ascii", "replace")
     _, *parts = _THREAD.split(text)
     threads = zip(parts[::2], parts[1::2], strict=True)
     return {int(thread, 16): frames_in(part) for thread, part in reversed(list(threads))}
@@ -75,6 +73,8 @@ class Threads:
         if len(own) > 1:
             before, self._faults = self._faults, {thread: _faults_of(thread) for thread in own}
             own.sort(key=lambda thread: before.get(thread, 0) - self._faults[thread])
+        if not own and len(stacks) >= MOST_THREADS:
+            return None
         if not own:
             return self._last_own or place_in(next(iter(stacks.values())))
         self._last_own = place_in(stacks[own[0]])

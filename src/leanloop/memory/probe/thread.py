@@ -4,27 +4,29 @@ So nothing is lost with a worker that ends, or with a script that is killed.
 """
 
 import _signal  # type: ignore[import-not-found]
-import _thread
 import atexit
+import ctypes
 import gc
 import os
 import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from _thread import allocate_lock, get_native_id, start_new_thread
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from time import thread_time, time
 from typing import Any
 
 from .. import gpu
-from . import NEWS, ROOM, copies, own_bytes
+from . import channel, copies, own_bytes
+from .channel import tell
 from .growth import OTHERWISE, Growth
 from .highs import Highs
-from .libc import append, host_levels
 from .look import Request, look
 from .roots import MODULES
 from .snapshot import in_snapshot
 from .sources import is_users
 from .stacks import Place, Threads, read_stacks
+from .system import host_levels, libc, names_in
 from .trends import Tick
 
 TICK_SECONDS, TICKS_A_READING = 0.04, 5  # only the size is read at each tick
@@ -40,13 +42,12 @@ class Probe:
     def __init__(self, is_forked: bool = False) -> None:
         self.is_worker = is_forked or "--multiprocessing-fork" in sys.orig_argv
         self.is_stopped = self.is_setting_up = self.has_forked = False
-        self._level, self._settled = sum(host_levels().values()), time.time()
-        self.growth, self._highs, self._threads = (
-            Growth(self.is_worker),
-            Highs(self._level),
-            Threads(),
-        )
-        self.busy, self._bell = _thread.allocate_lock(), _thread.allocate_lock()
+        self._levels, self._settled = host_levels(), time()
+        known_rise = channel.terms().workers_rise if self.is_worker else 0
+        self._highs = Highs(sum(self._levels.values()), known_rise)
+        self.growth, self._threads = Growth(self.is_worker), Threads()
+        self.thresholds: tuple[int, ...] = ()  # the collector's, while it is held back
+        self.busy, self._bell = allocate_lock(), allocate_lock()
         self._errands: list[Callable[[], None]] = []
         self._modules = self._modules_at_reading = len(sys.modules)
         self._quiet_readings = self._importing_readings = self._failures = 0
@@ -56,24 +57,45 @@ class Probe:
         self._cards: list[dict[str, int]] = []
 
     def introduce(self) -> None:
-        _tell(born=time.time(), settled=self._settled, is_worker=self.is_worker, level=self._level)
+        tell(
+            born=time(),
+            settled=self._settled,
+            is_worker=self.is_worker,
+            level=self._levels["bytes"],
+        )
 
     def run(self) -> None:
-        # Signals are for the program's own threads.
+        if get_native_id() == libc.getpid():  # under gevent, this is no thread of its own
+            self.is_stopped = True
+            return
+        # Signals, profilers and debuggers are for the program's own threads.
         _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
-        ticks = 0
+        libc.PyThreadState_EnterTracing(ctypes.c_void_p(libc.PyThreadState_Get()))
+        wait, ticks = self._bell.acquire, 0
         while not self.is_stopped:
-            self._bell.acquire(timeout=TICK_SECONDS)
+            wait(True, TICK_SECONDS)
+            ticks += 1
+            # A collection would run the program's finalizers on this thread, which Tk and sqlite
+            # forbid. A tick hardly ever lets the program run, so that does not see the change.
+            self.thresholds = gc.get_threshold()
+            gc.set_threshold(0)
             with self.busy, suppress(Exception):  # a diagnosis must never end a run
-                while self._errands:
-                    self._errands.pop(0)()
-                profiler = sys.modules.get("torch.autograd.profiler")  # it would record this thread
-                if not (self.is_stopped or getattr(profiler, "_is_profiler_enabled", False)):
-                    ticks += 1
-                    self._follow_highs()
-                    if ticks % TICKS_A_READING == 0:
-                        self._follow_growth()
-                        self._follow_workers()
+                self._tick(is_reading=ticks % TICKS_A_READING == 0)
+            self.release_the_collector()
+
+    def release_the_collector(self) -> None:
+        if self.thresholds and not gc.get_threshold()[0]:
+            gc.set_threshold(self.thresholds[0])
+        self.thresholds = ()
+
+    def _tick(self, is_reading: bool) -> None:
+        while self._errands:
+            self._errands.pop(0)()
+        if not self.is_stopped:
+            self._follow_highs()
+            if is_reading:
+                self._follow_growth()
+                self._follow_workers()
 
     def look_now(self, error: BaseException | None = None) -> None:
         """For the program's own thread, between two steps or after `error`. It waits meanwhile."""
@@ -84,34 +106,31 @@ class Probe:
             finally:
                 done.release()
 
-        (done := _thread.allocate_lock()).acquire()
+        (done := allocate_lock()).acquire()
         self._errands.append(errand)
         with suppress(RuntimeError):  # it has rung already
             self._bell.release()
-        done.acquire(timeout=10)
+        done.acquire(timeout=0 if self.is_stopped else 10)
 
     def _look_on_request(self, error: BaseException | None) -> None:
         if error:
             found, _ = self._look(self.growth.known_places()._replace(error=error), must_wait=True)
-            _tell(device_holders=found["largest_on_device"] if found else [])
+            tell(device_holders=found["largest_on_device"] if found else [])
         else:
             self.growth.add(self._reading(), is_floor=True)
             found, seconds = self._look(self.growth.request(), must_wait=True)
             if found:
                 self.growth.looked(found, seconds, least_rises=1)
-                _tell(**self.growth.findings)
+                tell(**self.growth.findings)
 
     def _follow_highs(self) -> None:
-        self._level = sum(host_levels().values())
-        if self._highs.is_new_high(self._level):
-            _tell(high=(self._level, *(self._highs.blamed(self._place()) or (None, None))))
+        self._levels = host_levels()
+        if self._highs.is_new_high(sum(self._levels.values())):
+            function, location = self._highs.blamed(self._place()) or (None, None)
+            tell(high=(self._levels["bytes"], function, location, self._highs.dips))
         # Imports take memory slowly, and no variable holds it.
         is_importing = self._is_importing and not self._highs.is_surging
-        if (
-            time.time() > self._next_try
-            and not is_importing
-            and self._highs.wants_a_look(self._place)
-        ):
+        if time() > self._next_try and not is_importing and self._highs.wants_a_look(self._place):
             self._look(self.growth.known_places())
 
     def _follow_growth(self) -> None:
@@ -119,11 +138,11 @@ class Probe:
             self.growth.start_over()
             return
         self.growth.add(self._reading())
-        if time.time() > self._next_try and self.growth.wants_a_look(time.time() - self._settled):
+        if time() > self._next_try and self.growth.wants_a_look(time() - self._settled):
             found, seconds = self._look(self.growth.request())
             if found:
                 self.growth.looked(found, seconds)
-                _tell(**self.growth.findings)
+                tell(**self.growth.findings)
 
     def _is_starting(self) -> bool:
         count = len(sys.modules)
@@ -136,43 +155,46 @@ class Probe:
         self._modules = count
         is_early = self._quiet_readings < max(QUIET_READINGS, self._importing_readings)
         if self.is_setting_up or is_early:
-            self._quiet_readings, self._settled = 0, time.time()
-            _tell(settled=self._settled, level=self._level)
+            self._quiet_readings, self._settled = 0, time()
+            tell(settled=self._settled, level=self._levels["bytes"])
         return True
 
     def _follow_workers(self) -> None:
         """Soon after a fork, the large containers are surveyed, to see what the workers copy."""
-        now = time.time()
+        now = time()
         if self.has_forked and now > max(self._next_survey, self._next_try):
-            found, seconds = self._look(Request(for_workers=True))
+            found, seconds = self._look(Request(in_loops=True, for_workers=True))
             if found:
                 self.has_forked, self._survey = False, found["survey"]
                 self._next_survey = now + seconds / OTHERWISE
         if self._survey and now > self._next_copy_check:
-            began, copied = time.thread_time(), copies.most_copied(self._survey)
-            self._next_copy_check = now + max(0.4, (time.thread_time() - began) / OTHERWISE)
+            began, copied = thread_time(), copies.most_copied(self._survey)
+            self._next_copy_check = now + max(0.4, (thread_time() - began) / OTHERWISE)
             if copied and copied["size"] > self._most_copied:
                 self._most_copied = copied["size"]
-                _tell(copied=copied)
+                tell(copied=copied)
 
     def _look(self, request: Request, must_wait: bool = False) -> tuple[Any, float]:
         """What a snapshot has found, and what it has cost the program. Neither if there was none."""
-        with _turn(must_wait) as room:
-            most_bytes = (room or 0) // 2 - self._level // 256  # which its page tables take
-            if most_bytes < LEAST_ALLOWANCE:
-                _tell(has_no_room=room is not None)
-                self._next_try = time.time() + 4 * TICK_SECONDS
+        size = self._levels["bytes"]
+        most_bytes = channel.terms().room // 2 - size // 256  # which its page tables take
+        with channel.turn(must_wait) as has_turn:
+            if most_bytes < LEAST_ALLOWANCE or not has_turn:
+                tell(has_no_room=has_turn)
+                self._next_try = time() + 4 * TICK_SECONDS
                 return None, 0
-            began, place = time.thread_time(), self._place()
+            began, place = thread_time(), self._place()
             found, seconds = in_snapshot(partial(look, request, most_bytes, gc.isenabled()))
-        seconds += time.thread_time() - began
-        seconds += min(self._level, 2**30) * SECONDS_A_BYTE
+        seconds += thread_time() - began
+        seconds += min(size, 2**30) * SECONDS_A_BYTE
         if found:
-            _tell(look=(found["level"], found["largest"]))
+            tell(
+                look=(found["level"], found["largest"], place and place.function, self._highs.dips)
+            )
             self._highs.looked(place, own_bytes(found["largest"]), seconds)
         else:
-            self._next_try = time.time() + 4**self._failures / 5
-            _tell(has_failed=True)
+            self._next_try = time() + 4**self._failures / 5
+            tell(has_failed=True)
         self._failures = 0 if found else self._failures + 1
         return found, seconds
 
@@ -184,40 +206,20 @@ class Probe:
         running = [(frame.function, frame.line) for frame in frames if is_users(frame.file)]
         if (cards := gpu.cards()) != self._cards:
             self._cards = cards
-            _tell(cards=cards)
+            tell(cards=cards)
         levels = host_levels() | {
             "device": sum(card["allocated_bytes"] for card in cards),
-            "files": len(os.listdir("/proc/self/fd")),
+            "files": len(names_in("/proc/self/fd")),
         }
-        return Tick(time.time(), levels, running, tuple({frame.function for frame in frames}))
+        return Tick(time(), levels, running, tuple({frame.function for frame in frames}))
 
 
-@contextmanager
-def _turn(must_wait: bool) -> Iterator[int | None]:
-    """The room below the limit, as the monitors say, or None while another process looks."""
-    with ExitStack() as stack:
-        try:
-            files = [stack.enter_context(open(f"{each}/{ROOM}", "r+b")) for each in list(_folders)]
-            os.lockf(files[0].fileno(), os.F_LOCK if must_wait else os.F_TLOCK, 0)
-            room = min(int(file.read()) for file in files)
-        except (OSError, ValueError, IndexError):
-            room = None
-        yield room
-
-
-def _tell(**news: Any) -> None:
-    line = ascii(news | {"pid": os.getpid(), "seen": time.time()}).encode() + b"\n"
-    for folder in list(_folders):
-        append(f"{folder}/{NEWS}", line)
-
-
-_folders: list[str] = []  # of the monitors that this process reports to
 _probe: Probe | None = None
 
 
 def attach(folder: str) -> Probe:
     """Report to `folder` from this process, and from each process that it forks."""
-    _folders.append(folder)
+    channel.folders.append(folder)
     probe = _probe or _start(Probe())
     probe.introduce()
     return probe
@@ -225,8 +227,8 @@ def attach(folder: str) -> Probe:
 
 def detach(folder: str) -> None:
     with suppress(ValueError):
-        _folders.remove(folder)
-    if not _folders:
+        channel.folders.remove(folder)
+    if not channel.folders:
         _stop()
 
 
@@ -237,7 +239,7 @@ def current() -> Probe | None:
 def _start(probe: Probe) -> Probe:
     global _probe
     _probe = probe
-    _thread.start_new_thread(probe.run, ())  # `threading.enumerate()` stays as the program expects
+    start_new_thread(probe.run, ())  # `threading.enumerate()` stays as the program expects
     return probe
 
 
@@ -255,6 +257,7 @@ def _in_parent() -> None:
 
 def _in_child() -> None:
     if _probe:
+        _probe.release_the_collector()
         _start(Probe(is_forked=True)).introduce()
 
 

@@ -3,6 +3,8 @@
 import time
 from collections import deque
 from contextlib import suppress
+from itertools import chain
+from pathlib import Path
 
 import psutil
 
@@ -16,6 +18,7 @@ AHEAD_SECONDS, MOST_AHEAD = (
     0.15,
 )  # the growth that is allowed for, at most this part of the limit
 GRACE_SECONDS = 30  # as torchrun gives
+SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "fish")
 
 
 class Enforcer:
@@ -44,16 +47,13 @@ class Enforcer:
                 ),
             )
             log.warning(self.message)
-            self._command.terminate()  # and not its workers, which it may need in order to save
+            for each in _through_shells(self._command):
+                with suppress(psutil.Error):
+                    each.terminate()
 
     def end_the_rest(self) -> None:
-        """A shell that is asked to stop leaves the program that it had started running."""
-        left = [each for each in self._tree if each.is_running()]
-        for each in left:
-            with suppress(psutil.Error):
-                if each.parent() not in left:
-                    each.terminate()
-        self._tree = psutil.wait_procs(left, GRACE_SECONDS)[1]
+        """A shell that is asked to stop does not wait for the program that it had started."""
+        self._tree = psutil.wait_procs(self._tree, GRACE_SECONDS)[1]
         self._kill()
 
     def _steady_rise(self) -> int:
@@ -70,3 +70,11 @@ class Enforcer:
         for each in self._tree:
             with suppress(psutil.Error):
                 each.kill()
+
+
+def _through_shells(process: psutil.Process) -> list[psutil.Process]:
+    """A shell passes no signal on. A program's workers get none, since it may need them to save."""
+    with suppress(psutil.Error):
+        if Path(process.exe()).name in SHELLS:
+            return [process, *chain.from_iterable(map(_through_shells, process.children()))]
+    return [process]
