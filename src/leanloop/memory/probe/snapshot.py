@@ -7,12 +7,12 @@ import marshal
 import mmap
 from collections.abc import Callable
 from functools import partial
-from os import MFD_CLOEXEC, O_CLOEXEC
+from os import O_CLOEXEC
 from time import monotonic, process_time
 from typing import Any
 
 from .fork import fork, unasked
-from .system import append, closing, libc, names_in, page_faults, read_all, write
+from .system import append, closing, libc, memory_file, names_in, page_faults, read_all, write
 
 # What another thread was doing at the fork stays half done, so a copy can hang or crash.
 TO_WORK, TO_FINISH = 0.8, 1.5  # seconds
@@ -53,7 +53,7 @@ def in_snapshot(job: Callable[[], Any]) -> tuple[Any, float]:
     """
     pipe, status = (ctypes.c_int * 2)(-1, -1), ctypes.c_int(1)
     libc.pipe2(pipe, O_CLOEXEC)  # which closes when the copy has ended
-    with closing(libc.memfd_create(b"leanloop", MFD_CLOEXEC)) as result, closing(pipe[0]):
+    with closing(memory_file()) as result, closing(pipe[0]):
         with closing(pipe[1]):
             if not (pid := fork() if result >= 0 else -1):
                 _work(job, result, pipe[1])

@@ -1,14 +1,13 @@
 """Which lines are running, seen without touching a frame."""
 
 import codecs
-import os
 import re
 import sys
 from faulthandler import dump_traceback
 from typing import NamedTuple
 
 from .sources import MONITOR, is_leanloops, is_users, location
-from .system import closing, libc, page_faults, read_all
+from .system import closing, memory_file, page_faults, read_all
 
 MOST_THREADS = 100  # that faulthandler shows, and the main one comes last
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
@@ -31,7 +30,7 @@ Stacks = dict[int, list[Frame]]  # by thread, the main one first; the innermost 
 
 def read_stacks() -> Stacks:
     """`sys._current_frames()` could keep the variables of a function that has returned alive."""
-    with closing(libc.memfd_create(b"leanloop", os.MFD_CLOEXEC)) as descriptor:
+    with closing(memory_file()) as descriptor:
         dump_traceback(descriptor, all_threads=True)
         text = read_all(descriptor).decode("ascii", "replace")
     _, *parts = _THREAD.split(text)

@@ -17,6 +17,7 @@ libc.PyThreadState_Get.restype = libc.PyInterpreterState_Get.restype = ctypes.c_
 libc.realpath.restype = ctypes.c_char_p
 _SIZES = re.compile(rb"RssAnon:\s+(\d+).*RssShmem:\s+(\d+)", re.DOTALL)
 _ENCODING = sys.getfilesystemencoding(), "surrogateescape"
+_CLOSE_ON_EXEC = 1  # conda's Python has no os.MFD_CLOEXEC
 _NAME_IN_ENTRY, _LONGEST_PATH = 19, 4096
 
 
@@ -31,6 +32,10 @@ def closing(descriptor: int) -> Iterator[int]:
 
 def open_file(path: str, flags: int = O_RDONLY) -> int:
     return int(libc.open(path.encode(*_ENCODING), flags | O_CLOEXEC, 0o600))
+
+
+def memory_file() -> int:
+    return int(libc.memfd_create(b"leanloop", _CLOSE_ON_EXEC))
 
 
 def read(descriptor: int, size: int = 2**14, offset: int = 0) -> bytes:
