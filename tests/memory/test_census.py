@@ -171,7 +171,9 @@ def test_the_largest_are_named_as_closely_as_is_useful():
         trainer=SimpleNamespace(outputs=[bytes(15 * MIB), bytes(15 * MIB)], table=bytes(20 * MIB)),
         hooked=hooked,
     )
-    found = [(each["expression"], round(each["bytes"] / MIB)) for each in largest(census, HOST)]
+    found = [
+        (each["expression"], round(each["bytes"] / MIB)) for each in largest(census, HOST).values()
+    ]
     assert found == [("model", 40), ("trainer.outputs", 30), ("trainer.table", 20), ("captured", 9)]
 
 

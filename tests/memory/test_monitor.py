@@ -81,14 +81,14 @@ def fill(items, count):
     for _ in range(count):
         time.sleep(0.3)
         items.append(b"x" * 20 * 2**20)
-        monitor.diagnosis.look_now()
+        monitor.look_now()
 
 with leanloop.MemoryMonitor(limit="4GiB") as monitor:
     fill(kept, 4)
     assert [finding["culprit"] for finding in monitor.findings] == ["kept"]
     kept.clear()
     scratch[0] = b"x" * 2**20
-    monitor.diagnosis.look_now()
+    monitor.look_now()
     fill(scratch, 7)
 print([finding["culprit"] for finding in monitor.findings])
 """

@@ -104,6 +104,6 @@ def test_the_first_new_workers_that_last_a_step_get_a_true_reading(replacements)
     watch = WorkerWatch(monitor, may_replace=True)
     for _ in range(replacements):
         watch.approve(WorkerKilled("A worker was killed.", "workers"), 0, {})
-    before = monitor.sampler.pss_as_of
+    before = monitor.sampler._pss_at
     watch.settled()
-    assert monitor.sampler.pss_as_of > before
+    assert monitor.sampler._pss_at > before

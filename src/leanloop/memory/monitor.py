@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from . import findings, gpu, highest
+from .allocator import release_freed_memory
 from .budget import MemoryBudget
 from .diagnosis import Diagnosis
 from .findings import Finding, Sample
@@ -198,6 +199,13 @@ class MemoryMonitor:
             self._read_news()
             found = self._verdicts.explanations(self._room())
         return next((each.finding for each in found if each.part == part), None)
+
+    def look_now(self) -> None:
+        """Between two steps, where nothing can be mistaken for growth."""
+        release_freed_memory()  # which makes room for the snapshot
+        self.sampler.estimate()
+        self._allow_snapshots()
+        self.diagnosis.look_now()
 
     def device_holders(self, error: BaseException) -> Variables:
         """The largest variables on the GPUs, with those of the functions that `error` has ended."""

@@ -172,7 +172,7 @@ class Guard:
         return f"Only {format_size(room.available)} were left"
 
     def _between_steps(self, what: str) -> OutOfMemory:
-        self._monitor.diagnosis.look_now()  # nothing grows meanwhile, so there is time for it
+        self._monitor.look_now()  # nothing grows meanwhile, so there is time for it
         return self._shortage(what)
 
     def _shortage(self, what: str) -> OutOfMemory:

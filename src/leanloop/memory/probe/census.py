@@ -3,7 +3,7 @@
 import math
 import sys
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +12,7 @@ from .objects import Label, Storage
 from .roots import Root
 
 MOST_OBJECTS = 30_000
+_AT_ONCE = -(10**6)  # a cost
 LARGE_ATOM = 4096  # a smaller string or number just counts toward whatever holds it
 
 
@@ -74,7 +75,9 @@ class Node:
 class Census:
     """It keeps its objects alive and writes to their pages, so it belongs in a snapshot."""
 
-    def __init__(self, starts: Iterable[Root]) -> None:
+    def __init__(self, starts: Iterable[Root], favoured: Container[int] = ()) -> None:
+        """What is inside the variables with the `favoured` keys is walked before all else."""
+        self._favoured = favoured
         self.is_late = False  # whether it was cut short
         self._nodes: list[Node] = []
         self._aliases: list[tuple[Node, Node]] = []  # a second name, and the node of its object
@@ -140,7 +143,7 @@ class Census:
 
     def _open(self, node: Node, contents: objects.Contents, cost: int) -> None:
         node.sizes, node.scale, node.trait = dict(contents.sizes), contents.scale, contents.trait
-        atoms = 0
+        atoms, cost = 0, _AT_ONCE if cost >= 0 and node.key in self._favoured else cost
         for label, child in contents.children:
             if objects.is_atom(child) and (size := sys.getsizeof(child)) < LARGE_ATOM:
                 atoms += size if sys.getrefcount(child) < objects.COMMON else 0

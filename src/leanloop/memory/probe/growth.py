@@ -12,7 +12,7 @@ from .trends import Tick, Trends, Variable
 
 GROWTH = {"bytes": 2**22, "shared": 2**22, "device": 2**22, "files": 16}  # that calls for a look
 AT_A_WORKERS_START = GROWTH | {"bytes": 12 * 2**20}
-SHORTEST_WAIT = 0.4
+SHORTEST_WAIT, LARGE_PROCESS = 0.4, 2**27
 # The shares of the time that looks may take: while something grows, and otherwise.
 WHILE_GROWING, OTHERWISE = 0.02, 0.005
 FIRST_LOOKS, AT_FIRST = 6, 0.25  # a fast leak must be named before it ends the run
@@ -57,6 +57,8 @@ class Growth:
         waited = time() - self._looked_at
         if self._is_worker and self._looks == 2 and self.trends.has_rises:
             return waited > SHORTEST_WAIT  # a small cache is soon full, so confirm it at once
+        if not (self._looks or self._is_worker) and self._floors["bytes"] > LARGE_PROCESS:
+            return len(self._recent) > 1  # to compare with, while there is room for it
         if is_above(self._highs):
             is_searching = (
                 UNEXPLAINED <= self._unexplained <= NATIVE and not self.findings["suspects"]

@@ -11,7 +11,9 @@ MOST_VARIABLES, LEAST_BYTES = 8, 2**19
 HOST, DEVICE = ("bytes", "shared"), ("device",)
 
 
-def largest(census: Census, measures: tuple[str, ...]) -> list[dict[str, Any]]:
+def largest(census: Census, measures: tuple[str, ...]) -> dict[int, dict[str, Any]]:
+    """By their keys, the largest first."""
+
     def size(node: Node) -> float:
         return sum(map(node.total, measures))
 
@@ -30,7 +32,7 @@ def largest(census: Census, measures: tuple[str, ...]) -> list[dict[str, Any]]:
     innermost = sorted((each for root in parts[None] for each in narrowed(root)), key=size)
     chosen = {id(node): node for node in map(as_written, innermost[-2 * MOST_VARIABLES :])}
     nodes = sorted(chosen.values(), key=size, reverse=True)[:MOST_VARIABLES]
-    return [entry(name_of(node, node), size(node)) for node in nodes]
+    return {node.key: entry(name_of(node, node), size(node)) for node in nodes}
 
 
 def entry(name: Name, size: float) -> dict[str, Any]:

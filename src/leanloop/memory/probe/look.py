@@ -24,6 +24,7 @@ class Request(NamedTuple):
     in_garbage: bool = False
     in_loops: bool = False
     for_workers: bool = False
+    favoured: tuple[int, ...] = ()
     error: BaseException | None = None
 
 
@@ -40,10 +41,11 @@ def look(request: Request, most_bytes: int, is_collector_on: bool = True) -> dic
         else ({}, set())
     )
     found["registries"] = new, growing
-    census = Census(_starts(request, growing | request.growing_modules))
+    census = Census(_starts(request, growing | request.growing_modules), request.favoured)
     census.take(allowance.is_spent)
-    found |= {"is_late": census.is_late, "largest": largest(census, HOST)}
-    found["largest_on_device"] = largest(census, DEVICE)
+    on_host, on_device = largest(census, HOST), largest(census, DEVICE)
+    found |= {"largest": [*on_host.values()], "largest_on_device": [*on_device.values()]}
+    found |= {"is_late": census.is_late, "keys": tuple(on_host)}
     if request.for_workers:
         found["survey"] = copies.survey(census)
     variables = list(variables_in(census, request.trends)) if request.trends else []

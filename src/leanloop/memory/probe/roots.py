@@ -103,7 +103,8 @@ class Modules:
             variables = _variables(module)
             if variables:
                 self.dicts.add(id(variables))
-            if is_users(_file_in(variables)) or name == "__main__":
+            file = _file_in(variables)
+            if (is_users(file) and not is_leanloops(file)) or name == "__main__":
                 self.users[name] = None
             else:
                 self.packages.setdefault(name.partition(".")[0], {})[name] = None

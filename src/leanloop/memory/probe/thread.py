@@ -30,7 +30,7 @@ from .system import host_levels, libc, names_in
 from .trends import Tick
 
 TICK_SECONDS, TICKS_A_READING = 0.04, 5  # only the size is read at each tick
-LEAST_ALLOWANCE = 8 * 2**20
+LEAST_ALLOWANCE, AMPLE_ALLOWANCE = 8 * 2**20, 64 * 2**20
 SECONDS_A_BYTE = 1e-10  # after a fork, the first write to each page is a fault
 # A program has started after so many readings without an import. On a slow machine it takes as many
 # as the imports did.
@@ -52,6 +52,7 @@ class Probe:
         self._modules = self._modules_at_reading = len(sys.modules)
         self._quiet_readings = self._importing_readings = self._failures = 0
         self._is_importing = False
+        self._largest_keys: tuple[int, ...] = ()
         self._survey: copies.Survey = []
         self._next_survey = self._next_copy_check = self._next_try = self._most_copied = 0.0
         self._cards: list[dict[str, int]] = []
@@ -177,7 +178,10 @@ class Probe:
     def _look(self, request: Request, must_wait: bool = False) -> tuple[Any, float]:
         """What a snapshot has found, and what it has cost the program. Neither if there was none."""
         size = self._levels["bytes"]
-        most_bytes = channel.terms().room // 2 - size // 256  # which its page tables take
+        # Workers go on allocating meanwhile, and the page tables take their part.
+        most_bytes = channel.terms().room * 2 // 3 - size // 256
+        if most_bytes < AMPLE_ALLOWANCE:  # the walk may be cut short, so it starts where it matters
+            request = request._replace(favoured=self._largest_keys[:2])
         with channel.turn(must_wait) as has_turn:
             if most_bytes < LEAST_ALLOWANCE or not has_turn:
                 tell(has_no_room=has_turn)
@@ -191,6 +195,7 @@ class Probe:
             tell(
                 look=(found["level"], found["largest"], place and place.function, self._highs.dips)
             )
+            self._largest_keys = found["keys"] or self._largest_keys
             self._highs.looked(place, own_bytes(found["largest"]), seconds)
         else:
             self._next_try = time() + 4**self._failures / 5
