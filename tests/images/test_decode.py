@@ -195,8 +195,8 @@ def test_an_io_error_is_retried_and_never_blamed_on_the_image(monkeypatch, failu
             raise errors.pop()
         return open(*arguments, **options)
 
-    monkeypatch.setattr(decode, "open", failing_disk, raising=False)
-    monkeypatch.setattr(decode, "RETRY_SECONDS", (0, 0, 0))
+    monkeypatch.setattr("leanloop.data.storage.disk.open", failing_disk, raising=False)
+    monkeypatch.setattr("leanloop.data.storage.files.RETRY_SECONDS", (0, 0, 0))
     if failures == 2:
         assert_close(read(JPEG), PICTURE)
     else:

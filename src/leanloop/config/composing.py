@@ -28,6 +28,7 @@ from omegaconf import DictConfig, OmegaConf
 from leanloop.config.defaults import register_resolvers
 from leanloop.config.project import config_loader
 from leanloop.config.schema import PATH_KEYS
+from leanloop.system.addresses import absolute
 from leanloop.system.errors import UserError
 from leanloop.system.nested import leaves, literal
 from leanloop.system.patching import patched
@@ -211,10 +212,6 @@ def as_override_value(value: Any) -> str:
         is_word = re.fullmatch(r"(?!(?i:null|true|false|inf|nan)$)[a-zA-Z_/][\w./-]*", value, re.A)
         return value if is_word else quoted(literal(value))
     return "null" if value is None else str(value).lower()
-
-
-def absolute(path: str) -> str:
-    return os.path.abspath(os.path.expanduser(path))
 
 
 def _folder(flag: str, path: str) -> str:

@@ -15,7 +15,6 @@ from omegaconf import DictConfig, OmegaConf
 
 from leanloop.config.composing import (
     Arguments,
-    absolute,
     as_dict,
     quote_path,
     resolving,
@@ -27,6 +26,7 @@ from leanloop.config.explaining import explaining_settings
 from leanloop.config.references import as_stored, find_references, refuse_masked
 from leanloop.config.schema import PATH_KEYS, Config, Origin, Section, settings
 from leanloop.store.upgrade import upgrade, upgrade_config_file
+from leanloop.system.addresses import absolute, as_path, is_address
 from leanloop.system.console import log
 from leanloop.system.errors import UserError
 from leanloop.system.nested import as_overrides, leaves, literal, with_texts
@@ -224,9 +224,14 @@ def _without_paths(value: Any) -> Any:
 def _checked_path(key: str, cfg: Config, typed: str) -> str:
     if not typed:
         raise UserError(f"{key} is empty. Give a path, or null.")
-    path = Path(absolute(typed))
-    if key == "data.labels" and not path.exists() and cfg.data.root:
-        path = Path(cfg.data.root, typed)
-    if key in ("data.root", "data.labels", "checkpoint") and not path.exists():
+    path = absolute(typed)
+    if key not in ("data.root", "data.labels") and is_address(path):
+        raise UserError(f"{key} must be on a disk. Only data.root and data.labels take an address.")
+    if key == "data.labels" and not (is_address(path) or os.path.exists(path)) and cfg.data.root:
+        path = str(as_path(cfg.data.root) / typed)
+    if key == "data.labels" and cfg.data.root and as_path(path).is_relative_to(cfg.data.root):
+        return path  # it may be inside an archive, which only the reader sees
+    is_input = key in ("data.root", "data.labels", "checkpoint")
+    if is_input and not (is_address(path) or os.path.exists(path)):
         raise UserError(f"{key}: {path} does not exist. Check the path.")
-    return str(path)
+    return path

@@ -17,8 +17,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from omegaconf.resolvers.oc import env
 
-from leanloop.config.composing import absolute, as_dict, as_override_value, shipped_settings
+from leanloop.config.composing import as_dict, as_override_value, shipped_settings
 from leanloop.config.schema import PATH_KEYS, Config, settings
+from leanloop.system.addresses import absolute, is_address
 from leanloop.system.console import for_shell
 from leanloop.system.errors import UserError
 from leanloop.system.masking import (
@@ -145,7 +146,9 @@ def with_paths_from_environment(data: dict[str, Any]) -> dict[str, Any]:
     def found(stored: str, folder: str = "") -> str:
         if REFERENCE.search(stored):
             paths = (absolute(os.path.join(each, _filled(stored))) for each in ("", folder))
-            if path := next(filter(os.path.exists, paths), None):
+            if path := next(
+                (each for each in paths if is_address(each) or os.path.exists(each)), None
+            ):
                 remember(path, stored)
                 return path
         return stored

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import Dataset, get_worker_info
 
 from leanloop.data.seeding import like_a_worker, seed_position
-from leanloop.data.source import Data, SupportsIsRandom, Unreadable
+from leanloop.data.source import Data, NoSample, SupportsIsRandom, SupportsPrefetching, Unreadable
 from leanloop.memory import gpu
 from leanloop.memory.measure import open_file_limit, open_files
 from leanloop.memory.terms import term
@@ -47,6 +48,7 @@ class Batch:
     indices: list[int] = field(default_factory=list)
     skipped: list[Unreadable] = field(default_factory=list)
     warned: list[Warned] = field(default_factory=list)
+    bookmark: Any = None  # in a stream, after this batch
     error: Failure | None = None  # returned, since torch would wrap a raised error in a traceback
 
     @property
@@ -89,14 +91,23 @@ class BatchMaker(Dataset[Batch]):
         # Seeding takes as long as the rest of loading a cached image, so a source may opt out.
         is_fixed = isinstance(source, SupportsIsRandom) and not source.is_random
         unused_rng = np.random.default_rng(0) if is_fixed else None
-        for position in positions:
-            index = self.order(position) if split == "train" else position
-            rng = unused_rng or seed_position(self.seed, _seed_for(split, position))
-            try:
-                samples.append(source.load(index, rng))
-                batch.indices.append(index)
-            except Unreadable as problem:
-                batch.skipped.append(problem.with_traceback(None))
+        indices = [*map(self.order, positions)] if split == "train" else positions
+        with (
+            source.prefetching(indices)
+            if isinstance(source, SupportsPrefetching)
+            else nullcontext()
+        ):
+            for position, index in zip(positions, indices, strict=True):
+                rng = unused_rng or seed_position(self.seed, _seed_for(split, position))
+                try:
+                    samples.append(source.load(index, rng))
+                    batch.indices.append(index)
+                except Unreadable as problem:
+                    batch.skipped.append(problem.with_traceback(None))
+                except NoSample:
+                    break
+        if split == "train" and (stream := self.data.streams.get(split)):
+            batch.bookmark = stream.mark()
         if get_worker_info() and open_files() + SPARE_FILES > open_file_limit():
             raise TooManyFiles
         if samples:

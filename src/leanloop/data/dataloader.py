@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
 from copy import copy
 from itertools import count, islice
 from multiprocessing import get_all_start_methods, get_start_method, util
@@ -16,6 +17,7 @@ from torch.utils import data
 from leanloop.data.batch import Batch
 from leanloop.data.fetching import Fetcher, unwrapped
 from leanloop.data.pinning import Pinner
+from leanloop.data.pool import WorkerKilled
 from leanloop.data.renewal import RenewablePool, Supervisor, Unguarded
 from leanloop.data.seeding import (
     cpu_generators,
@@ -25,6 +27,8 @@ from leanloop.data.seeding import (
     reseed,
     seed_position,
 )
+from leanloop.data.streams.lanes import Lanes, StreamFetcher
+from leanloop.data.streams.ranks import Ranks
 from leanloop.data.workers import WorkerSettings
 from leanloop.memory import gpu
 from leanloop.system.errors import UserError
@@ -41,12 +45,15 @@ class DataLoader(data.DataLoader[T]):
     # A `Run` looks after them all. They are in order, since a notebook may still hold older twins.
     alive: ClassVar[WeakKeyDictionary["DataLoader[Any]", None]] = WeakKeyDictionary()
 
-    def __init__(self, dataset: Any, *arguments: Any, seed: int | None = None, **options: Any):
-        if isinstance(dataset, data.IterableDataset):
-            raise UserError(
-                "leanloop.DataLoader needs a Dataset that can be indexed. Give an IterableDataset "
-                "to torch's DataLoader, which run.steps() resumes by replaying it."
-            )
+    def __init__(
+        self,
+        dataset: Any,
+        *arguments: Any,
+        seed: int | None = None,
+        across_ranks: bool = True,
+        **options: Any,
+    ):
+        """With `across_ranks`, all ranks loop over a stream together, and divide it if need be."""
         super().__init__(dataset, *arguments, **options)
         if seed is None:  # drawn, or two loaders would shuffle alike, as would one made each epoch
             seed = int(torch.randint(2**62, (), generator=self.generator, device="cpu"))
@@ -55,6 +62,8 @@ class DataLoader(data.DataLoader[T]):
         # A sampler's generators keep seeds of their own: ranks rely on those being alike, or not.
         self._sampler_generators = cpu_generators(self._index_sampler)
         self._sampler_seeds = [next_seed(each) for each in self._sampler_generators]
+        is_stream = isinstance(dataset, data.IterableDataset)
+        self.lanes = Lanes(self.num_workers, Ranks(across_ranks)) if is_stream else None
         self._epoch = self._batches = self._sampled_epochs = 0
         self._is_under_way = False
         self._iterators: WeakSet[Generator[Batch, None, None]] = WeakSet()
@@ -66,7 +75,8 @@ class DataLoader(data.DataLoader[T]):
         if self._is_under_way:
             self.end_epoch()
         self._is_under_way = True
-        self._iterators.add(batches := self._load(self._epoch, self._batches))
+        load = self._load_stream if self.lanes else self._load
+        self._iterators.add(batches := load(self._epoch, self._batches))
         return map(unwrapped, batches)  # unlike a generator, it can go on after an exception
 
     def end_epoch(self) -> None:
@@ -76,7 +86,8 @@ class DataLoader(data.DataLoader[T]):
 
     def state_dict(self) -> dict[str, Any]:
         seeds = {"seed": self.seed, "sampler_seeds": list(self._sampler_seeds)}
-        return {"epoch": self._epoch, "batches": self._batches, **seeds, **self._sizes()}
+        stream = {"stream": self.lanes.state_dict()} if self.lanes else {}
+        return {"epoch": self._epoch, "batches": self._batches, **seeds, **self._sizes(), **stream}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, size in self._sizes().items():
@@ -87,6 +98,8 @@ class DataLoader(data.DataLoader[T]):
                 )
         self.seed, self._sampler_seeds = state["seed"], list(state["sampler_seeds"])
         self._epoch, self._batches, self._is_under_way = state["epoch"], state["batches"], False
+        if self.lanes:
+            self.lanes.load_state_dict(state["stream"])
 
     def close(self) -> None:
         """End the workers now, and not only when the loader is dropped."""
@@ -119,6 +132,28 @@ class DataLoader(data.DataLoader[T]):
             else:
                 pool.close()
 
+    def _load_stream(self, epoch: int, done: int) -> Generator[Batch, None, None]:
+        """Its workers have a place in the stream, so new ones start from the last batch given."""
+        assert self.lanes
+        if not done:
+            self.lanes.start_over()
+        while True:
+            start = done
+            with closing(self._start_workers()) as pool:
+                self.supervisor.watch(pool.current)
+                try:
+                    for batch in self.lanes.batches(pool, self.seed, epoch):
+                        done += 1
+                        self._epoch, self._batches, self._is_under_way = epoch, done, True
+                        yield batch
+                    break
+                except WorkerKilled as loss:
+                    if self.lanes.has_ranks:  # the others would not come along
+                        raise
+                    self.supervisor.approve(loss, done - start, {} if done > start else None)
+        self._epoch, self._batches, self._is_under_way = epoch + 1, 0, False
+        self.lanes.start_over()
+
     def _requests(self, epoch: int) -> Iterator[tuple[int, int, Any]]:
         """A seed, a number and the indices for each batch."""
         # A sampler may count its passes, or shuffle a list in place, as each of them begins.
@@ -146,7 +181,9 @@ class DataLoader(data.DataLoader[T]):
             yield copy(drawn[0])  # a batch sampler may refill one list
 
     def _start_workers(self) -> RenewablePool:
-        fetcher = Fetcher(self.dataset, self.collate_fn, self._auto_collation, self.worker_init_fn)
+        parts = self.dataset, self.collate_fn, self._auto_collation, self.worker_init_fn
+        sizes = self.batch_size or 1, self.drop_last
+        fetcher = StreamFetcher(*parts, *sizes) if self.lanes else Fetcher(*parts)
         context = self.multiprocessing_context
         method = context.get_start_method() if context else get_start_method(allow_none=True)
         workers = WorkerSettings(
@@ -160,7 +197,8 @@ class DataLoader(data.DataLoader[T]):
         pinner = None
         if device and gpu.is_gpu(device):
             pinner = Pinner(torch.device(device.type, torch.accelerator.current_device_index()))
-        return RenewablePool(fetcher, workers, self.timeout or math.inf, pinner, self.supervisor)
+        supervisor = None if self.lanes else self.supervisor
+        return RenewablePool(fetcher, workers, self.timeout or math.inf, pinner, supervisor)
 
 
 def _close_all(pools: deque[RenewablePool]) -> None:

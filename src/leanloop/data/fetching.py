@@ -1,7 +1,8 @@
 """Loading one batch of someone's Dataset, in the same way in a worker and without one."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from multiprocessing.reduction import ForkingPickler
@@ -21,24 +22,30 @@ class Fetcher(Dataset[Any]):
     is_batched: bool = True
     worker_init_fn: Callable[[int], None] | None = None
 
-    def __getitem__(self, request: tuple[int, int, Any]) -> Any:
+    def __getitem__(self, request: Any) -> Any:
         """A `Batch` for `unwrapped`. An exception travels in it, so that later batches still come."""
         worker = get_worker_info()
         try:
-            batch = Batch(self.load(*request))
+            batch = Batch(self.load(request))
             return _Pickled(bytes(ForkingPickler.dumps(batch))) if worker else batch
         except Exception as error:
             if not worker:
                 return Batch(error)
             return Batch(ExceptionWrapper(where=f"in DataLoader worker process {worker.id}"))
 
-    def load(self, seed: int, number: int, indices: Any) -> Any:
-        with like_a_worker(self._generators):
-            reseed(self._generators, seed_position(seed, number))
+    def load(self, request: Any) -> Any:
+        seed, number, indices = request
+        with self.seeded(seed, number):
             try:
                 return self.collate(self._samples(indices))
             except StopIteration as error:  # the loop would take it for the end of the epoch
                 raise RuntimeError("Loading a sample raised StopIteration.") from error
+
+    @contextmanager
+    def seeded(self, seed: int, number: int) -> Iterator[None]:
+        with like_a_worker(self._generators):
+            reseed(self._generators, seed_position(seed, number))
+            yield
 
     def start_worker(self, number: int) -> None:
         object.__setattr__(get_worker_info(), "dataset", self.dataset)  # the user's, and not this

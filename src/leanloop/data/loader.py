@@ -53,6 +53,8 @@ class Loader:
         for batch in pool.current.map_here(requests) if is_ready else pool.map(requests, on_wait):
             if batch.error:
                 raise batch.error
+            if batch.bookmark:  # for the checkpoint, and for workers that replace these
+                self._data.streams[split].bookmark = batch.bookmark
             self._skips.review(batch, split, len(source))
             yield batch
 
@@ -77,7 +79,11 @@ def first_sample(data: Data, seed: int) -> Batch:
     return batch
 
 
-def _choose_order(data: Data, seed: int, balanced: bool) -> Shuffled | Balanced:
+def _choose_order(data: Data, seed: int, balanced: bool) -> Callable[[int], int]:
+    if "train" in data.streams:
+        if balanced:
+            raise UserError("A stream comes in its own order, so set loader.balanced to false.")
+        return int
     source = data.splits.get("train")
     if source is None or not balanced:
         return Shuffled(len(source or ()), seed)

@@ -29,7 +29,7 @@ def contents(dataset: Any) -> str:
     """A digest of a few samples, which are seeded so that augmentation repeats."""
     indices = spread(len(dataset), CONTENT_PROBES)
     first, second = (
-        [[_digest(part, roughly=True) for part in _parts(sample)] for sample in samples]
+        [[digest(part, roughly=True) for part in _parts(sample)] for sample in samples]
         for samples in (_samples(dataset, indices), _samples(dataset, indices))
     )
     # A part that varies even so, with the clock or a counter, says nothing of the data.
@@ -37,7 +37,7 @@ def contents(dataset: Any) -> str:
     varying = {n for parts in pairs for n, (a, b) in enumerate(parts) if a != b}
     steady = [part for parts in first for n, part in enumerate(parts) if n not in varying]
     chosen = _base(dataset)[1] if isinstance(dataset, Subset) else None
-    return _digest([len(dataset), chosen, steady])
+    return digest([len(dataset), chosen, steady])
 
 
 def overlap(train: Any, held_out: Any, input_of: Callable[[Any], Any]) -> str | None:
@@ -46,7 +46,7 @@ def overlap(train: Any, held_out: Any, input_of: Callable[[Any], Any]) -> str | 
 
     def inputs(dataset: Any, indices: Sequence[Any], seed: int = 0) -> list[str | None]:
         samples = _samples(_unaugmented(dataset, other), indices, seed)
-        return _in_time(None if each is None else _digest(input_of(each)) for each in samples)
+        return _in_time(None if each is None else digest(input_of(each)) for each in samples)
 
     shared = _common(chosen, held)
     if len(shared) and len(base) == len(other):
@@ -163,14 +163,14 @@ def _parts(sample: Any) -> list[Any]:
     return list(sample) if isinstance(sample, tuple | list) else [sample]
 
 
-def _digest(value: Any, roughly: bool = False) -> str:
+def digest(value: Any, roughly: bool = False) -> str:
     """`roughly` overlooks the last bits of floats, in which two kinds of processor may differ."""
     content: Any
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
         value = value.detach().cpu()
         value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
     if isinstance(value, Mapping | tuple | list):
-        content = [_digest(part, roughly) for part in _parts(value)]
+        content = [digest(part, roughly) for part in _parts(value)]
     elif isinstance(value, float | np.ndarray | np.generic) or hasattr(value, "getpixel"):
         array = np.asarray(value)
         if roughly and array.dtype.kind == "f":

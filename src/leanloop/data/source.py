@@ -1,13 +1,17 @@
 """What the loop asks of data. A fork's own source implements `Source` and returns `Data`."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 from torch.utils.data import default_collate
 
 from leanloop.data.packed import PackedList
+
+if TYPE_CHECKING:
+    from leanloop.data.streams.numbered import Numbered
 
 T = TypeVar("T")
 
@@ -62,6 +66,12 @@ class SupportsIsReady(Protocol):
     is_ready: bool  # true while `load` only copies, which is then done without the workers
 
 
+@runtime_checkable
+class SupportsPrefetching(Protocol):
+    def prefetching(self, indices: Sequence[int]) -> AbstractContextManager[None]:
+        """These are loaded in the block, in this order, so their reading may start now."""
+
+
 @dataclass
 class Data:
     splits: Mapping[str, Source]  # "train", and "val" and "test" if there are any
@@ -70,6 +80,7 @@ class Data:
     # For the memory log and the plan: what the splits keep, and what a cache will come to hold.
     indexes: list[PackedList[Any]] = field(default_factory=list)
     cache_bytes: int = 0
+    streams: Mapping[str, "Numbered"] = field(default_factory=dict)  # behind any of the splits
     example: Any = field(default=None, init=False, repr=False, compare=False)  # the loader sets it
 
 
@@ -82,6 +93,18 @@ class Machine:
     def once(self, build: Callable[[], T]) -> T:
         """Run `build` on one rank and give its result to all. Mapped lists stay shared."""
         return build()
+
+    def gather(self, value: T) -> list[T]:
+        """From every rank of the job, on any machine."""
+        return [value]
+
+    @property
+    def rank(self) -> int:
+        return 0
+
+
+class NoSample(Exception):
+    """A stream has ended before this position."""
 
 
 class Unreadable(ValueError):

@@ -1,5 +1,6 @@
 """The data that `data` names, and the loader that `loader` describes."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -60,8 +61,13 @@ def open_loader(
     skipped_list: Path | None = None,
     supervisor: Supervisor | None = None,
 ) -> Loader:
+    for stream in data.streams.values():
+        stream.batch_size = cfg.loader.batch_size
     batch_bytes = first_sample(data, cfg.seed).nbytes * cfg.loader.batch_size
     workers = choose_workers(workers_for(cfg, ranks_on_machine), batch_bytes, ranks_on_machine)
+    if data.streams and workers.count > 1:
+        log.info("A stream is read in order, so it gets one worker.")
+        workers = replace(workers, count=1)
     _warn_of_copies(data, workers)
     if cfg.loader.pin_memory is True and not gpu.is_gpu(device):
         log.warning(f"loader.pin_memory=true does nothing on {device.type}, so it is off.")

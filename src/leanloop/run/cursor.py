@@ -153,6 +153,8 @@ def _unwrapped(loader: Any) -> Any:
 
 
 def _length(loader: Any) -> int | None:
+    if isinstance(loader, DataLoader) and loader.lanes:  # the workers and the ranks decide it
+        return None
     with suppress(TypeError):
         return len(loader)
     return None

@@ -109,6 +109,13 @@ class World:
 class _SharedMachine(Machine):
     world: World = World()
 
+    @property
+    def rank(self) -> int:
+        return self.world.rank
+
+    def gather(self, value: T) -> list[T]:
+        return self.world.gather(value)
+
     def once(self, build: Callable[[], T]) -> T:
         leader = self.world.leaders[self.world.rank]
         leads = leader == self.world.rank

@@ -16,6 +16,7 @@ from leanloop.config.schema import TERMS, Config
 from leanloop.data.batch import Batch
 from leanloop.data.loader import Loader
 from leanloop.data.source import Data
+from leanloop.data.streams.numbered import Bookmark
 from leanloop.memory import gpu
 from leanloop.memory.allocator import release_freed_memory
 from leanloop.memory.terms import using_terms
@@ -48,7 +49,7 @@ class TrainingRun(Run):
 
     OWN_ENTRIES = (
         *("progress", "total_steps", "global_batch", "settings", "former_defaults"),
-        *("fingerprints", "contents", "secrets"),
+        *("fingerprints", "contents", "secrets", "stream"),
     )
 
     def __init__(self, cfg: Config, claim: Claim) -> None:
@@ -86,6 +87,11 @@ class TrainingRun(Run):
                 raise AlreadyFinished(f"This run has finished. {self._how_to_extend()}")
             self._start_writing(self._write_settings)
             announce_resume(self.resumed, self.total_steps)
+            # The bookmark is rank 0's, so a rank with a stream of its own skips instead.
+            if (stream := data.streams.get("train")) and (
+                stream.readers == 1 or self.world.is_main
+            ):
+                stream.bookmark = Bookmark(*self.resumed["training"]["stream"])
 
     def fit_to_memory(self, model: nn.Module) -> Config:
         """The settings to go on with. If they change the data or the model, the set-up restarts."""
@@ -232,7 +238,12 @@ class TrainingRun(Run):
 
     def _training_entries(self) -> dict[str, Any]:
         """Nothing here asks the other ranks, so a save works even after one of them has died."""
-        lengths = {"total_steps": self.total_steps, "global_batch": self.global_batch}
+        lengths: dict[str, Any] = {
+            "total_steps": self.total_steps,
+            "global_batch": self.global_batch,
+        }
+        if stream := self._data.streams.get("train"):
+            lengths["stream"] = list(stream.bookmark)
         return lengths | self._identity.entries(self.cfg)
 
     def _training_values(self) -> dict[str, float]:
@@ -276,6 +287,7 @@ class TrainingRun(Run):
         if not scores:
             return {}
         size, samples = len(self._data.splits[split]), scores["samples"]
+        size -= self._data.streams[split].padding if split in self._data.streams else 0
         if not samples:
             log.warning(f"None of the {size} {split} samples can be read, so there is no score.")
             return {}

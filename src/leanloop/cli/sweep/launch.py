@@ -15,13 +15,14 @@ from omegaconf import OmegaConf
 
 from leanloop.cli.sweep.jobs import JobRunner
 from leanloop.cli.sweep.ledger import Ledger
-from leanloop.config.composing import Arguments, absolute, as_dict, quoted, resolving
+from leanloop.config.composing import Arguments, as_dict, quoted, resolving
 from leanloop.config.explaining import explaining_settings
 from leanloop.config.hydra_record import masked_hydra_node
 from leanloop.config.overrides import load_config, sweep_choices
 from leanloop.config.plugins import search_working_folder
 from leanloop.store.files import make_folder, write_text
 from leanloop.store.outputs import refuse_foreign
+from leanloop.system.addresses import absolute
 from leanloop.system.console import for_shell, log
 from leanloop.system.errors import Failure, Interrupted, UserError, first_line, wants_traceback
 from leanloop.system.masking import masked

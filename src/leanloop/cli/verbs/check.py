@@ -16,6 +16,7 @@ from torch.utils.data import Dataset
 
 from leanloop.config.overrides import load_config
 from leanloop.config.schema import Config, TaskKind
+from leanloop.data import storage
 from leanloop.data.order import one_pass
 from leanloop.data.packed import PackedList
 from leanloop.data.renewal import RenewablePool
@@ -143,9 +144,14 @@ class _Inspector(Dataset[list[Verdict] | Failure]):
     files: PackedList[Labelled]
     rules: PixelRules
 
+    def __post_init__(self) -> None:
+        self._tree = storage.tree_of(self.root)  # which a spawned worker then has too
+
     def __getitem__(self, span: range) -> list[Verdict] | Failure:
+        names = [self.files[n].path for n in span]
         try:
-            return [self._inspect(f"{self.root}/{self.files[n].path}") for n in span]
+            with storage.prefetching(self.root, names):
+                return [self._inspect(f"{self.root}/{name}") for name in names]
         except Failure as error:
             return error
 

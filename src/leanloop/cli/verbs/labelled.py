@@ -14,6 +14,7 @@ from leanloop.config.schema import Config
 from leanloop.data.packed import PackedList
 from leanloop.data.source import Data, Source
 from leanloop.store.upgrade import HOW_TO_READ
+from leanloop.system.addresses import is_address
 from leanloop.system.console import first_few, log, plain
 from leanloop.system.errors import UserError
 from leanloop.training.resume import contents
@@ -108,7 +109,7 @@ def _listing(trained: Trained) -> Listing:
     """Read as the run's own folder was, except where the command says otherwise."""
     data, own, defaults = trained.cfg.data, trained.saved["data"], default_settings()["data"]
     if is_own := data.root in (None, own["root"]):
-        if own["root"] and not Path(own["root"]).exists():
+        if own["root"] and not (is_address(own["root"]) or Path(own["root"]).exists()):
             raise UserError(
                 f"The run's data is no longer at {own['root']}. Name it with data.root."
             )

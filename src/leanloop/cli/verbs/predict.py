@@ -12,17 +12,19 @@ from leanloop.cli.verbs.trained import load_trained
 from leanloop.config.overrides import load_config
 from leanloop.config.schema import Config, TaskKind
 from leanloop.data.packed import PackedList
+from leanloop.data.storage import remote
 from leanloop.memory.budget import START
 from leanloop.memory.buffers import OverBudget, allocate, require_room
 from leanloop.run.run_dir import choose_run_dir
 from leanloop.store.files import write_csv, writing
 from leanloop.store.outputs import refuse_foreign, remove_own
+from leanloop.system.addresses import as_path, is_address
 from leanloop.system.console import log, progress_bar
 from leanloop.system.errors import UserError
 from leanloop.training.recipe import Recipe
 from leanloop.vision.images.folder import Index
 from leanloop.vision.images.labels import LabelReader
-from leanloop.vision.images.walk import Exclusions, images_under
+from leanloop.vision.images.mounting import is_archive, root_of
 from leanloop.vision.models.heads import head_names, last_layer
 
 # Between the path and, except for a classification, a column for each class or target.
@@ -95,13 +97,15 @@ def _watch_head(model: nn.Module) -> Callable[[], Tensor]:
 def _find_images(cfg: Config) -> tuple[Path, Index]:
     if not cfg.data.root:
         raise UserError("Name a file or a folder to label with data.root=PATH.")
-    root = Path(cfg.data.root)
-    names = images_under(root, Exclusions(root, cfg.data.exclude)) if root.is_dir() else [root.name]
+    root = as_path(cfg.data.root)
+    is_file = bool(remote.describe(str(root))) if is_address(root) else root.is_file()
+    is_one_image = is_file and not is_archive(str(root))
+    names = [root.name] if is_one_image else root_of(cfg.data).images()
     entries = ((name, 0) for name in progress_bar("Indexing", names, unit=" files"))
     index: Index = PackedList(entries, cfg.data.storage)
     if not index:
         raise UserError(f"{root} holds no images. Change data.root.")
-    return root if root.is_dir() else root.parent, index
+    return root.parent if is_one_image else root, index
 
 
 class _Vectors:

@@ -1,9 +1,7 @@
 """How much memory workers need to decode images, from a sample of headers and file sizes."""
 
 import heapq
-import os
 import random
-import stat
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,6 +9,7 @@ from dataclasses import dataclass
 
 from PIL import Image
 
+from leanloop.data import storage
 from leanloop.vision.images.decode import jpeg_factor, open_with_pillow
 from leanloop.vision.images.faults import MAX_PIXELS
 
@@ -50,9 +49,8 @@ def sample_decoding(base: str, entries: Sequence[Sequence[object]], side: int | 
     sizes, deadline = {}, time.monotonic() + SECONDS
     for number in random.Random(0).sample(range(len(entries)), min(len(entries), FILE_SIZES)):
         with suppress(OSError):
-            status = os.stat(path := f"{base}/{entries[number][0]}")
-            if stat.S_ISREG(status.st_mode):  # opening a pipe would hang
-                sizes[path] = status.st_size
+            path = f"{base}/{entries[number][0]}"
+            sizes[path] = storage.status(path).size
         if time.monotonic() > deadline:
             break
     large = heapq.nlargest(LARGEST_FILES, sizes, sizes.__getitem__)

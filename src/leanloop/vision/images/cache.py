@@ -15,9 +15,10 @@ from pathlib import Path
 
 import numpy as np
 
+from leanloop.data import storage
 from leanloop.data.packed import MappedBytes
 from leanloop.memory.buffers import reserve_disk
-from leanloop.vision.images.decode import Picture, Pixels, with_retries
+from leanloop.vision.images.decode import Picture, Pixels, as_unreadable
 from leanloop.vision.images.framing import Framing
 
 _HEADER = struct.Struct("<5I")  # the checksum, the stored size and the original size
@@ -67,16 +68,31 @@ class PixelCache:
     def is_full(self) -> bool:
         return bool(np.frombuffer(self._checked.view, np.uint8).all())
 
-    def get(self, slot: int, path: str, make: Callable[[], Reduced]) -> Reduced:
-        view = self._slots.view[slot * self._slot_bytes : (slot + 1) * self._slot_bytes]
+    def has(self, slot: int, path: str) -> bool:
         if not self._checked.view[slot]:
-            status = with_retries(path, lambda: os.stat(path))
-            stamp = zlib.crc32(ascii((path, status.st_size, status.st_mtime_ns)).encode())
-            if _HEADER.unpack_from(view)[0] != _checksum(view, self._channels, stamp):
-                _store(view, make(), stamp)
+            view = self._view(slot)
+            is_good = _HEADER.unpack_from(view)[0] == _checksum(view, self._channels, _stamp(path))
+            if not is_good:
+                return False
+            self._checked.view[slot] = 1
+        return True
+
+    def get(self, slot: int, path: str, make: Callable[[], Reduced]) -> Reduced:
+        view = self._view(slot)
+        if not self.has(slot, path):
+            stamp = _stamp(path)  # first, in case the file changes while it is read
+            _store(view, make(), stamp)
             self._checked.view[slot] = 1
         _, rows, columns, height, width = _HEADER.unpack_from(view)
         return Reduced(_pixels(view, rows, columns, self._channels), (height, width))
+
+    def _view(self, slot: int) -> memoryview:
+        return self._slots.view[slot * self._slot_bytes : (slot + 1) * self._slot_bytes]
+
+
+def _stamp(path: str) -> int:
+    with as_unreadable(path):
+        return zlib.crc32(ascii((path, *storage.status(path))).encode())
 
 
 def _store(view: memoryview, reduced: Reduced, stamp: int) -> None:

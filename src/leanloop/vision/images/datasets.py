@@ -1,4 +1,4 @@
-"""Any map-style torch Dataset as a source. A PIL image in a sample gets what `augment` asks for."""
+"""Any torch Dataset as a source. A PIL image in a sample gets what `augment` asks for."""
 
 import hashlib
 import os
@@ -14,13 +14,16 @@ from PIL import Image
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
+from leanloop.config.overrides import default_settings
 from leanloop.config.plugins import build, locate_target
 from leanloop.config.schema import GIVEN, AugmentConfig, Config, DataConfig, Target, TaskKind
 from leanloop.config.unread import refuse_unread
 from leanloop.data import conventions, probes
 from leanloop.data.broken import blaming_sample, stop_if_out_of_reach
 from leanloop.data.seeding import like_a_worker, reseed, seed_position, stored_generators
-from leanloop.data.source import Data, Machine, Unreadable
+from leanloop.data.source import Data, Machine, NoSample, Unreadable
+from leanloop.data.streams.numbered import Numbered
+from leanloop.data.streams.passes import first_samples
 from leanloop.system.console import log, progress_bar
 from leanloop.system.errors import UserError
 from leanloop.vision.images.arrays import resize_array
@@ -32,6 +35,7 @@ from leanloop.vision.images.questions.pixels import ask_about_images
 from leanloop.vision.images.transforms import TrainTransform
 
 PROBES = 50  # samples that are tried, to find a readable one or the range of the pixels
+STREAM_PROBES = 100  # samples at the start, in which a stream is compared with another split
 LIBRARY_DATASETS = ("torchvision.datasets.", "datasets.arrow_dataset")  # by their modules
 
 
@@ -59,14 +63,27 @@ class DatasetSource:
 
     @cached_property
     def _generators(self) -> list[Any]:
-        return stored_generators(self.dataset)
+        return [] if self.is_stream else stored_generators(self.dataset)
 
     @property
     def label_key(self) -> object:
         return self.fields[1] if self.fields and len(self.fields) > 1 else None
 
     def contents(self) -> str:
-        return probes.contents(self.dataset)
+        return self.dataset.digest if self.is_stream else probes.contents(self.dataset)
+
+    @property
+    def is_stream(self) -> bool:
+        return isinstance(self.dataset, Numbered)
+
+    @property
+    def described(self) -> Any:
+        """The Dataset that may know its classes."""
+        return self.dataset.stream if self.is_stream else self.dataset
+
+    def probed(self) -> Any:
+        """What can be read in any order."""
+        return first_samples(self.described, 0, STREAM_PROBES) if self.is_stream else self.dataset
 
     def labels(self) -> Iterable[int]:
         labels = self.raw_labels()
@@ -177,7 +194,7 @@ class DatasetSource:
     def _label_at(self, index: int) -> Any:
         try:
             return np.asarray(self.select(self.raw(index, seed_position(0, index)))[1]).item()
-        except Unreadable:
+        except (Unreadable, NoSample):
             return -1
 
     def name(self, index: int) -> str:
@@ -201,7 +218,12 @@ def open_datasets(cfg: Config, machine: Machine, kind: TaskKind | None) -> Data:
 
     machine.once(build_all)  # one rank goes first, in case there is something to download
     build_all()
-    splits = {split: _open(cfg, split, datasets[split], takes_pairs) for split in specs}
+    streams = {
+        split: _numbered(cfg, split, datasets[split], machine)
+        for split in specs
+        if isinstance(datasets[split], IterableDataset)
+    }
+    splits = {split: _open(cfg, split, (datasets | streams)[split], takes_pairs) for split in specs}
     classes = _classes(cfg.data, splits, kind)
     for source in splits.values():
         # A task of one's own may take soft labels or masks.
@@ -213,7 +235,21 @@ def open_datasets(cfg: Config, machine: Machine, kind: TaskKind | None) -> Data:
         machine.once(lambda: _check_held_out(cfg.data, specs, splits))
     if "val" not in splits:
         log.warning("data.datasets has no val entry, so nothing is validated.")
-    return Data({split: splits[split] for split in ("train", *splits)}, classes)
+    return Data({split: splits[split] for split in ("train", *splits)}, classes, streams=streams)
+
+
+def _numbered(cfg: Config, split: str, stream: Any, machine: Machine) -> Numbered:
+    """An epoch is the stream's length, or `data.train_samples` where that need not be counted."""
+    is_train = split == "train"
+    numbered = Numbered(stream, f"data.datasets.{split}", cfg.seed, machine, is_endless=is_train)
+    known = len(stream) if hasattr(stream, "__len__") and numbered.readers == 1 else None
+    if is_train:
+        is_chosen = cfg.data.train_samples != default_settings()["data"]["train_samples"]
+        if is_chosen or (cfg.trainer.max_steps and not known):
+            known = cfg.data.train_samples
+    together = cfg.loader.batch_size * numbered.readers
+    numbered.set_length(known, together * (cfg.trainer.accumulate_steps if is_train else 1))
+    return numbered
 
 
 def ignores_root(data: DataConfig) -> bool:
@@ -239,13 +275,13 @@ def _check_held_out(
         return sample if train.first_label is None else train.select(sample)[0]
 
     for name in (name for name in splits if name != "train"):
-        is_built = specs[name]["_target_"] != GIVEN
+        is_built = specs[name]["_target_"] != GIVEN and not splits[name].is_stream
         if is_built and splits[name].contents() != probes.contents(_build(data, name, specs[name])):
             fault = (
                 "holds other samples each time that it is built, so it may share some with train, "
                 "and the run could not resume. Seed whatever splits it, as in default_rng(0)."
             )
-        elif shared := probes.overlap(train.dataset, splits[name].dataset, input_of):
+        elif shared := probes.overlap(train.probed(), splits[name].probed(), input_of):
             fault = (
                 f"is not held out: {shared} are in train too. Give the splits different parts of "
                 "one division, or different seeds if they make their samples."
@@ -257,12 +293,12 @@ def _check_held_out(
 
 
 def _open(cfg: Config, split: str, dataset: Any, takes_pairs: bool) -> DatasetSource:
-    what = f"data.datasets.{split} is a {type(dataset).__name__}"
+    kind = type(dataset.stream if isinstance(dataset, Numbered) else dataset)
+    what = f"data.datasets.{split} is a {kind.__name__}"
     if isinstance(dataset, Mapping):
         raise UserError(f"{what} of {list(dataset)}. Choose one of them, as with split: train.")
-    is_map = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    if not is_map or isinstance(dataset, IterableDataset):
-        raise UserError(f"{what}. It needs __len__ and __getitem__, so that a run can resume.")
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise UserError(f"{what}. It needs __len__ and __getitem__, or to be an IterableDataset.")
     if not len(dataset):
         raise UserError(f"{what} with no samples. Check its arguments.")
     source = DatasetSource(dataset, split, cfg.data, cfg.augment, cfg.data.fields)
@@ -290,7 +326,8 @@ def _open(cfg: Config, split: str, dataset: Any, takes_pairs: bool) -> DatasetSo
 
 def _readable(source: DatasetSource) -> Iterator[tuple[str, Any]]:
     """At least one raw sample, each with its name."""
-    indices, problems = range(0, len(source), max(1, len(source) // PROBES)), []
+    step = 1 if source.is_stream else max(1, len(source) // PROBES)
+    indices, problems = range(0, len(source), step)[: 2 * PROBES], []
     for index in indices:
         try:
             with probes.probing():
@@ -306,7 +343,7 @@ def _readable(source: DatasetSource) -> Iterator[tuple[str, Any]]:
 def _classes(
     data: DataConfig, splits: dict[str, DatasetSource], kind: TaskKind | None
 ) -> list[str]:
-    names = {name: conventions.class_names(s.dataset, s.label_key) for name, s in splits.items()}
+    names = {name: conventions.class_names(s.described, s.label_key) for name, s in splits.items()}
     train, label = splits["train"], splits["train"].first_label
     if names["train"]:
         return conventions.agreed_classes(names.values(), "The splits' Datasets") or []

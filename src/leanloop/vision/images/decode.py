@@ -1,23 +1,22 @@
 """The one image reader: any supported file to upright 8-bit RGB, or `Unreadable` and why."""
 
-import errno
 import io
 import math
 import os
 import re
-import stat
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
-from typing import IO, Self, TypeVar
+from typing import IO, Self
 
 import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageOps, PngImagePlugin, UnidentifiedImageError
 
+from leanloop.data import storage
 from leanloop.data.source import Unreadable
+from leanloop.data.storage.files import MAX_FILE_BYTES, too_large
 from leanloop.system.errors import Failure, UserError
 from leanloop.system.patching import patched
 from leanloop.vision.images import avif, tiff
@@ -31,11 +30,7 @@ from leanloop.vision.images.colour import (
 from leanloop.vision.images.faults import Ambiguous, Unsupported, check_size
 from leanloop.vision.images.profiles import conversion
 
-T = TypeVar("T")
 Pixels = NDArray[np.uint8]
-
-MAX_FILE_BYTES = 2**30
-RETRY_SECONDS = (0.1, 0.5, 2.0, 5.0)
 
 # Pillow knows many more formats, some of which start other programs. Only these are tried.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "JPEG2000", "PPM")
@@ -46,7 +41,6 @@ SIGNATURE = re.compile(
     re.DOTALL,
 )
 _END_MARKER = b"\xff\xd9"
-_PERMANENT_ERRORS = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENOTDIR)
 # What decoders say of a kind of file that they do not know, as opposed to a broken one.
 _UNSUPPORTED = re.compile(
     r"(?i)cannot handle|not supported|not implemented|requires the 'imagecodecs'"
@@ -214,32 +208,18 @@ def content_behind(image: Image.Image) -> bytes:
 
 
 def read_file(path: str, size: int = -1) -> bytes:
-    def read() -> bytes:
-        status = os.stat(path)
-        if not stat.S_ISREG(status.st_mode):  # opening a pipe would hang
-            raise Unreadable(path, "not a regular file")
-        if size < 0 and status.st_size > MAX_FILE_BYTES:
-            raise Unreadable(path, f"over the limit of {MAX_FILE_BYTES >> 30} GiB; shrink it")
-        with open(path, "rb", buffering=0) as file:
-            return file.read(size)
-
-    return with_retries(path, read)
+    with as_unreadable(path):
+        if storage.status(path).size > MAX_FILE_BYTES and size < 0:
+            raise too_large()
+        return storage.read(path, 0, size)
 
 
-def with_retries(path: str, action: Callable[[], T]) -> T:
-    """A missing or forbidden file is `Unreadable`. Other I/O errors are retried."""
-    pauses = iter(RETRY_SECONDS)
-    while True:
-        try:
-            return action()
-        except OSError as error:
-            if error.errno in _PERMANENT_ERRORS:
-                reason = "a link to nothing" if os.path.islink(path) else error.strerror
-                raise Unreadable(path, str(reason)) from None
-            if (pause := next(pauses, None)) is None:
-                fix = "Check the disk or the network share."
-                raise Failure(f"Reading {path} keeps failing ({error}). {fix}") from None
-            time.sleep(pause)
+@contextmanager
+def as_unreadable(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Unreadable(path, str(error.strerror)) from None
 
 
 def _turned(image: Image.Image, orientation: int) -> Image.Image:
@@ -272,7 +252,11 @@ def jpeg_factor(shrink: float) -> int:
 @contextmanager
 def open_with_pillow(file: str | IO[bytes]) -> Iterator[ImageFile.ImageFile]:
     """Only the header is read."""
-    with _our_pillow_limits(), Image.open(file, formats=_formats()) as image:
+    with (
+        storage.open_file(file) if isinstance(file, str) else nullcontext(file) as opened,
+        _our_pillow_limits(),
+        Image.open(opened, formats=_formats()) as image,
+    ):
         yield image
 
 

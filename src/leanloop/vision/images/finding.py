@@ -7,6 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from leanloop.config.schema import DataConfig, TaskKind
+from leanloop.system.addresses import as_path
 from leanloop.system.console import first_few, plain
 from leanloop.system.errors import UserError
 from leanloop.vision.images.labels import File, LabelReader
@@ -61,7 +62,7 @@ class Finder:
 
     def _by_named_tables(self) -> Iterator[File]:
         files, named = self.nearby.files_in(self.root), self.data.tables
-        opened = [open_table(Path(path), files, self.data, split) for split, path in named]
+        opened = [open_table(as_path(path), files, self.data, split) for split, path in named]
         first, *_ = tables = self._with_columns(opened)
         is_for_scoring = self._named_for_splits(tables) and first.split in ("val", "test")
         if self.layout.classes and (is_for_scoring or not (first.labels or first.others)):

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import count, islice
@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from leanloop.config.schema import AugmentConfig, DataConfig, MemoryConfig, TaskKind
+from leanloop.data import storage
 from leanloop.data.packed import PackedList
 from leanloop.data.source import Data, Machine, Unreadable
 from leanloop.memory.budget import START
@@ -28,11 +29,16 @@ from leanloop.vision.images.decode import Picture
 from leanloop.vision.images.framing import Framing
 from leanloop.vision.images.index import FileCounts
 from leanloop.vision.images.labels import Target, target_of
+from leanloop.vision.images.mounting import remembered, root_of
 from leanloop.vision.images.notes import Notes
 from leanloop.vision.images.reading import Reader, read_for_training
 from leanloop.vision.images.transforms import TrainTransform
 from leanloop.vision.images.twins import marks, step_for
 
+_NOT_READING = (  # the settings that do not bear on the list of files
+    *("source", "function", "options", "datasets", "fields", "num_classes", "image_size"),
+    *("train_samples", "val_samples", "cache", "cache_dir", "on_error", "max_skipped"),
+)
 Index = PackedList[tuple[str, Target]]  # with paths below the base
 
 
@@ -48,7 +54,11 @@ class ImageFiles:
     distinct: int = 0  # fewer than the index holds under data.repeat_to
     augment: TrainTransform | None = None
     cache: PixelCache | None = None
+    cache_dir: str | None = None
     is_center_cropped = True  # or framed in another known way, so `predict` can do the same
+
+    def __post_init__(self) -> None:
+        self._tree = storage.tree_of(self.base)  # which a spawned worker then has too
 
     def __len__(self) -> int:
         return len(self.index)
@@ -74,10 +84,23 @@ class ImageFiles:
     def marks(self) -> np.ndarray:
         """Of every file, or of evenly spread ones if there are too many."""
         chosen = range(0, self.distinct, step_for(self.distinct))
-        return marks(self.base, [self.index[n][0] for n in chosen])
+        names = [self.index[n][0] for n in chosen]
+        return remembered(
+            self.base, self.cache_dir, (self.base, names), partial(marks, self.base, names)
+        )
 
     def contents(self) -> str:
         return hashlib.sha256(self.marks.tobytes()).hexdigest()
+
+    def prefetching(self, indices: Sequence[int]) -> AbstractContextManager[None]:
+        return storage.prefetching(self.base, filter(None, map(self._name_if_uncached, indices)))
+
+    def _name_if_uncached(self, index: int) -> str:
+        name = self.index[index][0]
+        with suppress(Unreadable):
+            if self.cache and self.cache.has(index % self.distinct, f"{self.base}/{name}"):
+                return ""
+        return name
 
     def load(self, index: int, rng: np.random.Generator) -> tuple[torch.Tensor, Any]:
         name, target = self.index[index]
@@ -132,7 +155,8 @@ def open_folder(
     kind: TaskKind = "classification",
 ) -> Data:
     index_all, framing = partial(_index, data, kind), Framing.of(data, augment)
-    base, counted, indexes = machine.once(index_all) if data.storage == "mmap" else index_all()
+    # The tree comes along so that it is mounted in each rank.
+    _, base, counted, indexes = machine.once(index_all) if data.storage == "mmap" else index_all()
     splits = {
         split: ImageFiles(
             str(base),
@@ -144,6 +168,7 @@ def open_folder(
             counted.fingerprints[split],
             distinct=min(len(index), counted.sizes[split]),
             augment=TrainTransform(augment, framing) if split == "train" else None,
+            cache_dir=data.cache_dir,
         )
         for split, index in indexes.items()
     }
@@ -159,10 +184,29 @@ def cache_size(sources: Sequence[ImageFiles]) -> int:
     return sum(PixelCache.bytes_for(s.distinct, s.cached_area, s.framing.channels) for s in sources)
 
 
-def _index(data: DataConfig, kind: TaskKind) -> tuple[Path, FileCounts, dict[str, Index]]:
+def _index(data: DataConfig, kind: TaskKind) -> tuple[Any, Path, FileCounts, dict[str, Index]]:
+    read, root = partial(_read, data, kind), root_of(data).path
+    if tree := storage.tree_of(root):
+        settings = {name: getattr(data, name) for name in vars(data) if name not in _NOT_READING}
+        key = kind, settings, [_status_if_any(path) for _, path in data.tables]
+        read = partial(remembered, root, data.cache_dir, key, read)
+    notes, inside, counted, indexes = read()
+    notes.log()
+    return tree, root.joinpath(*inside), counted, indexes
+
+
+def _status_if_any(path: str) -> object:
+    with suppress(OSError):
+        return storage.status(path)
+    return None
+
+
+def _read(
+    data: DataConfig, kind: TaskKind
+) -> tuple[Notes, Sequence[str], FileCounts, dict[str, Index]]:
+    """The base is given by its parts below the root, whose address may hold a secret."""
     notes = Notes()
     listing, counted = Reader(read_for_training, data, kind)(notes)
-    notes.log()
     numbers = {name: number for number, name in enumerate(counted.classes)}
 
     def entries(split: str) -> Iterator[tuple[str, Target]]:
@@ -178,7 +222,7 @@ def _index(data: DataConfig, kind: TaskKind) -> tuple[Path, FileCounts, dict[str
             once = PackedList(items)
             items = islice((item for _ in count() for item in once), data.repeat_to)
         indexes[split] = PackedList(items, data.storage)
-    return listing.base, counted, indexes
+    return notes, listing.base.relative_to(listing.root.path).parts, counted, indexes
 
 
 def _attach_caches(

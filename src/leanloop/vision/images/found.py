@@ -1,11 +1,11 @@
 """The files that were found, kept in batches of columns, since one at a time is far slower."""
 
-import os
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from leanloop.data import storage
 from leanloop.data.packed import PackedList
 from leanloop.system.console import progress_bar
 from leanloop.vision.images.labels import File, Labelled
@@ -51,7 +51,7 @@ def with_sizes(base: Path, files: Iterator[File]) -> Iterator[Batch]:
 
     def size_of(path: str) -> int:
         try:
-            return os.stat(folder + path).st_size
+            return storage.status(folder + path).size
         except OSError:  # it keeps its place, and is reported when it is read
             return -1
 

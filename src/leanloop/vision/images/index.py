@@ -9,18 +9,17 @@ from itertools import compress
 from pathlib import Path
 
 from leanloop.config.schema import DataConfig, TaskKind
-from leanloop.store.files import cache_folder
 from leanloop.system.console import first_few
 from leanloop.system.errors import UserError
-from leanloop.vision.images.demo import demo_folder
 from leanloop.vision.images.finding import Finder
 from leanloop.vision.images.found import FoundFiles, with_sizes
 from leanloop.vision.images.labels import Labelled, count_classes
+from leanloop.vision.images.mounting import root_of
 from leanloop.vision.images.notes import Notes
 from leanloop.vision.images.overlap import BATCH
 from leanloop.vision.images.questions import classes, held_out, paths, tables
 from leanloop.vision.images.splits import LEAKING, UNUSED, assign_splits, portable
-from leanloop.vision.images.walk import Exclusions, Folder
+from leanloop.vision.images.walk import Folder
 from leanloop.vision.images.words import SPLITS
 
 
@@ -73,13 +72,6 @@ class FileCounts:
     classes: list[str]  # or a regression's targets
 
 
-def root_of(data: DataConfig) -> Folder:
-    path = Path(data.root) if data.root else demo_folder(cache_folder(data.cache_dir))
-    if not path.is_dir():
-        raise UserError(f"data.root={path} is not a folder. Unpack it if it is an archive.")
-    return Folder(path, Exclusions(path, data.exclude) if data.exclude else None)
-
-
 def list_files(
     data: DataConfig, kind: TaskKind = "classification", notes: Notes | None = None
 ) -> Listing:
@@ -115,7 +107,8 @@ def _find(data: DataConfig, kind: TaskKind, notes: Notes) -> Listing:
     if root.excluded and (unmatched := [*root.excluded.unmatched]):
         notes.warnings.append(f"data.exclude: nothing matches {first_few(unmatched)}.")
     are_flags = bool(first and first.are_flags)
-    return Listing(root_of(data), finder.base, data, kind, notes, files, given, names, are_flags)
+    fresh = Folder(root.path, root.excluded)  # without the listings that it has kept
+    return Listing(fresh, finder.base, data, kind, notes, files, given, names, are_flags)
 
 
 def _ask(finder: Finder, files: FoundFiles, given: set[str]) -> None:

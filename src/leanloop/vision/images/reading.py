@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Generic, TypeVar
 
 from leanloop.config.schema import DataConfig, TaskKind
+from leanloop.system.addresses import as_path
 from leanloop.system.errors import UserError
 from leanloop.system.nested import with_texts
-from leanloop.vision.images.index import FileCounts, Listing, count_files, list_files, root_of
+from leanloop.vision.images.index import FileCounts, Listing, count_files, list_files
+from leanloop.vision.images.mounting import root_of
 from leanloop.vision.images.notes import Notes, Reading, Unclear, with_readings
 from leanloop.vision.images.questions.paths import suggest_labels_in_names
 from leanloop.vision.images.questions.pixels import ask_about_pixels
@@ -69,6 +70,6 @@ class Reader(Generic[T]):
         changes = {key.removeprefix("data."): value for key, value in reading.settings.items()}
         kind = changes.pop("task", self.kind)
         if changes.get("labels"):
-            root = Path(self.data.root or "")
+            root = as_path(self.data.root or "")
             changes["labels"] = with_texts(changes["labels"], lambda name: str(root / name))
         return Reader(self.read, self.data.model_copy(update=changes), kind, self.may_change_task)

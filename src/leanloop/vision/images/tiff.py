@@ -40,7 +40,7 @@ def first_page(content: bytes) -> Page:
         return Page(values, page.tags.valueof("Orientation", 1), page.iccprofile)
 
 
-def is_stack(source: str | IO[bytes]) -> bool:
+def is_stack(source: IO[bytes]) -> bool:
     """Whether a later page is a picture of its own, and not a mask, a thumbnail or a reduction."""
     with suppress(Exception), _open(source) as file:  # a damaged later page harms no pixel
         first = file.pages.first
@@ -52,7 +52,7 @@ def is_stack(source: str | IO[bytes]) -> bool:
     return False
 
 
-def _open(source: str | IO[bytes]) -> "TiffFile":
+def _open(source: IO[bytes]) -> "TiffFile":
     import tifffile  # imported here, since most workers never need it
 
     logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # its errors are raised as well

@@ -1,15 +1,16 @@
 """Recognising a file by its content, while reading as little as will do."""
 
 import hashlib
-import os
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import compress, count
+from typing import Any, cast
 
 import numpy as np
 
+from leanloop.data import storage
 from leanloop.vision.images.found import FoundFiles, Row, in_batches
 from leanloop.vision.images.overlap import overlapped
 
@@ -26,21 +27,19 @@ def mark(path: str) -> int:
     It is 0 for a file that is empty or cannot be read.
     """
     with suppress(OSError):
-        if size := os.stat(path).st_size:  # a pipe has no size, and would block
-            with open(path, "rb", buffering=0) as file:
-                for length in (size,) if size <= SMALL else (PIECE, LONG_PIECE):
-                    file.seek(max(0, size - length) // 2)
-                    piece = file.read(length)
-                    # Compressed bytes are as good as random. Plain pixels may be a blank margin.
-                    if length == PIECE and len(set(piece)) > 200:
-                        break
+        if size := storage.status(path).size:
+            for length in (size,) if size <= SMALL else (PIECE, LONG_PIECE):
+                piece = _middle_piece(path, size, length)
+                # Compressed bytes are as good as random. Plain pixels may be a blank margin.
+                if length == PIECE and len(set(piece)) > 200:
+                    break
             digest = hashlib.sha256(b"%d %b" % (size, piece)).digest()
             return int.from_bytes(digest[:8], signed=True)
     return 0
 
 
 def marks(base: str, paths: Sequence[str]) -> np.ndarray:
-    found = overlapped(lambda path: mark(os.path.join(base, path)), paths)
+    found = overlapped(lambda path: mark(f"{base}/{path}"), paths)
     return np.fromiter(found, np.int64, len(paths))
 
 
@@ -88,19 +87,18 @@ def _each(read: Callable[[str, int], int], base: str, files: Iterator[Row]) -> I
         yield from overlapped(lambda pair: read(f"{base}/{pair[0]}", pair[1]), pairs)
 
 
+def _middle_piece(path: str, size: int, length: int) -> bytes:
+    return storage.read(path, max(0, size - length) // 2, min(size, length))
+
+
 def _middle(path: str, size: int) -> int:
-    """A checksum of one piece. `open` would take as long again as reading that."""
     with suppress(OSError):
-        descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
-        try:
-            os.lseek(descriptor, max(0, size - PIECE) // 2, os.SEEK_SET)
-            return zlib.crc32(os.read(descriptor, PIECE))
-        finally:
-            os.close(descriptor)
+        return zlib.crc32(_middle_piece(path, size, PIECE))
     return -1
 
 
 def _digest(path: str, size: int) -> int:
-    with suppress(OSError), open(path, "rb") as file:
-        return int.from_bytes(hashlib.file_digest(file, "sha256").digest()[:8]) >> 1
+    with suppress(OSError), storage.open_file(path) as file:
+        digest = hashlib.file_digest(cast(Any, file), "sha256").digest()
+        return int.from_bytes(digest[:8]) >> 1
     return -1

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from fnmatch import translate
 from functools import cached_property, partial
-from itertools import chain, compress
+from itertools import chain, compress, filterfalse
 from pathlib import Path
 from typing import NamedTuple
 
+from leanloop.data import storage
 from leanloop.data.source import Unreadable
 from leanloop.store.outputs import PICTURES, RECORD, own_names
 from leanloop.system.errors import UserError
@@ -48,7 +49,7 @@ class Exclusions:
 
     def __init__(self, root: Path, globs: Sequence[str]) -> None:
         self.unmatched = dict.fromkeys(globs)
-        self._start = len(os.path.join(root, ""))
+        self._start = len(str(root).rstrip("/\\")) + 1
         bare = {glob: nfc(glob).removeprefix("./").removeprefix("**/").strip("/") for glob in globs}
         self._patterns = {g: re.compile(f"(?:.*/)?{translate(text)}") for g, text in bare.items()}
 
@@ -119,40 +120,37 @@ def images_under(folder: Path, excluded: Exclusions | None = None) -> Iterator[s
     return Folder(folder, excluded).images()
 
 
+def is_clutter(name: str) -> bool:
+    return name[0] == "." or name.lower() in _CLUTTER
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
 def _list(folder: Path, excluded: Exclusions | None) -> Contents:
-    folders, images, others, has_record = list[str](), list[str](), list[str](), False
+    def wanted(names: list[str]) -> list[str]:
+        names = [*filterfalse(is_clutter, names)]
+        return [n for n in names if not excluded.match(f"{folder}/{n}")] if excluded else names
+
     try:
-        status = folder.stat()
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                name = entry.name.lower()
-                has_record |= name == RECORD
-                if name[0] == "." or name in _CLUTTER or (excluded and excluded.match(entry.path)):
-                    continue
-                # `is_dir` raises for a link to itself.
-                if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
-                    if not (entry.is_symlink() and _leads_up(Path(entry))):
-                        folders.append(entry.name)
-                elif name.endswith(IMAGE_SUFFIXES) or _starts_like_an_image(entry.path):
-                    images.append(entry.name)
-                else:
-                    others.append(entry.name)
+        found = storage.entries(folder)
     except OSError as error:
         fix = "Make it readable, or move it away."
         raise UserError(f"Cannot list {folder} ({error.strerror}). {fix}") from None
+    folders, files = wanted(found.folders), wanted(found.files)
+    images, others = [*filter(is_image_name, files)], list[str]()
+    unknown = [*filterfalse(is_image_name, files)] if len(images) < len(files) else []
+    are_images = overlapped(_starts_like_an_image, [f"{folder}/{name}" for name in unknown])
+    for name, is_image in zip(unknown, are_images, strict=True):
+        (images if is_image else others).append(name)
     # With data.root=. the outputs land inside the data, and must not come back as a class.
-    if images and (own := own_names(folder, [RECORD] if has_record else others)):
+    present = [RECORD] if RECORD in found.files else others
+    if images and not storage.tree_of(folder) and (own := own_names(folder, present)):
         images = [name for name in images if name not in own]
     for names in (folders, images, others):
         names.sort(key=None if all(map(str.isascii, names)) else nfc)
-    identity = (status.st_dev, status.st_ino) if status.st_ino else folder.resolve()
-    return Contents(folders, "/".join(images), others, identity)
-
-
-def _leads_up(link: Path) -> bool:
-    """A link to a folder that it lies in is a loop, and would pull in every other class."""
-    target = link.resolve()
-    return any(above.resolve().is_relative_to(target) for above in link.parents)
+    return Contents(folders, "/".join(images), others, found.identity)
 
 
 def _starts_like_an_image(path: str) -> bool:

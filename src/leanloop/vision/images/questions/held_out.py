@@ -15,7 +15,7 @@ from leanloop.vision.images.labels import Labelled, to_flag
 from leanloop.vision.images.notes import Reading, Unclear, as_is, excluding
 from leanloop.vision.images.tables.columns import find_group
 from leanloop.vision.images.tables.nearby import Nearby, Unused
-from leanloop.vision.images.tables.rows import dialects
+from leanloop.vision.images.tables.rows import dialects, open_text
 from leanloop.vision.images.tables.table import FEW_VALUES, Table, cell
 from leanloop.vision.images.words import (
     any_split_named,
@@ -144,7 +144,7 @@ def _may_hold_out(file: Unused, files: FoundFiles, given: set[str]) -> bool:
         return False
     if suffix not in _OF_TEXT:
         return suffix in _OF_ARRAYS and bool(says_split or only_split_named(stem))
-    with suppress(OSError), file.path.open(errors="replace") as text:
+    with suppress(OSError), open_text(file.path, "utf-8", "replace") as text:
         tokens = set(re.findall(r"[\w-]+", text.read(2**20)))
         if says_split or re.search(r"(?i)ids|idx|indices", stem):
             return sum(any(map(str.isdecimal, token)) for token in tokens) > 5

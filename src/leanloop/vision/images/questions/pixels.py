@@ -15,11 +15,13 @@ from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
 from leanloop.config.schema import DataConfig
+from leanloop.data import storage
 from leanloop.vision.images import tiff
 from leanloop.vision.images.colour import Extent, deep_values, is_deep_colour, is_deep_grey
 from leanloop.vision.images.decode import content_behind, open_with_pillow, read_file
 from leanloop.vision.images.faults import check_size
 from leanloop.vision.images.notes import Reading, Unclear, as_is
+from leanloop.vision.images.overlap import overlapped
 
 # For each suffix. Every start pays for the first look, so it is short. While the default range
 # is in doubt the look goes on, so that the range on offer comes from many files.
@@ -43,9 +45,12 @@ def ask_about_pixels(
         for names in samples:
             _measure(base, names, extents)
         _ask_about_range(extents)
-    first = chain.from_iterable(names[:FIRST_HEADERS] for names in samples)
-    for name in () if "stacks" in data.as_is else first:
-        if _begins_with(f"{base}/{name}", tiff.SIGNATURE) and tiff.is_stack(f"{base}/{name}"):
+    first = [*chain.from_iterable(names[:FIRST_HEADERS] for names in samples)]
+    first = [] if "stacks" in data.as_is else first
+    for name, is_stack in zip(
+        first, overlapped(_is_stack, [f"{base}/{n}" for n in first]), strict=True
+    ):
+        if is_stack:
             raise Unclear(
                 f"{name} is a stack of several pages, and a file gives only one image. To use "
                 "every page, save each as a file.",
@@ -96,6 +101,13 @@ def _measure(base: Path, names: list[str], extents: dict[str, Extent]) -> None:
         if (values := _read_if_deep(f"{base}/{name}")) is not None:
             extents[name] = Extent.of(values)
             decoded, total = decoded + 1, total + values.size
+
+
+def _is_stack(path: str) -> bool:
+    if _begins_with(path, tiff.SIGNATURE):
+        with suppress(OSError), storage.open_file(path) as file:
+            return tiff.is_stack(file)
+    return False
 
 
 def _begins_with(path: str, signature: re.Pattern[bytes]) -> bool:

@@ -1,6 +1,7 @@
 """The rows of a table as text, whatever its format."""
 
 import csv
+import io
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -13,7 +14,8 @@ from typing import Any
 
 import chardet
 
-from leanloop.system.errors import UserError, first_line
+from leanloop.data import storage
+from leanloop.system.errors import Failure, UserError, first_line
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".xlsx", ".parquet")
 PREVIEW_ROWS = 200
@@ -63,14 +65,14 @@ def dialects(path: Path, encoding: str) -> list[Dialect]:
             ]
         if suffix == ".parquet":
             return [Dialect(path, lambda: _as_rows(_parquet(path)))]
-        content = path.read_bytes()
+        content = storage.read(path)
     if content.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
         raise UserError(f"{path.name} is a workbook. Save it as .xlsx or as CSV.")
     errors = "strict"
     if encoding == "auto":
         found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_DETECTED)
         encoding, errors = (found["encoding"] or "utf-8").lower(), "replace"
-    opened = partial(path.open, newline="", encoding=encoding, errors=errors)
+    opened = partial(open_text, path, encoding, errors)
     if suffix == ".jsonl":
         return [Dialect(path, lambda: _as_rows(_json_lines(opened)), encoding)]
     # The last of these takes each line as one cell.
@@ -78,6 +80,10 @@ def dialects(path: Path, encoding: str) -> list[Dialect]:
         Dialect(path, partial(_delimited, opened, each), encoding, delimiter=each)
         for each in ",;\t| \x1f"
     ]
+
+
+def open_text(path: Path, encoding: str, errors: str) -> io.TextIOWrapper:
+    return io.TextIOWrapper(storage.open_file(path), encoding, errors, newline="")
 
 
 def _delimited(opened: Callable[[], Any], delimiter: str) -> Iterator[Row]:
@@ -102,7 +108,7 @@ def _parquet(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         parquet = import_module("pyarrow.parquet")
     except ImportError:
         raise UserError(f"{path.name} needs the parquet extra: pip install pyarrow") from None
-    with parquet.ParquetFile(path) as file:
+    with storage.open_file(path) as opened, parquet.ParquetFile(opened) as file:
         batches = file.iter_batches(batch_size=1024)
         yield from enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1)
 
@@ -123,8 +129,11 @@ def _sheet(path: Path, name: str) -> Iterator[Row]:
             yield line, [*map(_text, row)]
 
 
-def _workbook(path: Path) -> "closing[Any]":
-    return closing(import_module("openpyxl").load_workbook(path, read_only=True, data_only=True))
+@contextmanager
+def _workbook(path: Path) -> Iterator[Any]:
+    load = import_module("openpyxl").load_workbook
+    with storage.open_file(path) as file, closing(load(file, True, data_only=True)) as book:
+        yield book
 
 
 def _text(value: Any) -> str:
@@ -139,8 +148,10 @@ def _text(value: Any) -> str:
 def _explaining(path: Path) -> Iterator[None]:
     try:
         yield
-    except (UserError, MemoryError):
+    except (Failure, MemoryError):
         raise
+    except FileNotFoundError:
+        raise UserError(f"data.labels: {path} does not exist. Check the path.") from None
     except UnicodeError as error:
         raise UserError(f"Cannot read {path} ({error}). Change data.encoding.") from None
     except Exception as error:  # the libraries raise almost anything on a damaged file
