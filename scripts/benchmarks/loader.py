@@ -83,22 +83,25 @@ def rate(name: str, root: Path, training: bool) -> float:
     one_pass = CONTENDERS[name](root, training)
     for _ in one_pass():  # starts the workers, and fills the page cache and ours
         pass
-    images, began = 0, _cpu_seconds()
-    while (spent := _cpu_seconds() - began) < 3:
+    images, began = 0, cpu_seconds()
+    while (spent := cpu_seconds() - began) < 3:
         images += sum(map(len, one_pass()))
     for close in _CLEAN_UP:
         close()
     return images / spent
 
 
-def run(options: Options) -> None:
+def some_photos(options: Options) -> list[Path]:
     from leanloop.vision.images.walk import images_under
 
     if options.data:
         found = [options.data.resolve() / name for name in images_under(options.data)]
-        photos = found[:: max(1, len(found) // 640)]
-    else:
-        photos = [_generated(options.scratch / f"{n}.jpg", n) for n in range(64)]
+        return found[:: max(1, len(found) // 640)]
+    return [_generated(options.scratch / f"{n}.jpg", n) for n in range(64)]
+
+
+def run(options: Options) -> None:
+    photos = some_photos(options)
     small = _linked(options.scratch / "small", photos, 640)
     mosaics = [_mosaic(options.scratch / f"large{n}.jpg", photos[n::8]) for n in range(8)]
     large = _linked(options.scratch / "large", mosaics, 64)
@@ -133,7 +136,7 @@ def _torch_loader(root: Path, transform: Any, **options: Any) -> Any:
     return DataLoader(dataset, BATCH, shuffle=True, **workers)
 
 
-def _cpu_seconds() -> float:
+def cpu_seconds() -> float:
     tree = [psutil.Process(), *psutil.Process().children(recursive=True)]
     return sum(times.user + times.system for times in (process.cpu_times() for process in tree))
 

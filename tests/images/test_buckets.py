@@ -2,6 +2,7 @@
 
 import os
 import threading
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -18,23 +19,30 @@ SECRET = "dummy-s3cr3tVALUE"
 
 
 class Server:
-    """moto's, behind a layer that counts the reads and can fail them."""
+    """moto's, behind a layer that can fail the reads."""
 
     def __init__(self):
         from moto.server import DomainDispatcherApplication, create_backend_app
         from werkzeug.serving import make_server
 
-        self.reads, self.fails = [], lambda: False
+        self._fails = lambda: False
         self._app = DomainDispatcherApplication(create_backend_app)
         self.http = make_server("127.0.0.1", 0, self._serve, threaded=True)
         threading.Thread(target=self.http.serve_forever, daemon=True).start()
 
+    @contextmanager
+    def failing_after_the_first_step(self, run):
+        metrics = Path(run, "metrics.jsonl").absolute()
+        self._fails = lambda: metrics.exists() and metrics.stat().st_size > 0
+        try:
+            yield
+        finally:
+            self._fails = lambda: False
+
     def _serve(self, request, respond):
-        if request["REQUEST_METHOD"] == "GET" and "HTTP_RANGE" in request:
-            self.reads.append(request["PATH_INFO"])
-            if self.fails():
-                respond("404 Not Found", [("Content-Length", "0")])
-                return [b""]
+        if request["REQUEST_METHOD"] == "GET" and self._fails():
+            respond("404 Not Found", [("Content-Length", "0")])
+            return [b""]
         return self._app(request, respond)
 
 
@@ -82,23 +90,24 @@ def test_a_bucket_gives_the_folders_weights_and_keeps_no_key(name, server, refer
 
 def test_a_failing_server_stops_the_run_with_a_checkpoint_and_breaks_no_image(server, reference):
     words = "s3://data/photos", "run", "loader.num_workers=0", "trainer.log_every=1"
-    metrics = Path("run/metrics.jsonl")
-    server.fails = lambda: metrics.exists() and metrics.stat().st_size > 0
-    try:
+    with server.failing_after_the_first_step("run"):
         stopped = train(*words, status=1)
-    finally:
-        server.fails = lambda: False
     assert "keeps failing" in stopped.summary["message"] and "Saved a checkpoint" in stopped.output
     assert train(*words).weights == reference.weights
     assert len(Path("run/skipped.csv").read_text().splitlines()) == 2  # the one broken photo
 
 
 def test_a_disk_cache_spares_the_later_requests(server):
-    words = "data.cache=disk", "data.cache_dir=cache", "loader.num_workers=1"
+    words = (
+        "data.cache=disk",
+        "data.cache_dir=cache",
+        "data.exclude=[red/3.jpg]",
+        "trainer.log_every=1",
+    )
     train("s3://data/photos", "first", *words)
-    server.reads.clear()
-    train("s3://data/photos", "second", *words, "trainer.epochs=6")
-    assert len(server.reads) < 45  # a few headers, for the plan
+    with server.failing_after_the_first_step("second"):
+        again = train("s3://data/photos", "second", *words)
+    assert again.summary["status"] == "finished"
 
 
 def test_a_long_listing_comes_in_pages(server, monkeypatch):

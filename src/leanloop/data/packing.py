@@ -149,7 +149,7 @@ def _some_samples(readers: tuple[Any, ...]) -> list[bytes]:
         for reader in readers:
             if hasattr(reader, "__len__") and not isinstance(reader, IterableDataset):
                 indices = [0, len(reader) // 2, len(reader) - 1]
-                samples.append(Fetcher(reader, _SamplePickler.dumps).load(0, 0, indices))
+                samples.append(Fetcher(reader, _SamplePickler.dumps).load((0, 0, indices)))
     return samples
 
 

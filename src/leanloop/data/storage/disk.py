@@ -7,8 +7,14 @@ from pathlib import Path
 
 from leanloop.data.storage.files import Entries, Status, retrying
 
-_PERMANENT_ERRORS = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENOTDIR)
-_PERMANENT_ERRORS += (errno.EISDIR,)
+_PERMANENT_ERRORS = (
+    errno.ENOENT,
+    errno.EACCES,
+    errno.EPERM,
+    errno.ELOOP,
+    errno.ENOTDIR,
+    errno.EISDIR,
+)
 
 
 def entries(folder: str) -> Entries:

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import mmap
 import os
 import struct
 from array import array
@@ -12,7 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache, cached_property, partial
 from itertools import accumulate
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from leanloop.data.packed import MappedBytes
 from leanloop.data.storage import disk, remote
@@ -131,7 +132,8 @@ class Tree:
         if not size:
             return b""
         if member.kind == Kind.FILE:
-            return (remote if is_address(path) else disk).read(path, start, size)
+            read = remote.read if is_address(path) else disk.read
+            return read(path, start, size)
         if member.kind == Kind.TEXT:
             return bytes(self._index.view[member.offset + start :][:size])
         name, status = self._archives[member.archive]
@@ -160,8 +162,8 @@ class Tree:
         return self._map[self._offsets[number] : self._offsets[number + 1]]
 
     @cached_property
-    def _map(self) -> Any:
-        return self._index.view.obj
+    def _map(self) -> mmap.mmap:
+        return cast(mmap.mmap, self._index.view.obj)
 
     @cached_property
     def _offsets(self) -> memoryview:

@@ -1,13 +1,12 @@
 """A stream whose samples have numbers, which is what the trainer asks its data for."""
 
-import copy
 import os
 from typing import Any, NamedTuple
 
 from torch.utils.data._utils import worker as torch_worker
 
 from leanloop.data.source import Machine, NoSample
-from leanloop.data.streams.passes import Seeds, StreamPass, start_of
+from leanloop.data.streams.passes import Seeds, StreamPass, shallow_copy, start_of
 from leanloop.system.console import progress_bar
 from leanloop.system.errors import Failure, UserError, first_line
 from leanloop.system.patching import patched
@@ -85,14 +84,15 @@ class Numbered:
 
     def _pass_for(self, position: int) -> tuple[StreamPass, Bookmark]:
         mark, current = self.bookmark, self._passes.get(os.getpid())
-        is_usable = mark.first + mark.taken <= position
-        if current and (reached := current[1].first + current[0].taken) <= position:
-            if not (is_usable and reached < mark.first + mark.taken):
-                return current
-        return self._start(mark if is_usable else Bookmark())
+        marked = mark.first + mark.taken
+        if marked > position:
+            mark, marked = Bookmark(), 0
+        if current and marked <= current[1].first + current[0].taken <= position:
+            return current
+        return self._start(mark)
 
     def _start(self, mark: Bookmark) -> tuple[StreamPass, Bookmark]:
-        stream = copy.copy(self.stream)
+        stream = shallow_copy(self.stream)
         if hasattr(stream, "set_epoch"):  # with which Hugging Face's shuffle anew
             stream.set_epoch(mark.epoch)
         seeds = Seeds(self._seed, mark.epoch, self._machine.rank if self.readers > 1 else 0)

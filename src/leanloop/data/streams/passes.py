@@ -44,7 +44,7 @@ class StreamPass:
         self._dataset, self._seeds, self.taken = dataset, seeds, 0
         self._samples: Any = None
         if state is not None:
-            self._dataset, self.taken = copy.copy(dataset), taken
+            self._dataset, self.taken = shallow_copy(dataset), taken
             self._dataset.load_state_dict(copy.deepcopy(state))
 
     def take(self, count: int) -> list[Any]:
@@ -76,8 +76,14 @@ class StreamPass:
         return state if all(type(leaf) in _PLAIN for leaf in tree_leaves(state)) else None
 
 
+def shallow_copy(dataset: Any) -> Any:
+    twin = copy.copy(dataset)
+    twin.__dict__ = dict(vars(twin))  # Hugging Face's would share even their attributes
+    return twin
+
+
 def first_samples(dataset: Any, seed: int, count: int = COMPARED) -> list[Any]:
-    return StreamPass(copy.copy(dataset), Seeds(seed, 0)).take(count)
+    return StreamPass(shallow_copy(dataset), Seeds(seed, 0)).take(count)
 
 
 def start_of(dataset: Any) -> str:

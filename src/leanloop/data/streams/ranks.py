@@ -48,7 +48,7 @@ class Ranks:
         if self.size == 1:
             return is_true
         if not self._group:
-            store = distributed.PrefixStore(self._name, _default_store())
+            store = distributed.PrefixStore(f"{self._name}/gloo", _default_store())
             self._group = distributed.ProcessGroupGloo(store, self.rank, self.size, PATIENCE)
         self._group.allreduce([total := torch.tensor([int(is_true)])]).wait()
         return int(total) == self.size
