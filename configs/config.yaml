@@ -32,7 +32,8 @@ data:
   source: folder # folder, stream, or your own package.module.function
   datasets: {} # any torch Datasets instead: train, and perhaps val and test, each with a _target_
   fields: null # the keys to take from a Dataset's samples, such as [image,label]
-  root: null # class folders, or train/val/test folders of them; null is the generated demo
+  # Class folders, or train/val/test folders of them. They may lie in a zip, in tars or at an address.
+  root: null # null is the generated demo
   # A table of file names and labels, a list of them, or {train: FILE, val: FILE}. null finds them,
   # and false reads none.
   labels: null
@@ -54,7 +55,7 @@ data:
   channels: 3 # 1 trains on grey images
   storage: mmap # how the index is held: mmap, numpy, tensor, or list, which workers copy
   cache: none # keep reduced pixels once for all workers: none, ram or disk
-  cache_dir: null # for the disk cache and the demo; null is ~/.cache/leanloop
+  cache_dir: null # for the disk cache, indexes and the demo; null is ~/.cache/leanloop
   repeat_to: null # repeat the training index to this many entries, to imitate a large data set
   val_fraction: 0.1 # the share held out when there is no val folder
   split_seed: 0 # with each file's path, decides which files are held out
@@ -66,7 +67,7 @@ data:
   max_skipped: 0.2 # stop anyway when more than this share of a split is unreadable
   function: demo # data=stream: your package.module.function that makes one (input, label)
   num_classes: ${if_own:data,null,4} # for data=stream, or a Dataset without `classes`
-  train_samples: 1024 # data=stream: how many samples count as an epoch
+  train_samples: 1024 # for a stream: how many samples count as an epoch
   val_samples: 256 # data=stream: how many samples are used for validation
   options: {} # anything that your own source reads
 

@@ -83,7 +83,7 @@ class Colours(torch.utils.data.Dataset):
         return forms.get(self.form, (tensor, label))
 
 
-class Endless(torch.utils.data.IterableDataset):
+class Empty(torch.utils.data.IterableDataset):
     def __iter__(self):
         yield from ()
 

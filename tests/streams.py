@@ -28,6 +28,28 @@ class ByWorker(Numbers):
         return itertools.islice(super().__iter__(), *part)
 
 
+class InPlace(IterableDataset):
+    def __init__(self):
+        self.numbers = list(range(23))
+
+    def __iter__(self):
+        random.shuffle(self.numbers)
+        return iter(self.numbers)
+
+
+class ByShard(IterableDataset):
+    """All workers shuffle each shard alike, with a generator that they have each got a copy of."""
+
+    def __init__(self):
+        self.rng = random.Random(0)
+
+    def __iter__(self):
+        info = get_worker_info()
+        for shard in (range(9), range(9, 18), range(18, 23)):
+            order = self.rng.sample(shard, len(shard))
+            yield from order[info.id :: info.num_workers] if info else order
+
+
 class ByRank(Numbers):
     def __iter__(self):
         return iter(range(100, 107) if int(os.environ["RANK"]) else range(self.count))

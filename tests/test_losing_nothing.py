@@ -33,7 +33,7 @@ from leanloop import recipe
 from leanloop.run.checkpoints import Checkpoints
 from leanloop.store.files import write_bytes, write_text
 from leanloop.store.outputs import RECORD, is_foreign, record
-from leanloop.vision.images.walk import images_under
+from leanloop.vision.images.walk import Folder
 
 OUTPUTS = {
     "train": "config.yaml summary.json metrics.jsonl memory.jsonl skipped.csv",
@@ -186,7 +186,7 @@ def test_only_recorded_pictures_are_left_out_of_the_data(tmp_path):
         put_text(tmp_path / folder / "evaluation.json", "{}")
     write_bytes(tmp_path / "ours/confusion.png", (tmp_path / "ours/a.png").read_bytes())
     put_image(tmp_path / "theirs/confusion.png")
-    assert list(images_under(tmp_path)) == ["ours/a.png", "theirs/a.png", "theirs/confusion.png"]
+    assert list(Folder(tmp_path).images()) == ["ours/a.png", "theirs/a.png", "theirs/confusion.png"]
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from running import ROOT, command, put_image, put_text, train
 
 from leanloop import load_config
 from leanloop.store.upgrade import upgrade
-from leanloop.vision.images.walk import images_under
+from leanloop.vision.images.walk import Folder
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def test_the_pictures_of_a_format_1_check_are_no_data(tmp_path):
     put_text("outputs/check.json", '{"trainable": true}')
     for name in ("outputs/contact_sheet.png", "cats/contact_sheet.png"):
         put_image(tmp_path / name)
-    assert list(images_under(tmp_path)) == ["cats/contact_sheet.png"]
+    assert list(Folder(tmp_path).images()) == ["cats/contact_sheet.png"]
 
 
 @pytest.mark.slow

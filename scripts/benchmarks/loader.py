@@ -92,10 +92,10 @@ def rate(name: str, root: Path, training: bool) -> float:
 
 
 def some_photos(options: Options) -> list[Path]:
-    from leanloop.vision.images.walk import images_under
+    from leanloop.vision.images.walk import Folder
 
     if options.data:
-        found = [options.data.resolve() / name for name in images_under(options.data)]
+        found = [options.data.resolve() / name for name in Folder(options.data).images()]
         return found[:: max(1, len(found) // 640)]
     return [_generated(options.scratch / f"{n}.jpg", n) for n in range(64)]
 

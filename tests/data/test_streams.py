@@ -38,21 +38,24 @@ def only_n(samples):
 
 
 KINDS = {"plain": streams.Numbers, "by worker": streams.ByWorker, "stateful": streams.Stateful}
-KINDS["hugging face"] = hugging_face
+KINDS |= {
+    "in place": streams.InPlace,
+    "own generator": streams.ByShard,
+    "hugging face": hugging_face,
+}
+KINDS["hugging face, shuffled"] = lambda: hugging_face().shuffle(seed=1, buffer_size=8)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_sample_comes_once_and_a_resumed_loader_goes_on_exactly(kind, workers):
     def new():
-        return loader_of(
-            KINDS[kind](), workers, collate_fn=only_n if kind == "hugging face" else None
-        )
+        return loader_of(KINDS[kind](), workers, collate_fn=only_n if "hugging" in kind else None)
 
     whole = new()
     first, second = flat(whole), flat(whole)
     assert sorted(first) == sorted(second) == list(range(23))
-    assert (first != second) == (kind in ("plain", "by worker"))
+    assert (first != second) == (kind not in ("stateful", "hugging face"))
     cut, resumed = new(), new()
     before = flat(islice(cut, 3))
     torch.save(cut.state_dict(), "state.pt")

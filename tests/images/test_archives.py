@@ -94,6 +94,10 @@ WITH_VAL = [("cat", "train"), ("cat", "val"), ("dog", "train"), ("dog", "val")]
         ({"cat.tar": ["1.jpg"], "dog.tar": ["1.jpg"]}, BOTH),
         ({"cat.zip": ["cat/1.jpg"], "dog.tar": ["images/1.jpg"]}, BOTH),
         ({"n01.tar": ["a.JPEG"], "n02.tar": ["b.JPEG"]}, [("n01", "train"), ("n02", "train")]),
+        (
+            {"n01.tar": ["day1/a.jpg", "day2/a.jpg"], "n02.tar": ["day1/a.jpg"]},
+            [("n01", "train")] * 2 + [("n02", "train")],
+        ),
         ({"part1.zip": ["cat/1.jpg"], "part2.zip": ["dog/1.jpg"]}, BOTH),
         ({"download.zip": ["pets/cat/1.jpg", "pets/dog/1.jpg"]}, BOTH),
         ({f"{split}.zip": ["cat/1.jpg", "dog/1.jpg"] for split in ("train", "val")}, WITH_VAL),
@@ -131,20 +135,42 @@ def test_an_archive_beside_unpacked_images_is_left_alone():
     for name in ("cat", "dog"):
         put_image(Path("data", name, "1.jpg"), seed=len(name) + ord(name[0]))
     Path("data/backup.tar.gz").write_bytes(b"\x1f\x8b")
-    assert labels("data") == BOTH
+    assert labels("data") == BOTH and "backup.tar.gz" in str(listed("data").notes.warnings)
 
 
+def test_the_names_of_shards_without_labels_are_no_classes():
+    for number in range(2):
+        put_tar(f"data/train-{number}.tar", pictures(f"{number}.jpg") | {f"{number}.txt": b"a cat"})
+    with pytest.raises(UserError):
+        read("data")
+
+
+def test_one_shard_with_its_splits_in_its_keys():
+    keys = {"train/a": b"cat", "train/b": b"dog", "val/a": b"cat", "val/b": b"dog"}
+    files = pictures(*(f"{key}.jpg" for key in keys)) | {f"{k}.cls": v for k, v in keys.items()}
+    assert labels(put_tar("all.tar", files)) == WITH_VAL
+
+
+def test_each_part_keeps_its_own_table():
+    for number, label in enumerate(("cat", "dog")):
+        table = f"file,label\n{number}.jpg,{label}\n".encode()
+        put_zip(f"data/part{number}.zip", pictures(f"images/{number}.jpg") | {"labels.csv": table})
+    with pytest.raises(UserError, match=r"part1_labels\.csv"):
+        read("data")
+
+
+@pytest.mark.parametrize("form", ["pets-{}-00000{}", "{}{}"])
 @pytest.mark.parametrize("suffix", ["cls", "json"])
-def test_webdataset_shards(suffix):
+def test_webdataset_shards(suffix, form):
     expected = {}
-    for number, name in enumerate(["pets-train-000000", "pets-train-000001", "pets-val-000000"]):
+    for number, split in enumerate(["train", "train", "val"]):
         files = {}
         for key in range(4):  # the same keys in each shard
             label, content = ("cat", "dog")[key % 2], picture(10 * number + key)
             text = label if suffix == "cls" else json.dumps({"label": label, "width": 32})
             files |= {f"{key:04}.img.jpg": content, f"{key:04}.{suffix}": f"{text}\n".encode()}
-            expected[content] = label, name.split("-")[1]
-        put_tar(f"shards/{name}.tar", files)
+            expected[content] = label, split
+        put_tar(f"shards/{form.format(split, number)}.tar", files)
     assert {each[2]: each[:2] for each in read("shards").values()} == expected
 
 
@@ -162,9 +188,14 @@ def test_a_table_beside_the_archives_or_named_inside_one():
 
 def test_no_name_becomes_a_path_and_no_link_leads_out(tmp_path):
     files = pictures("../../cat/1.jpg", "/dog/1.jpg")
-    links = {"dog/2.jpg": "1.jpg", "dog/3.jpg": str(tmp_path / "made.jpg"), "dog/4.jpg": "4.jpg"}
+    links = {
+        "dog/2.jpg": "1.jpg",
+        "dog/3.jpg": str(tmp_path / "made.jpg"),
+        "dog/4.jpg": "4.jpg",
+        "pup": "dog",
+    }
     base = listed(put_tar("a.tar", files | links)).base
-    assert storage.entries(base).folders == ["cat", "dog"]
+    assert storage.entries(base).folders == ["cat", "dog", "pup"]
     assert read_file(f"{base}/dog/2.jpg") == files["/dog/1.jpg"]
     for name in ("3.jpg", "4.jpg"):
         with pytest.raises(Unreadable, match="not a regular file"):

@@ -77,7 +77,8 @@ def test_an_unreadable_sample_is_no_class_to_balance():
         ({"named": "false"}, "data.num_classes"),
         ({"length": 0}, "no samples"),
         ({"lenght": 3}, "lenght"),
-        ({"target": "own.Endless"}, "__getitem__"),
+        ({"target": "builtins.object"}, "__getitem__"),
+        ({"target": "own.Empty"}, "has no samples"),
     ],
 )
 def test_a_dataset_that_cannot_be_used_says_why(arguments, said):

@@ -1,6 +1,7 @@
 """From Hydra overrides, as a person types them, to one validated `Config`."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -224,14 +225,26 @@ def _without_paths(value: Any) -> Any:
 def _checked_path(key: str, cfg: Config, typed: str) -> str:
     if not typed:
         raise UserError(f"{key} is empty. Give a path, or null.")
+    if "::" in typed and "://" in typed and not re.search(r"//\[[\da-f:]*::", typed):
+        raise UserError(
+            f"{key} takes no chain of addresses. Name the archive or the folder itself."
+        )
     path = absolute(typed)
     if key not in ("data.root", "data.labels") and is_address(path):
         raise UserError(f"{key} must be on a disk. Only data.root and data.labels take an address.")
     if key == "data.labels" and not (is_address(path) or os.path.exists(path)) and cfg.data.root:
         path = str(as_path(cfg.data.root) / typed)
-    if key == "data.labels" and cfg.data.root and as_path(path).is_relative_to(cfg.data.root):
+    if (
+        key == "data.labels"
+        and cfg.data.root
+        and as_path(path).is_relative_to(as_path(cfg.data.root))
+    ):
         return path  # it may be inside an archive, which only the reader sees
     is_input = key in ("data.root", "data.labels", "checkpoint")
     if is_input and not (is_address(path) or os.path.exists(path)):
-        raise UserError(f"{key}: {path} does not exist. Check the path.")
+        is_part = key == "data.root" and re.search(r"[*{]|\.(zip|tar)/", path)
+        fix = (
+            "Name a whole archive, or the folder that holds them." if is_part else "Check the path."
+        )
+        raise UserError(f"{key}: {path} does not exist. {fix}")
     return path

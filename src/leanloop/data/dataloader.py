@@ -147,6 +147,8 @@ class DataLoader(data.DataLoader[T]):
                         self._epoch, self._batches, self._is_under_way = epoch, done, True
                         yield batch
                     break
+                except GeneratorExit:  # maybe as Python exits, when the name below is already gone
+                    return
                 except WorkerKilled as loss:
                     if self.lanes.has_ranks:  # the others would not come along
                         raise

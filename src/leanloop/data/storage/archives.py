@@ -108,7 +108,8 @@ def _refuse_compressed(name: str, start: bytes) -> None:
         command = f"{tool} < {for_shell(name)} > {for_shell(plain_tar)}"
         raise UserError(
             f"{name} is compressed as a whole, so a file in it cannot be read without all those "
-            f"before it. Images hardly compress, so keep a plain tar: {command}"
+            "before it. If it holds no images, leave it out with data.exclude. Images hardly "
+            f"compress, so keep them in a plain tar: {command}"
         )
     if start.startswith((b"7z\xbc\xaf", b"Rar!")):
         raise UserError(f"{name} cannot be read in place. Unpack it, or repack it as a zip.")
@@ -151,11 +152,20 @@ def _in_tar(file: Any, size: int, labels: dict[int, bytes]) -> dict[str, Member]
         file.seek(archive.offset)
         if archive.offset >= size or file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
             raise EOFError(f"no end mark after {len(found):,} files")
+    folders = {posixpath.dirname(path) for path in found} if links else set()
     for path, target in links.items():
         for _ in range(8):
             target = links.get(target, target)
         if target in found and found[target].kind == Kind.IN_TAR:
             found[path] = found[target]
+        elif not f"{path}/".startswith(f"{target}/"):  # a link to a folder, but not to its own
+            inside = (
+                [each for each in found if each.startswith(f"{target}/")]
+                if target in folders
+                else []
+            )
+            found |= {path + each.removeprefix(target): found[each] for each in inside}
+            found[path] = Member(Kind.FOLDER) if inside else found[path]
     return found
 
 

@@ -11,7 +11,10 @@ from leanloop.system.errors import UserError, first_line
 from leanloop.system.masking import masked
 
 T = TypeVar("T")
-_VERSIONS = ("ETag", "etag", "generation", "LastModified", "last_modified", "mtime", "modify")
+_VERSIONS = (
+    *("ETag", "etag", "generation", "Content-MD5", "LastModified", "Last-Modified"),
+    *("last_modified", "updated", "mtime", "modify", "created"),
+)
 
 
 def describe(address: str) -> Status | None:
@@ -77,9 +80,9 @@ def _status(address: str, found: dict[str, Any]) -> Status:
 
 
 def _locate(address: str) -> tuple[Any, str]:
-    scheme, _, rest = address.rpartition("://")
+    scheme, _, rest = address.partition("://")
     system = _file_system(f"{scheme}://{rest.partition('/')[0]}", os.getpid())
-    return system, system._strip_protocol(address.rpartition("::")[2])
+    return system, system._strip_protocol(address)
 
 
 @cache

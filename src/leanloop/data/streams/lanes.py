@@ -173,6 +173,10 @@ class Lanes:
         if self._workers > 1 and not is_divided and not self._division:
             log.info("The stream does not divide itself among the workers, so only one reads it.")
         is_shared = len(set(self._ranks.gather(starts[0]))) == 1
+        if not (is_shared or self._division or self._ranks.rank):
+            log.info(
+                "The stream begins differently on each rank, so each is taken to have its part."
+            )
         lanes, ranks = self._workers if is_divided else 1, self._ranks.size
         return Division(lanes, do_differ or lanes == 1, ranks if is_shared else 1, ranks)
 

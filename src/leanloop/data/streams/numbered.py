@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from torch.utils.data._utils import worker as torch_worker
 
 from leanloop.data.source import Machine, NoSample
-from leanloop.data.streams.passes import Seeds, StreamPass, shallow_copy, start_of
-from leanloop.system.console import progress_bar
+from leanloop.data.streams.passes import Seeds, StreamPass, start_of
+from leanloop.system.console import log, progress_bar
 from leanloop.system.errors import Failure, UserError, first_line
 from leanloop.system.patching import patched
 
@@ -36,6 +36,8 @@ class Numbered:
         self._machine, self.bookmark, self.length, self.padding = machine, Bookmark(), 0, 0
         starts = machine.gather(start_of(stream))
         self.digest, self.readers = "".join(starts), len(starts) if len(set(starts)) > 1 else 1
+        if self.readers > 1:
+            log.info(f"{name} begins differently on each rank, so each is taken to have its part.")
         self.batch_size = 1
         self._passes: dict[int, tuple[StreamPass, Bookmark]] = {}  # by pid, since forks share files
 
@@ -92,11 +94,10 @@ class Numbered:
         return self._start(mark)
 
     def _start(self, mark: Bookmark) -> tuple[StreamPass, Bookmark]:
-        stream = shallow_copy(self.stream)
-        if hasattr(stream, "set_epoch"):  # with which Hugging Face's shuffle anew
-            stream.set_epoch(mark.epoch)
+        if hasattr(self.stream, "set_epoch"):  # with which Hugging Face's shuffle anew
+            self.stream.set_epoch(mark.epoch)
         seeds = Seeds(self._seed, mark.epoch, self._machine.rank if self.readers > 1 else 0)
-        self._passes[os.getpid()] = StreamPass(stream, seeds, mark.taken, mark.state), mark
+        self._passes[os.getpid()] = StreamPass(self.stream, seeds, mark.taken, mark.state), mark
         return self._passes[os.getpid()]
 
     def _take(self, reading: StreamPass) -> list[Any]:

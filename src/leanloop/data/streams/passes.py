@@ -11,10 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
+from torch.utils.data import IterableDataset
 
 from leanloop.data.probes import digest
+from leanloop.data.random_state import set_states, states_of
 from leanloop.data.seeding import (
     cpu_generators,
+    held_by,
     like_a_worker,
     mixed,
     next_seed,
@@ -38,14 +41,21 @@ class StreamPass:
     """Each `take` is seeded by how many samples came before it, so skipping repeats it."""
 
     def __init__(self, dataset: Any, seeds: Seeds, taken: int = 0, state: Any = None) -> None:
-        """With a `state`, it goes on from `taken`. The caller's data set keeps its own state."""
-        self._generators = cpu_generators(dataset)
-        self._own_seeds = [next_seed(each) for each in self._generators]
-        self._dataset, self._seeds, self.taken = dataset, seeds, 0
+        """With a `state`, it goes on from `taken`. The caller's data set stays as it is."""
+        self.dataset, self._seeds, self.taken = _own_copy(dataset), seeds, 0
+        self._generators = cpu_generators(self.dataset)
         self._samples: Any = None
-        if state is not None:
-            self._dataset, self.taken = shallow_copy(dataset), taken
-            self._dataset.load_state_dict(copy.deepcopy(state))
+        # Hugging Face's state leaves out what is in a shuffle buffer, so that is skipped instead.
+        self._has_state = hasattr(dataset, "load_state_dict") and not any(
+            "BufferShuffled" in type(part).__name__ for part in held_by(dataset, depth=30)
+        )
+        with like_a_worker(self._generators):
+            for generator in self._generators:
+                reseed([generator], np.random.default_rng([next_seed(generator), seeds.epoch]))
+            if state is not None:
+                self.dataset.load_state_dict(copy.deepcopy(state))
+                self.taken = taken
+            self._states = states_of(self._generators)
 
     def take(self, count: int) -> list[Any]:
         seed, epoch, reader, starts_alike = self._seeds
@@ -54,10 +64,10 @@ class StreamPass:
         entropy = patched(np.random.bit_generator, "randbits", random.getrandbits)
         with like_a_worker(self._generators), entropy:
             seed_position(mixed(seed, epoch, reader), self.taken)
-            for generator, own in zip(self._generators, self._own_seeds, strict=True):
-                reseed([generator], np.random.default_rng([own, epoch, self.taken]))
-            self._samples = iter(self._dataset) if self._samples is None else self._samples
+            set_states(self._generators, self._states)
+            self._samples = iter(self.dataset) if self._samples is None else self._samples
             samples = list(islice(self._samples, count))
+            self._states = states_of(self._generators)
         self.taken += len(samples)
         return samples
 
@@ -70,20 +80,28 @@ class StreamPass:
 
     def state(self) -> Any:
         """The data set's own, if it has one that a checkpoint can hold."""
-        if not hasattr(self._dataset, "load_state_dict"):
+        if not self._has_state:
             return None
-        state = copy.deepcopy(self._dataset.state_dict())
+        state = copy.deepcopy(self.dataset.state_dict())
         return state if all(type(leaf) in _PLAIN for leaf in tree_leaves(state)) else None
 
 
-def shallow_copy(dataset: Any) -> Any:
-    twin = copy.copy(dataset)
-    twin.__dict__ = dict(vars(twin))  # Hugging Face's would share even their attributes
+def _own_copy(value: Any, depth: int = 3) -> Any:
+    """With its own lists, dicts and stateful parts, which a pass may change. The data is shared."""
+    if type(value) is dict and depth:
+        return {key: _own_copy(each, depth - 1) for key, each in value.items()}
+    if type(value) in (list, set, dict):
+        return value.copy()
+    has_place = isinstance(value, IterableDataset) or hasattr(type(value), "load_state_dict")
+    if not (depth and has_place) or isinstance(value, torch.nn.Module):
+        return value
+    twin = copy.copy(value)
+    twin.__dict__ = _own_copy(vars(twin), depth)
     return twin
 
 
 def first_samples(dataset: Any, seed: int, count: int = COMPARED) -> list[Any]:
-    return StreamPass(shallow_copy(dataset), Seeds(seed, 0)).take(count)
+    return StreamPass(dataset, Seeds(seed, 0)).take(count)
 
 
 def start_of(dataset: Any) -> str:

@@ -247,6 +247,7 @@ def _numbered(cfg: Config, split: str, stream: Any, machine: Machine) -> Numbere
         is_chosen = cfg.data.train_samples != default_settings()["data"]["train_samples"]
         if is_chosen or (cfg.trainer.max_steps and not known):
             known = cfg.data.train_samples
+            log.info(f"{known:,} samples of the stream count as an epoch (data.train_samples).")
     together = cfg.loader.batch_size * numbered.readers
     numbered.set_length(known, together * (cfg.trainer.accumulate_steps if is_train else 1))
     return numbered

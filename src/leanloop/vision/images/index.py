@@ -14,7 +14,7 @@ from leanloop.system.errors import UserError
 from leanloop.vision.images.finding import Finder
 from leanloop.vision.images.found import FoundFiles, with_sizes
 from leanloop.vision.images.labels import Labelled, count_classes
-from leanloop.vision.images.mounting import root_of
+from leanloop.vision.images.mounting import root_of, unread_archives
 from leanloop.vision.images.notes import Notes
 from leanloop.vision.images.overlap import BATCH
 from leanloop.vision.images.questions import classes, held_out, paths, tables
@@ -86,6 +86,11 @@ def list_files(
 def _find(data: DataConfig, kind: TaskKind, notes: Notes) -> Listing:
     """The finder holds every path, so it must be gone before the next step takes its memory."""
     finder = Finder(root := root_of(data), data, kind, notes)
+    if unread := first_few(unread_archives(root)):
+        notes.warnings.append(
+            f"Archives beside unpacked images are not read: {unread}. To use them, unpack them, or "
+            "leave those images out with data.exclude."
+        )
     try:
         samples = finder.samples()
         files = FoundFiles(with_sizes(finder.base, samples))

@@ -28,6 +28,7 @@ from leanloop.system.errors import UserError
 from leanloop.system.masking import masked
 from leanloop.vision.images.demo import demo_folder
 from leanloop.vision.images.overlap import overlapped
+from leanloop.vision.images.tables.rows import SUFFIXES as TABLES
 from leanloop.vision.images.unpacking import TABLE, Unpacked, unpack
 from leanloop.vision.images.walk import MAX_DEPTH, Exclusions, Folder, is_clutter, is_image_name
 
@@ -69,6 +70,12 @@ def root_of(data: DataConfig) -> Folder:
         _listed_until[key] = time.monotonic() + 10 * seconds
     _mount(root, files, cache_folder(data.cache_dir))
     return Folder(path, excluded)
+
+
+def unread_archives(root: Folder) -> list[str]:
+    """Those that lie beside unpacked images, and do not seem to be what these came from."""
+    stems = {name: SUFFIX.sub("", name) for name in root.contents.others if is_archive(name)}
+    return [name for name, stem in stems.items() if stem not in (root.path.name, *root.folders)]
 
 
 def remembered(base: str | Path, cache_dir: str | None, key: object, compute: Callable[[], T]) -> T:
@@ -144,7 +151,8 @@ def _contents(root: str, files: Files, archives: Archives) -> Iterator[tuple[str
         above = posixpath.dirname(name) + "/" * ("/" in name)
         for inner, member in unpacked.files.items():
             path = above + inner
-            if unpacked.is_shard and hash(path) in owners:
+            # Shards may number their samples alike, and each part may bring a table.
+            if (unpacked.is_shard or path.lower().endswith(TABLES)) and hash(path) in owners:
                 folder, file = posixpath.split(path)
                 path = posixpath.join(folder, f"{SUFFIX.sub('', posixpath.basename(name))}_{file}")
             if member.kind == Kind.FOLDER or owners.setdefault(hash(path), name) == name:

@@ -10,10 +10,16 @@ from typing import Any, NamedTuple
 from leanloop.data.storage.archives import SUFFIX, Kind, Member, Read, content_of, members
 from leanloop.system.errors import UserError
 from leanloop.vision.images.walk import is_clutter, is_image_name
-from leanloop.vision.images.words import any_split_named, split_named
+from leanloop.vision.images.words import (
+    any_split_named,
+    are_batches,
+    only_split_named,
+    split_folder,
+    split_named,
+)
 
-_COUNTED = re.compile(r"\d+([_-]of[_-]\d+)?\)?$")  # as in part1, train-000012 or photos (2)
-_SHARD = re.compile(r"(^|[_. -])\d+([_-]of[_-]\d+)?$")
+_PADDED = re.compile(r"(^|[_. -])0\d{3,}([_-]of[_-]\d+)?$")  # as in 000012 or pets-0012-of-0100
+_COUNTED = re.compile(r"[_. (-]\d+\)?$")
 MOST_LABEL_BYTES = 2**16
 TABLE = "labels.jsonl"  # made from the .json files of WebDataset shards
 
@@ -38,21 +44,29 @@ def unpack(name: str, read: Read, size: int, block: int, is_alone: bool) -> Unpa
         content = content or content_of(member, read, 0, min(member.size, MOST_LABEL_BYTES))
         return content.decode("utf-8-sig", "replace").strip()
 
-    if shard := _as_shard(stem, found, text_of, is_alone):
+    if shard := _with_classes(stem, found, text_of, is_alone):
         return shard
     folder = "" if is_alone else _folder_for(stem, found)
-    return Unpacked({folder + path: member for path, member in found.items()}, {})
+    files = {folder + path: member for path, member in found.items()}
+    # A tar that is named for its class has its labels already, whatever lies beside its images.
+    beside = {} if folder == f"{stem}/" and not any_split_named(stem) else _beside(files, ".json")
+    rows = {path: _fields(text_of, member) for path, member in beside.items()}
+    if rows:
+        files = {path: member for path, member in files.items() if not path.endswith(".json")}
+    return Unpacked(files, rows, is_shard=bool(rows))
 
 
 def _folder_for(stem: str, found: dict[str, Member]) -> str:
-    """An archive gets a folder of its name, unless it has one inside or is a numbered part."""
+    """An archive gets a folder of its name, unless it has one inside or is one of several parts."""
     images = [path for path in found if is_image_name(path)]
     tops = {path.partition("/")[0] if "/" in path else "" for path in images}
     if not tops or tops == {stem}:
         return ""
-    if "" in tops or not _COUNTED.search(stem):
+    split = any_split_named(stem) if re.search(r"\d\)?$", stem) else ""
+    # A number says little of loose images, since class_1.tar may well be a class.
+    is_counted = _PADDED.search(stem) or ("" not in tops and _COUNTED.search(stem))
+    if not (split or is_counted or are_batches([stem])):
         return f"{stem}/"
-    split = any_split_named(stem)
     return f"{split}/" if split and not any(map(split_named, tops)) else ""
 
 
@@ -77,31 +91,26 @@ def _with_inner_archives(
             yield folder + each, member._replace(offset=outer.offset + member.offset)
 
 
-def _as_shard(
+def _beside(found: dict[str, Member], suffix: str) -> dict[str, Member]:
+    """By image. In a WebDataset, the files of one sample share their name up to its first dot."""
+    images = (path for path in found if is_image_name(path) and found[path].kind == Kind.IN_TAR)
+    keys = ((path, re.sub(r"\.[^/]*$", suffix, path, count=1)) for path in images)
+    return {path: found[key] for path, key in keys if key in found}
+
+
+def _with_classes(
     stem: str, found: dict[str, Member], text_of: Callable[[Member], str], is_alone: bool
 ) -> Unpacked | None:
-    """In a WebDataset, the files of one sample share their name up to its first dot."""
-    images = [path for path in found if is_image_name(path) and found[path].kind == Kind.IN_TAR]
-
-    def beside(suffix: str) -> dict[str, Member]:
-        keys = ((path, re.sub(r"\.[^/]*$", suffix, path, count=1)) for path in images)
-        labels = {path: found[key] for path, key in keys if key in found}
-        return labels if 2 * len(labels) > len(images) else {}
-
-    split = "" if is_alone else any_split_named(stem)
-    prefix = f"{split}/" if split else ""
-    if classes := beside(".cls"):
-        files = {}
-        for path in images:  # one without a label is left outside the class folders
-            label = text_of(classes[path]).replace("/", "_").lstrip(".") if path in classes else ""
-            files[prefix + f"{label}/" * bool(label) + path.replace("/", "_")] = found[path]
-        return Unpacked(files, {}, is_shard=True)
-    is_flat = len({posixpath.dirname(path) for path in images}) == 1  # or the folders are classes
-    if is_flat and (is_alone or _SHARD.search(stem)) and (fields := beside(".json")):
-        names = {path: prefix + posixpath.basename(path) for path in images}
-        rows = {names[path]: _fields(text_of, member) for path, member in fields.items()}
-        return Unpacked({names[path]: found[path] for path in images}, rows, is_shard=True)
-    return None
+    """Each image goes into the folder that its .cls names. One without is left outside them."""
+    if not (classes := _beside(found, ".cls")):
+        return None
+    files = {}
+    for path in filter(is_image_name, found):
+        split = only_split_named(split_folder(path))
+        split = split or ("" if is_alone else any_split_named(stem))
+        label = text_of(classes[path]).replace("/", "_").lstrip(".") if path in classes else ""
+        files["/".join(filter(None, (split, label, path.replace("/", "_"))))] = found[path]
+    return Unpacked(files, {}, is_shard=True)
 
 
 def _fields(text_of: Callable[[Member], str], member: Member) -> dict[str, Any]:

@@ -116,10 +116,6 @@ class Folder:
         return chain.from_iterable(walk([""]))
 
 
-def images_under(folder: Path, excluded: Exclusions | None = None) -> Iterator[str]:
-    return Folder(folder, excluded).images()
-
-
 def is_clutter(name: str) -> bool:
     return name[0] == "." or name.lower() in _CLUTTER
 
