@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 HISTORY_LENGTH = 512
 HISTORY_SECONDS = 3  # the longest gap in the history, for a loop that makes few marks
-DIAGNOSIS_SECONDS = 2
+DIAGNOSIS_SECONDS, SNAPSHOT_SECONDS = 2, 0.3
 
 
 class MemoryMonitor:
@@ -224,7 +224,9 @@ class MemoryMonitor:
 
     def _allow_snapshots(self) -> None:
         room = self.room()  # a limit that has been passed is evidently not one that kills
-        self.diagnosis.allow(room.headroom(0) if room.held < room.limit else room.available)
+        left = room.headroom(0) if room.held < room.limit else room.available
+        # The workers go on growing during a snapshot, and a guard in the main process waits.
+        self.diagnosis.allow(max(0, left - int(SNAPSHOT_SECONDS * self.sampler.workers_rate)))
 
     def _tick(self) -> None:
         self.on_tick()

@@ -39,6 +39,8 @@ class Sampler:
         self.whole_share, self.tick_seconds = WHOLE_SHARE, TICK_SECONDS
         self.on_tick: Callable[[], None] = lambda: None
         self._pause, self._growth_rate, self._at_last_tick = TICK_SECONDS, 0.0, self._growing()
+        self.workers_rate = 0.0  # the fastest growth of late, in a second
+        self._workers_at_last_tick = self.latest.workers.private
         self._unseen_rate = 0.0  # of copy-on-write, which only a PSS sample shows
         self._lock = threading.RLock()
         self._closing = threading.Event()
@@ -124,6 +126,12 @@ class Sampler:
 
     def _tick(self) -> float:
         spare = self.limit - self.estimate().held
+        earlier, self._workers_at_last_tick = (
+            self._workers_at_last_tick,
+            self.latest.workers.private,
+        )
+        rate = (self.latest.workers.private - earlier) / self._pause
+        self.workers_rate = max(0.5**self._pause * self.workers_rate, rate)
         began = time.thread_time()
         self.on_tick()
         self.seconds += time.thread_time() - began

@@ -178,7 +178,7 @@ class Probe:
     def _look(self, request: Request, must_wait: bool = False) -> tuple[Any, float]:
         """What a snapshot has found, and what it has cost the program. Neither if there was none."""
         size = self._levels["bytes"]
-        # Workers go on allocating meanwhile, and the page tables take their part.
+        # The figure may be a little old, and the page tables take their part.
         most_bytes = channel.terms().room * 2 // 3 - size // 256
         if most_bytes < AMPLE_ALLOWANCE:  # the walk may be cut short, so it starts where it matters
             request = request._replace(favoured=self._largest_keys[:2])
