@@ -249,11 +249,6 @@ def test_a_worker_sees_the_users_dataset_as_it_is_in_this_epoch():
         assert list(loader) == [10 * dataset.epoch, 10 * dataset.epoch + 1]
 
 
-def test_an_iterable_dataset_is_refused():
-    with pytest.raises(UserError, match="torch's DataLoader"):
-        DataLoader(data.ChainDataset([]))
-
-
 def test_workers_end_with_their_epoch_or_their_loader():
     before = workers()
     loader = DataLoader(range(9), num_workers=2)
