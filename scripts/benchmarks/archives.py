@@ -25,6 +25,7 @@ MEMBERS, MANY_SHARDS = 1_281_167, 1000
 def ours(root: str, skip: int = 0) -> Iterator[Any]:
     from leanloop import load_config
     from leanloop.data.order import one_pass
+    from leanloop.memory.allocator import reuse_freed_memory
     from leanloop.parts.data import open_loader
     from leanloop.recipe.data import build_data
     from leanloop.vision.images.normalize import Normalize
@@ -32,6 +33,7 @@ def ours(root: str, skip: int = 0) -> Iterator[Any]:
     words = [f"data.root={root}", f"loader.num_workers={WORKERS}", "data.val_fraction=0"]
     cfg = load_config(*words, "data.as_is=[copies]")
     data, normalize = build_data(cfg), Normalize(MEAN, STD, "zeros")
+    reuse_freed_memory(False)  # as the trainer does
     spans = islice(one_pass(len(data.splits["train"]), BATCH), skip, None)
     return (normalize(batch.data[0]) for batch in open_loader(cfg, data).batches("train", spans))
 
@@ -110,6 +112,7 @@ def serve(file: Path, ports: Any) -> None:
             )
 
     async def listen() -> None:
+        asyncio.get_running_loop().set_exception_handler(lambda *_: None)  # for killed workers
         server = await asyncio.start_server(answer, "127.0.0.1", 0)
         ports.put(server.sockets[0].getsockname()[1])
         await server.serve_forever()

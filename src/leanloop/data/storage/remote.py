@@ -1,9 +1,11 @@
 """Files at an address that fsspec knows. Every error is retried, since none is about the image."""
 
 import os
+import threading
+import time
 import zlib
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeVar
 
 from leanloop.data.storage.files import Status, retrying
@@ -15,6 +17,7 @@ _VERSIONS = (
     *("ETag", "etag", "generation", "Content-MD5", "LastModified", "Last-Modified"),
     *("last_modified", "updated", "mtime", "modify", "created"),
 )
+_has_failed = threading.Event()
 
 
 def describe(address: str) -> Status | None:
@@ -55,9 +58,16 @@ def read(address: str, start: int = 0, size: int = -1) -> bytes:
     """Exactly `size` bytes, if that is given."""
 
     def attempt() -> bytes:
-        system, path = _locate(address)
         end = None if size < 0 else start + size
-        content: bytes = system.cat_file(path, start=start, end=end)
+        # The S3 client takes as long over a request as decoding does. A signed link takes a third.
+        system, path = _locate(address)
+        try:
+            if address.startswith("s3://") and not _has_failed.is_set():
+                system, path = _web(os.getpid()), _signed(address, int(time.time() // 600))
+            content: bytes = system.cat_file(path, start=start, end=end)
+        except Exception:
+            _has_failed.set()  # a bucket may forbid such links, so the client does the rest
+            raise
         if 0 <= size != len(content):
             raise OSError(f"the server sent {len(content):,} bytes in place of {size:,}")
         return content
@@ -83,6 +93,21 @@ def _locate(address: str) -> tuple[Any, str]:
     scheme, _, rest = address.partition("://")
     system = _file_system(f"{scheme}://{rest.partition('/')[0]}", os.getpid())
     return system, system._strip_protocol(address)
+
+
+@lru_cache(4096)
+def _signed(address: str, period: int) -> str:
+    system, path = _locate(address)
+    return str(system.sign(path, expiration=3600))
+
+
+@cache
+def _web(pid: int) -> Any:
+    import aiohttp
+    import fsspec
+
+    client = {"trust_env": True, "timeout": aiohttp.ClientTimeout(sock_connect=10, sock_read=60)}
+    return fsspec.filesystem("http", encoded=True, client_kwargs=client, skip_instance_cache=True)
 
 
 @cache
