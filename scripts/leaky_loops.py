@@ -300,7 +300,7 @@ def busy():
 
     model = resnet18()
     optimizer = torch.optim.AdamW(model.parameters())
-    for _ in range(STEPS):
+    for _ in range(STEPS * 5 // 6):
         model(torch.rand(16, 3, 96, 96)).sum().backward()
         optimizer.step()
         optimizer.zero_grad()

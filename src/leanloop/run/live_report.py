@@ -11,7 +11,7 @@ from leanloop.memory.monitor import MemoryMonitor
 from leanloop.memory.sizes import MIB
 from leanloop.system.processes import python_path
 
-FIRST_SECONDS, LONGEST_SECONDS = 20, 300  # between two pages; in between, half the run's age
+FIRST_SECONDS, LONGEST_SECONDS = 20, 300  # to the first page, and between two later ones
 LEAST_ROOM = 512 * MIB  # several times what drawing takes
 
 
@@ -32,7 +32,7 @@ class LiveReport:
         if self._monitor.room().headroom(0) < LEAST_ROOM / (2 if is_drawing else 1):
             self.close()
         elif not is_drawing:
-            self._due = now + max(FIRST_SECONDS, min(LONGEST_SECONDS, (now - self._began) / 2))
+            self._due = now + min(LONGEST_SECONDS, 2 * FIRST_SECONDS + (now - self._began) / 4)
             self._drawing = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, self._folder],
                 env=os.environ | {"PYTHONPATH": python_path(), "LEANLOOP_WATCH": ""},

@@ -38,7 +38,7 @@ def memory_file() -> int:
     return int(libc.memfd_create(b"leanloop", _CLOSE_ON_EXEC))
 
 
-def read(descriptor: int, size: int = 2**14, offset: int = 0) -> bytes:
+def read(descriptor: int, size: int = 2**12, offset: int = 0) -> bytes:
     buffer = (ctypes.c_char * size)()
     count = libc.pread(descriptor, buffer, ctypes.c_size_t(size), ctypes.c_long(offset))
     return ctypes.string_at(buffer, max(0, count))

@@ -29,7 +29,8 @@ from .stacks import Place, Threads, read_stacks
 from .system import host_levels, libc, names_in
 from .trends import Tick
 
-TICK_SECONDS, TICKS_A_READING = 0.04, 5  # only the size is read at each tick
+TICK_SECONDS, TICKS_A_READING = 0.05, 4  # only the size is read at each tick
+EARLY_SECONDS = 15  # after which readings are half as frequent
 LEAST_ALLOWANCE, AMPLE_ALLOWANCE = 8 * 2**20, 64 * 2**20
 SECONDS_A_BYTE = 1e-10  # after a fork, the first write to each page is a fault
 # A program has started after so many readings without an import. On a slow machine it takes as many
@@ -81,7 +82,8 @@ class Probe:
             self.thresholds = gc.get_threshold()
             gc.set_threshold(0)
             with self.busy, suppress(Exception):  # a diagnosis must never end a run
-                self._tick(is_reading=ticks % TICKS_A_READING == 0)
+                between = TICKS_A_READING * (1 if time() < self._settled + EARLY_SECONDS else 2)
+                self._tick(is_reading=ticks % between == 0)
             self.release_the_collector()
 
     def release_the_collector(self) -> None:

@@ -176,13 +176,14 @@ def _follow(job: Job) -> dict[str, Any]:
     if settings["memory.enforce"]:
         monitor.on_tick = enforcer.tick
     else:  # nothing depends on the readings, so they can be rarer than the trainer's
-        monitor.sampler.whole_share, monitor.sampler.tick_seconds = 0.005, 0.2
+        monitor.sampler.whole_share, monitor.sampler.tick_seconds = 0.003, 0.3
     with _with_helpers(monitor, job):
-        while process.poll() is None:
+        # `Popen.wait` with a timeout would wake twenty times a second.
+        (waiting := threading.Thread(target=process.wait, daemon=True)).start()
+        while waiting.is_alive():
             with suppress(psutil.Error, OSError):
                 monitor.mark("watch", may_estimate=True)
-            with suppress(subprocess.TimeoutExpired):  # a long run gets a row every ten seconds
-                process.wait(min(10, max(0.25, (time.monotonic() - began) / 100)))
+            waiting.join(min(10, max(0.25, (time.monotonic() - began) / 30)))
         enforcer.end_the_rest()
     peak, found = monitor.peak, monitor.findings
     measured = {"peak_bytes": peak["bytes"], "peak": peak, "findings": found}
