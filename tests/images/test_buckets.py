@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from packing import contents, put_tar, put_zip
-from running import command, train
+from running import command, exhaustive, train
 
 from leanloop import load_config
 from leanloop.data import storage
@@ -77,7 +77,7 @@ def server(photos, tmp_path_factory):
     server.http.shutdown()
 
 
-@pytest.mark.parametrize("name", ["photos", "a.zip", "shards/"])
+@pytest.mark.parametrize("name", ["photos", exhaustive("a.zip"), "shards/"])
 def test_a_bucket_gives_the_folders_weights_and_keeps_no_key(name, server, reference):
     root, cache = f"s3://data/{name}", "data.cache_dir=cache"
     train(root, "run", cache, "trainer.stop_after=4", "loader.num_workers=0", status=75)
