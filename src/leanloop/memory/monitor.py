@@ -204,6 +204,7 @@ class MemoryMonitor:
         """Between two steps, where nothing can be mistaken for growth."""
         release_freed_memory()  # which makes room for the snapshot
         self.sampler.estimate()
+        self.sampler.workers_rate = 0  # they have made the batches that were asked for
         self._allow_snapshots()
         self.diagnosis.look_now()
 

@@ -131,7 +131,7 @@ class Sampler:
             self.latest.workers.private,
         )
         rate = (self.latest.workers.private - earlier) / self._pause
-        self.workers_rate = max(0.5**self._pause * self.workers_rate, rate)
+        self.workers_rate = max(0.02**self._pause * self.workers_rate, rate)
         began = time.thread_time()
         self.on_tick()
         self.seconds += time.thread_time() - began

@@ -180,8 +180,8 @@ class Probe:
     def _look(self, request: Request, must_wait: bool = False) -> tuple[Any, float]:
         """What a snapshot has found, and what it has cost the program. Neither if there was none."""
         size = self._levels["bytes"]
-        # The figure may be a little old, and the page tables take their part.
-        most_bytes = channel.terms().room * 2 // 3 - size // 256
+        # Unless the program waits, the figure may be a little old. Page tables take their part.
+        most_bytes = int(channel.terms().room * (0.85 if must_wait else 0.67)) - size // 256
         if most_bytes < AMPLE_ALLOWANCE:  # the walk may be cut short, so it starts where it matters
             request = request._replace(favoured=self._largest_keys[:2])
         with channel.turn(must_wait) as has_turn:
