@@ -7,12 +7,14 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jobs  # noqa: F401  (puts this clone's src/ first)
 import numpy as np
+import psutil
 from benchmarks.harness import MIB, tree_held
 from PIL import Image
 
@@ -34,18 +36,24 @@ class Watched:
         return found[-1].split() if found else []
 
 
-def watched(verb: str, overrides: list[str], folder: Path, limit: int | None = None) -> Watched:
-    """`limit` is in MiB, and is passed on as memory.limit."""
+def watched(
+    verb: str, overrides: list[str], folder: Path, limit: int | None = None, ranks: int = 0
+) -> Watched:
+    """`limit` is in MiB, and is passed on as memory.limit. With `ranks`, torchrun starts it."""
+    folder = folder.absolute()
     words = [*overrides, f"run_dir={folder}", *([f"memory.limit={limit}MiB"] if limit else [])]
     path = os.pathsep.join([str(Path(__file__).parent), os.environ["PYTHONPATH"]])
     peak, log = 0, folder.with_suffix(".log")
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    launcher = [*launcher, f"--nproc-per-node={ranks}"] if ranks else []
     with log.open("w") as file:
         job = subprocess.Popen(
-            [sys.executable, "-m", "leanloop", verb, *words],
+            [sys.executable, *launcher, "-m", "leanloop", verb, *words],
             stdout=file,
             stderr=file,
             # Compute threads that spin while they wait would crawl beside a busy observer.
             env=os.environ | {"PYTHONPATH": path, "OMP_WAIT_POLICY": "PASSIVE"},
+            cwd=folder.parent,
             start_new_session=True,
         )
     try:
@@ -56,6 +64,9 @@ def watched(verb: str, overrides: list[str], folder: Path, limit: int | None = N
             time.sleep(0.02)
     finally:
         if job.poll() is None:
+            for rank in psutil.Process(job.pid).children():  # torchrun gives each a group
+                with suppress(psutil.Error):
+                    rank.kill()
             os.killpg(job.pid, signal.SIGKILL)
             job.wait()
     return Watched(folder, job.returncode, peak, log.read_text())

@@ -1,14 +1,17 @@
-"""Seeded random runs that are too large for their limit, under a watchdog: make oversized
+"""Work that is too large for its limit, under a watchdog: make oversized
 
-None may be killed. Each finishes, or exits 3 with advice that then finishes.
+None may be killed. Each seeded training run finishes, or exits 3 with advice that then finishes.
+Each of the cases in overloads.py finishes, or stops and says why.
 """
 
 import argparse
 import random
+import re
 import sys
 import tempfile
 from pathlib import Path
 
+import overloads
 from observer import MIB, Watched, large_photos, leaking, watched
 
 SMALL = "model=densenet_small"
@@ -70,7 +73,8 @@ def trial(settings: str, limit: int, fit: str, scratch: Path) -> list[Watched]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fit", choices=("safe", "all", "off"), default="all")
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(30))
+    parser.add_argument("--seeds", type=int, nargs="*", default=range(30))
+    parser.add_argument("--cases", nargs="*", choices=overloads.CASES, default=overloads.CASES)
     options = parser.parse_args()
     unaided = finished = 0
     for seed in options.seeds:
@@ -85,7 +89,20 @@ def main() -> None:
         unaided += runs[0].status == 0
         finished += runs[-1].status == 0
     print(f"{finished} of {len(options.seeds)} finished, {unaided} of them unaided.")
-    sys.exit(finished < len(options.seeds))
+    right = sum(map(ends_rightly, options.cases))
+    print(f"{right} of {len(options.cases)} cases ended as they should.")
+    sys.exit(finished < len(options.seeds) or right < len(options.cases))
+
+
+def ends_rightly(name: str) -> bool:
+    case = overloads.CASES[name]
+    with tempfile.TemporaryDirectory() as scratch:
+        run = overloads.attempt(case, Path(scratch))
+    ending = "KILLED" if run.status is None else f"exit {run.status}"
+    print(f"{name}: {ending}, peak {run.peak / MIB:,.0f} MiB", flush=True)
+    if not (is_right := run.status == case.status and bool(re.search(case.said, run.output))):
+        print(run.output)
+    return is_right
 
 
 def describe(run: Watched) -> str:

@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import time
-from importlib import import_module
 from pathlib import Path
 
 import own
@@ -30,6 +29,7 @@ from running import (
 
 import leanloop
 from leanloop import recipe
+from leanloop.cli.verbs import compare, run_guarded
 from leanloop.run.checkpoints import Checkpoints
 from leanloop.store.files import write_bytes, write_text
 from leanloop.store.outputs import RECORD, is_foreign, record
@@ -59,7 +59,9 @@ def run_here(verb, folder, *words):
     words = [*words, *EXACT, "loader.num_workers=0", f"run_dir={folder}"]
     if verb == "train":
         return leanloop.train(leanloop.load_config(*words))
-    return import_module(f"leanloop.cli.verbs.{verb}").main(words, recipe)
+    if verb == "compare":
+        return compare.main(words, recipe.__name__)
+    return run_guarded(verb, leanloop.load_config(*words), recipe)
 
 
 @pytest.mark.slow

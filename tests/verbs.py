@@ -2,13 +2,13 @@
 
 import io
 from contextlib import redirect_stderr, redirect_stdout
-from importlib import import_module
 from pathlib import Path
 
 from running import EXACT, Result, settings
 
 import leanloop
 from leanloop import recipe
+from leanloop.cli.verbs import run_guarded
 from leanloop.config.schema import TERMS
 from leanloop.data.seeding import keeping_threads_and_generators
 from leanloop.memory.terms import using_terms
@@ -38,5 +38,5 @@ def _run(verb, words):
         return Interrupted.exit_code if is_paused else 0
     first = [*EXACT, "loader.num_workers=0"] if verb in ("evaluate", "predict") else []
     with keeping_threads_and_generators():
-        import_module(f"leanloop.cli.verbs.{verb}").main([*first, *words], recipe)
+        run_guarded(verb, leanloop.load_config(*first, *words), recipe)
     return 0

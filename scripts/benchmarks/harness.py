@@ -54,9 +54,12 @@ def proc_bytes(pid: int | str, file: str, *fields: str) -> int:
 
 
 def tree_held(pid: int | None = None) -> int:
+    """0 if a process has ended meanwhile, since the later ones would count its pages again."""
     with suppress(psutil.Error):
         tree = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
-        return sum(proc_bytes(p.pid, "smaps_rollup", "Pss_Anon", "Pss_Shmem") for p in tree)
+        alive = [each.pid for each in tree if proc_bytes(each.pid, "status", "VmRSS")]
+        held = sum(proc_bytes(each, "smaps_rollup", "Pss_Anon", "Pss_Shmem") for each in alive)
+        return held if all(proc_bytes(each, "status", "VmRSS") for each in alive) else 0
     return 0
 
 

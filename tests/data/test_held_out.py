@@ -15,7 +15,7 @@ from torchvision.datasets import ImageFolder
 
 import leanloop
 from leanloop import recipe
-from leanloop.cli.verbs import evaluate
+from leanloop.cli.verbs import run_guarded
 from leanloop.data.probes import contents, overlap
 from leanloop.recipe.data import build_data
 
@@ -193,7 +193,11 @@ def test_evaluate_refuses_a_dataset_that_has_divided_itself_anew(monkeypatch):
         "loader.num_workers=0",
     ]
     leanloop.train(leanloop.load_config(*settings, "run_dir=run"))
-    evaluate.main([*settings, "checkpoint=run", "run_dir=same"], recipe)
+    run_guarded(
+        "evaluate", leanloop.load_config(*settings, "checkpoint=run", "run_dir=same"), recipe
+    )
     monkeypatch.setitem(ORDERS, "python", lambda: list(range(60)))
     with pytest.raises(ValueError, match="other samples than in the run"):
-        evaluate.main([*settings, "checkpoint=run", "run_dir=other"], recipe)
+        run_guarded(
+            "evaluate", leanloop.load_config(*settings, "checkpoint=run", "run_dir=other"), recipe
+        )

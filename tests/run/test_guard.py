@@ -23,8 +23,8 @@ def fresh(name, *overrides, status=0):
     ("fault", "kinds", "said"),
     [
         (
-            "data.storage=list data.repeat_to=1000000 loader.num_workers=2 loader.batch_size=32 "
-            "trainer.max_steps=500",
+            "data.storage=list data.repeat_to=1000000 loader.num_workers=2 loader.batch_size=128 "
+            "trainer.max_steps=300",
             {"workers_growth"},
             r"index.* \(a list of 1,000,000 tuples.* copied by each of 2 .*data.storage=mmap",
         ),

@@ -29,7 +29,9 @@ from importlib import import_module
 from leanloop import __version__
 from leanloop.cli import showing
 from leanloop.cli.project import Project
+from leanloop.cli.starting import exiting_at_the_limit
 from leanloop.cli.sweep.launch import sweep
+from leanloop.cli.verbs import run_guarded
 from leanloop.config.composing import Arguments, as_dict, hydra_parser, lenient_argparse, resolving
 from leanloop.config.explaining import explaining_settings
 from leanloop.config.overrides import config_from, sweep_choices
@@ -143,7 +145,7 @@ def _dispatch(options: argparse.Namespace, project: Project) -> int:
 def _train(arguments: Arguments, project: Project) -> None:
     cfg = _load(arguments)
     project.announce()
-    with importing():
+    with exiting_at_the_limit(cfg), importing():
         from leanloop.training.job import train_as_hydra_job
 
         recipe = project.recipe()
@@ -152,13 +154,17 @@ def _train(arguments: Arguments, project: Project) -> None:
 
 def _run_tool(verb: str, arguments: Arguments, project: Project) -> None:
     _refuse(arguments, _IN_TRAINING, f"on {verb}. Leave it out")
-    if verb != "compare":  # which takes lists of values
-        _load(arguments)
+    if verb == "compare":  # it takes lists of values, and each of its trials has a guard
+        project.announce()
+        with StopRequests().listening():
+            import_module("leanloop.cli.verbs.compare").main(arguments.words, project.package)
+        return
+    cfg = _load(arguments)
     project.announce()
     with importing():
-        tool, recipe = import_module(f"leanloop.cli.verbs.{verb}"), project.recipe()
-    with StopRequests().listening():
-        tool.main(arguments.words, recipe)
+        import_module(f"leanloop.cli.verbs.{verb}")
+        recipe = project.recipe()
+    run_guarded(verb, cfg, recipe)
 
 
 def _load(arguments: Arguments) -> Config:

@@ -3,8 +3,6 @@
 import inspect
 import os
 import sys
-import sysconfig
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -14,14 +12,9 @@ from hydra.errors import HydraException
 from hydra.utils import instantiate
 
 from leanloop.config.schema import GIVEN, Target
-from leanloop.system.errors import Failure, UserError, first_line, wants_traceback
+from leanloop.memory.bounds import despite_the_bound, failed_allocation
+from leanloop.system.errors import Failure, UserError, first_line, users_line, wants_traceback
 from leanloop.system.nested import literal, with_texts
-
-_LIBRARIES = (
-    sysconfig.get_path("purelib"),
-    sysconfig.get_path("stdlib"),
-    os.path.dirname(os.path.dirname(__file__)),
-)
 
 
 def search_working_folder() -> None:
@@ -76,7 +69,7 @@ def build(
         if is_open and optional_kwargs:
             with suppress(TypeError, ValueError):
                 return make(*arguments, **{**optional_kwargs, **added})
-        return make(*arguments, **added)
+        return despite_the_bound(lambda: make(*arguments, **added))
 
 
 def parameters(function: Any) -> Mapping[str, inspect.Parameter]:
@@ -95,12 +88,9 @@ def blaming(setting: str, what: str) -> Iterator[None]:
         cause: BaseException = error
         while isinstance(cause, HydraException) and cause.__cause__:
             cause = cause.__cause__
-        if isinstance(cause, Failure | MemoryError) or wants_traceback():
+        if isinstance(cause, Failure) or failed_allocation(cause) or wants_traceback():
             raise cause from cause.__cause__
-        frames = traceback.extract_tb(cause.__traceback__)
-        own = [f for f in frames if not f.filename.startswith((*_LIBRARIES, "<"))]
-        place = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
         raise UserError(
-            f"{what} ({type(cause).__name__}{place}: {first_line(cause)}). Check the {setting} "
-            "settings. HYDRA_FULL_ERROR=1 shows the traceback."
+            f"{what} ({type(cause).__name__}{users_line(cause)}: {first_line(cause)}). "
+            f"Check the {setting} settings. HYDRA_FULL_ERROR=1 shows the traceback."
         ) from None

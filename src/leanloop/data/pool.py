@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from itertools import count, islice
 from multiprocessing import connection, resource_tracker, util
@@ -23,10 +24,12 @@ from torch.utils.data import DataLoader, Dataset
 from torch.utils.data._utils import signal_handling
 
 from leanloop.data.workers import WorkerSettings
+from leanloop.memory import bounds
+from leanloop.memory.buffers import OverBudget
 from leanloop.memory.terms import term
-from leanloop.system.errors import Failure, OutOfMemory, UserError, first_line
+from leanloop.system.errors import Failure, OutOfMemory, UserError, first_line, users_line
 from leanloop.system.patching import patched
-from leanloop.system.signals import STOP_SIGNALS, postponing_stop_signals
+from leanloop.system.signals import STOP_SIGNALS, outlast_stop_signals, postponing_stop_signals
 
 POLL_SECONDS = 0.2
 
@@ -69,7 +72,7 @@ class WorkerPool:
             return self
         util.get_temp_dir()  # workers then use ours, and a killed one leaves no folder behind
         self._loader = _QuietLoader(
-            self._dataset,
+            _Bounded(self._dataset),
             batch_size=None,
             sampler=self._requests,
             collate_fn=_unchanged,
@@ -77,7 +80,7 @@ class WorkerPool:
             multiprocessing_context=self._context,
             prefetch_factor=workers.prefetch,
             persistent_workers=True,
-            worker_init_fn=partial(_start_worker, workers.on_start),
+            worker_init_fn=partial(_start_worker, workers.on_start, bounds.room_in_bound()),
             generator=torch.Generator(),  # or each iter() would draw from the global generator
         )
         try:
@@ -87,7 +90,11 @@ class WorkerPool:
                 gc.collect()
                 gc.freeze()
             # Python would swallow an exception that a signal raises in the middle of a fork.
-            with postponing_stop_signals(), _starting_workers(workers.start_method):
+            with (
+                postponing_stop_signals(),
+                _starting_workers(workers.start_method),
+                bounds.lifted(),
+            ):
                 _start_unwatched(self._loader)
                 self._receiver.start()
             # `close` needs every writer gone, so another loader's workers must not keep this one.
@@ -114,7 +121,7 @@ class WorkerPool:
 
     def map_here(self, requests: Iterable[Any]) -> Iterator[Any]:
         """The same, without the workers."""
-        return map(self._pin or _unchanged, map(self._dataset.__getitem__, requests))
+        return map(self._pin or _unchanged, map(partial(_load, self._dataset), requests))
 
     def kill(self) -> None:
         """From any thread. The wait for the next batch then raises `WorkerKilled`."""
@@ -141,7 +148,10 @@ class WorkerPool:
     def _from_workers(self, requests: Iterable[Any], on_wait: Callable[[], None]) -> Iterator[Any]:
         def results() -> Iterator[Any]:
             self._requests.pending = pending
-            yield from map(self._pin or _unchanged, self._loader)
+            for result in self._loader:
+                if isinstance(result, WorkerKilled):
+                    raise result
+                yield self._pin(result) if self._pin else result
 
         # Requests are drawn on this thread, since a sampler may use the global generators. torch
         # takes as many as it prefetches at the start, and then one for each batch.
@@ -253,6 +263,27 @@ class _Flag:
         return bool(self._shared.value)
 
 
+@dataclass
+class _Bounded(Dataset[Any]):
+    """A worker that runs out of memory is as good as killed: new or fewer ones may succeed."""
+
+    dataset: Dataset[Any]
+
+    def __getitem__(self, request: Any) -> Any:
+        try:
+            return _load(self.dataset, request)
+        except Exception as error:
+            if not (failure := bounds.failed_allocation(error)):
+                raise
+            bounds.lift()  # sending takes memory too
+            why = f" {failure}" * isinstance(failure, OverBudget)
+            return WorkerKilled(f"A worker ran out of memory{users_line(failure)}.{why}", "workers")
+
+
+def _load(dataset: Dataset[Any], request: Any) -> Any:
+    return bounds.despite_the_bound(lambda: dataset[request])
+
+
 class _QuietLoader(DataLoader[Any]):
     def check_worker_number_rationality(self) -> None:
         """More workers than cores is a choice, whose cost the memory log shows."""
@@ -298,10 +329,11 @@ def _start_unwatched(loader: Iterable[Any]) -> None:
     batches._worker_pids_set = False
 
 
-def _start_worker(on_start: Callable[[int], None] | None, number: int) -> None:
+def _start_worker(on_start: Callable[[int], None] | None, room: int | None, number: int) -> None:
     gc.freeze()  # or a full collection would copy every inherited page of Python objects
-    for stop_signal in STOP_SIGNALS:
-        signal.signal(stop_signal, signal.SIG_IGN)
+    outlast_stop_signals()
+    if room is not None:
+        bounds.Bound(os.getpid(), bounds.WORKER_THREADS).allow(room)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     if on_start:
         on_start(number)

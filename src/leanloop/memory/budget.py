@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from .launchers import launchers_bytes
 from .machine import memory_room
 from .sizes import MIB, parse_size
 
@@ -33,7 +34,7 @@ class MemoryBudget:
         return int(min(self.under_limit(margins), self._on_machine(margins) - unmapped))
 
     def under_limit(self, margins: float) -> float:
-        return self.limit * (1 - margins / 25) - self.held
+        return self.limit * (1 - margins / 25) - self.held - launchers_bytes()
 
     def _on_machine(self, margins: float) -> float:
         return self.available - margins * min(self.total / 16, 512 * MIB)

@@ -23,6 +23,10 @@ class OverBudget(MemoryError):
     """A buffer was refused before it was allocated."""
 
 
+class InputTooLarge(OverBudget):
+    """So was a file, and no leaner setting would help."""
+
+
 def allocate(
     shape: int | Sequence[int],
     dtype: Any = torch.float32,

@@ -12,6 +12,7 @@ import psutil
 
 # (limit, usage) as cgroup v2 and v1 name them
 _MEMORY_FILES = (
+    ("memory.high", "memory.current"),  # above it, the kernel slows the group to a crawl
     ("memory.max", "memory.current"),
     ("memory.limit_in_bytes", "memory.usage_in_bytes"),
 )
@@ -76,4 +77,7 @@ def _reclaimable(group: Path) -> int:
     """Cached files and folder entries count as usage, but the kernel drops them before it kills."""
     stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
     names = ("active_file", "inactive_file", "slab_reclaimable")
-    return sum(int(stat.get(f"total_{name}", stat.get(name, 0))) for name in names)
+    size = sum(int(stat.get(f"total_{name}", stat.get(name, 0))) for name in names)
+    with suppress(OSError):  # v1 does not tell folder entries from the kernel's little other memory
+        size += int((group / "memory.kmem.usage_in_bytes").read_text())
+    return size

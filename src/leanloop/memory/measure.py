@@ -1,7 +1,8 @@
 """What one process holds. Its RSS is quick to read, but only its PSS accounts for shared pages.
 
-Held memory is `Pss_Anon + Pss_Shmem`. Summed RSS would count a shared page once for each worker,
-and the file part of PSS would make reading a mapped file look like a leak.
+Held memory is `Pss_Anon + Pss_Shmem + SwapPss`. Summed RSS would count a shared page once for each
+worker, and the file part of PSS would make reading a mapped file look like a leak. Leaked pages are
+the first to be swapped out.
 """
 
 import os
@@ -15,7 +16,7 @@ import psutil
 _SIZE = re.compile(rb"^(\w+):\s+(\d+) kB", re.MULTILINE)
 _STATUS = re.compile(
     rb"VmSize:\s+(\d+).*?VmHWM:\s+(\d+).*?VmRSS:\s+(\d+).*?RssAnon:\s+(\d+).*?"
-    rb"RssShmem:\s+(\d+).*?VmData:\s+(\d+)",
+    rb"RssShmem:\s+(\d+).*?VmData:\s+(\d+).*?VmSwap:\s+(\d+).*?Threads:\s+(\d+)",
     re.DOTALL,
 )
 
@@ -26,7 +27,7 @@ class Usage(NamedTuple):
     held: int = 0
     shared: int = 0  # the part of `held` that is shared memory
     private: int = 0  # written pages that no other process maps
-    anonymous: int = 0  # its resident pages that no file backs, shared by fork or not
+    anonymous: int = 0  # its pages that no file backs, also if they are swapped or shared by fork
     rss: int = 0
     reserved: int = 0  # address space, resident or not
 
@@ -40,12 +41,15 @@ class RssSample(NamedTuple):
     anonymous: int
     shared: int
     writable: int  # private address space, which is what RLIMIT_DATA bounds
+    swapped: int = 0  # the part of `anonymous` that is not resident
+    threads: int = 0
 
 
 def read_rss(pid: int) -> RssSample:
     """Raises `psutil.Error` if the process is gone."""
     if sizes := _STATUS.search(read_proc(f"{pid}/status")):
-        return RssSample(*(int(kib) * 1024 for kib in sizes.groups()))
+        now = RssSample(*(int(kib) * 1024 for kib in sizes.groups()[:-1]))
+        return now._replace(anonymous=now.anonymous + now.swapped, threads=int(sizes[8]))
     info = psutil.Process(pid).memory_info()
     if not info.rss:
         raise psutil.ZombieProcess(pid)
@@ -63,7 +67,8 @@ def read_process(pid: int) -> tuple[Usage, RssSample, str]:
     """The usage by the best measure this system has, the RSS at that moment, and the measure."""
     pages = {n: int(kib) * 1024 for n, kib in _SIZE.findall(read_proc(f"{pid}/smaps_rollup"))}
     now, shared = read_rss(pid), 0
-    now = now._replace(anonymous=pages.get(b"Anonymous", now.anonymous))
+    if b"Anonymous" in pages:
+        now = now._replace(anonymous=pages[b"Anonymous"] + now.swapped)
     if b"Pss_Anon" in pages:
         shared, measure = pages[b"Pss_Shmem"], "pss"
         held, private = pages[b"Pss_Anon"] + shared, pages[b"Private_Dirty"]
@@ -76,8 +81,25 @@ def read_process(pid: int) -> tuple[Usage, RssSample, str]:
             measure = "pss_total" if hasattr(info, "pss") else "uss"
         except psutil.AccessDenied:
             held, private, measure = now.rss, now.rss, "rss"
-    private = min(private, held - shared)
+    if measure == "pss_total" and private >= held > 0.95 * now.rss:  # gVisor sees no sharing
+        measure = "rss"
+    swapped = pages.get(b"SwapPss", 0)
+    held, private = held + swapped, min(private, held - shared) + swapped
     return Usage(held, shared, private, now.anonymous, now.rss, now.reserved), now, measure
+
+
+def descendants(pid: int) -> list[int]:
+    """Unlike psutil's `children`, this also works where /proc hides other users' processes."""
+    return [each for child in children(pid) for each in (child, *descendants(child))]
+
+
+def children(pid: int) -> list[int]:
+    if not os.path.exists(f"/proc/{os.getpid()}/task/{os.getpid()}/children"):
+        return [each.pid for each in psutil.process_iter(["ppid"]) if each.info["ppid"] == pid]
+    with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
+        lists = [read_proc(f"{pid}/task/{t}/children") for t in os.listdir(f"/proc/{pid}/task")]
+        return [*map(int, b" ".join(lists).split())]
+    return []
 
 
 def read_proc(name: str) -> bytes:

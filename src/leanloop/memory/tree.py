@@ -10,7 +10,15 @@ from typing import NamedTuple
 
 import psutil
 
-from .measure import RssSample, Usage, read_proc, read_process, read_rss, reset_high_water_mark
+from .measure import (
+    RssSample,
+    Usage,
+    descendants,
+    read_proc,
+    read_process,
+    read_rss,
+    reset_high_water_mark,
+)
 from .sizes import MIB
 
 
@@ -49,7 +57,8 @@ class Tree:
         self._newborn: dict[int, RssSample] = {}  # the lowest RSS of those that have no PSS yet
         self.has_changed = False  # whether a process has come or gone since the PSS sample
         self.left_out: set[int] = set()  # helpers of the monitor's own
-        self._pss = _read_pss(self._main, _members(self._main))
+        self._at_fork: dict[int, int] = {}  # see `_without_inherited`
+        self._pss = self._without_inherited(_read_pss(self._main, _members(self._main)))
         # A main process that was itself forked shares some pages with its parent.
         self._outside = max(0, self._pss.uncounted(self._main, self._pss.processes))
 
@@ -63,7 +72,7 @@ class Tree:
             if not any(map(is_snapshot, before.keys() - {self._main})):
                 pss = _read_pss(self._main, before.keys() - self.left_out)
                 if before == _members(self._main):
-                    self._pss = pss
+                    self._pss = self._without_inherited(pss)
                     return
             time.sleep(0.05)
 
@@ -114,6 +123,19 @@ class Tree:
         levels = {pid: now.anonymous for pid, now in rss.items()}
         return Reading(main, workers, len(usages), measure, peak, main_peak, levels)
 
+    def _without_inherited(self, pss: PssSample) -> PssSample:
+        """Where shared pages count in full for everyone, a fork counts for what it has gained."""
+        if pss.measure != "rss":
+            return pss
+        processes, before, self._at_fork = dict(pss.processes), self._at_fork, {}
+        for pid, (usage, now) in pss.processes.items():
+            if pid != self._main and (parent := _forked_from(pid)) in pss.processes:
+                first = min(self._newborn.get(pid, now).rss, pss.processes[parent][1].rss)
+                self._at_fork[pid] = inherited = min(before.get(pid, first), usage.held)
+                own = usage.held - inherited
+                processes[pid] = usage._replace(held=own, private=own), now
+        return pss._replace(processes=processes)
+
     def _is_rss_enough(self) -> bool:
         """It is for a single process that shares no page with anyone."""
         known, now = self._pss.processes, read_rss(self._main)
@@ -133,8 +155,16 @@ def is_snapshot(pid: int) -> bool:
 
 def _members(main: int) -> dict[int, list[bytes]]:
     """Each process, with a count that moves whenever a child of it has ended."""
-    pids = (main, *(child.pid for child in psutil.Process(main).children(recursive=True)))
-    return {pid: _stat(pid)[8:9] for pid in pids}
+    return {pid: _stat(pid)[8:9] for pid in (main, *descendants(main))}
+
+
+def _forked_from(pid: int) -> int | None:
+    """Its parent, unless it has started another program."""
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        if process.cmdline() == psutil.Process(process.ppid()).cmdline():
+            return process.ppid()
+    return None
 
 
 def _stat(pid: int) -> list[bytes]:

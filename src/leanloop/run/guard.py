@@ -1,38 +1,34 @@
 """Deciding when to stop, for a signal or for memory, and saying what took the memory."""
 
-import errno
-import re
+import os
 import threading
 from collections import deque
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from pathlib import Path
 
 import torch
 
-from leanloop.memory import gpu
-from leanloop.memory.allocator import allocating_at_most
+from leanloop.memory import bounds, gpu
 from leanloop.memory.budget import INTERRUPT, STOP, MemoryBudget
-from leanloop.memory.buffers import OverBudget
+from leanloop.memory.buffers import InputTooLarge, OverBudget
 from leanloop.memory.findings import PARTS
 from leanloop.memory.highest import listed
+from leanloop.memory.launchers import launchers_bytes
 from leanloop.memory.monitor import MemoryMonitor
 from leanloop.memory.rows import added_parts, breakdown
-from leanloop.memory.sizes import MIB, format_size
+from leanloop.memory.sizes import format_size
 from leanloop.memory.terms import term
 from leanloop.memory.tree import Reading
 from leanloop.run.evidence import keep_gpu_snapshot
 from leanloop.run.worker_watch import LEAST_GROWTH, WorkerWatch
 from leanloop.run.world import World
 from leanloop.system.console import log
-from leanloop.system.errors import Aborted, OutOfMemory, device_shortage
+from leanloop.system.errors import Aborted, OutOfMemory, device_shortage, users_line
 from leanloop.system.signals import StopRequests
 
-THREAD_STACK = 8 * MIB  # reserved when a compute thread starts, and hardly used
-_ALLOCATION_FAILURE = re.compile(
-    "can't allocate memory|out of memory|bad_alloc|not enough memory|could not create a primitive$"
-)
+THREAD_POOLS = 3  # OpenMP's, OpenBLAS's and torch's own, each with a thread for each core
 
 
 class Guard:
@@ -44,7 +40,7 @@ class Guard:
         world: World,
         may_replace_workers: bool = True,
     ) -> None:
-        self._limit, self._monitor, self._stop, self._world = limit, monitor, stop, world
+        self._limit, self.monitor, self._stop, self._world = limit, monitor, stop, world
         self._may_abort, self._lock = False, threading.Lock()
         self.folder: Path | None = None  # for the allocator's snapshot, if the GPU runs out
         self.workers = WorkerWatch(monitor, may_replace_workers)
@@ -53,38 +49,53 @@ class Guard:
         self._other_ranks: int | None = None  # what they hold on this machine
         self._warm: dict[str, int] = {}  # the parts at the first check
         self._between: dict[str, int] = {}  # and at the latest
+        self._bound: bounds.Bound | None = None
+        self._undo = ExitStack()
         monitor.room = self.room
 
     def announce(self) -> None:
-        limit, measure = self._monitor.limit_bytes, self._monitor.sampler.latest.measure
+        limit, measure = self.monitor.limit_bytes, self.monitor.sampler.latest.measure
         log.info(f"Memory limit: {format_size(limit)} ({term('memory_limit')}={self._limit}).")
+        if self._limit != "auto" and launchers_bytes():
+            log.info(f"The launcher holds {format_size(launchers_bytes())} of that.")
         if measure != "pss":
             log.warning(f"This system only tells memory as {measure.upper()}, which is rougher.")
         if self._limit != "auto" and limit > self.room().total:
             log.warning("That is more than this machine has, so the machine is the limit.")
 
-    def start_watching(self) -> None:
-        self._may_abort, self._monitor.on_tick = True, self._watch
-        self._monitor.diagnosis.set_setting_up(True)
+    def start_watching(self, bounds_allocations: bool = False) -> None:
+        """With the bound, an allocation that would pass the limit fails before it is written to."""
+        self._may_abort, self.monitor.on_tick = True, self._watch
+        self.monitor.diagnosis.set_setting_up(True)
+        if bounds_allocations and not self._bound:
+            self._undo.enter_context(bounds.keeping_the_limit())
+            self._bound = bounds.Bound(os.getpid(), THREAD_POOLS * torch.get_num_threads())
+            self._bound.allow(self._share(self.room(self.monitor.held_now())))
 
     def stop_watching(self) -> None:
         with self._lock:
-            self._may_abort, self._monitor.on_tick = False, lambda: None
+            self._may_abort, self.monitor.on_tick = False, lambda: None
             self._stop.withdraw_abort()
+        self.stop_bounding()
+
+    def stop_bounding(self) -> None:
+        """For a GPU's driver or a compiler, which reserve far more than they use."""
+        with self._lock:
+            self._bound = None
+            self._undo.close()
+
+    def enter_stage(self, name: str) -> None:
+        self.stage = name
+        if self._bound:
+            share = self._share(self.room(self.monitor.held_now()))
+            with self._lock:
+                self._bound.move(share, is_at_rest=True)
 
     def room(self, held: int | None = None) -> MemoryBudget:
         """For all ranks on this machine. Until the first check, they are taken to be alike."""
-        held = self._monitor.held_bytes if held is None else held
+        held = self.monitor.held_bytes if held is None else held
         alike = held * (self._world.machine.ranks - 1)
         return MemoryBudget.now(self._limit, held + (self._other_ranks or alike))
-
-    def limit_allocations(self, device: torch.device) -> AbstractContextManager[None]:
-        """In this block, an allocation that would pass the limit fails before it is written to."""
-        if device.type != "cpu":  # a driver reserves far more than it uses
-            return nullcontext()
-        left = max(0, self.room(self._monitor.held_now()).headroom(INTERRUPT))
-        stacks = 1 if self._warm else max(1, torch.get_num_threads() - 1)
-        return allocating_at_most(left + stacks * THREAD_STACK)
 
     def check(self, is_rare: bool = False) -> None:
         """Every rank calls this between steps, and either all of them raise or none does.
@@ -94,7 +105,7 @@ class Guard:
         now = self.workers.settled()
         self._between = added_parts(breakdown(now))
         self._warm = self._warm or self._between
-        self._monitor.diagnosis.set_setting_up(False)
+        self.monitor.diagnosis.set_setting_up(False)
         expected = self._next_peak(now, 1 if is_rare else 2)
         if self.workers.kill_if_near_limit(now, self.room(now.held)):
             expected -= now.workers.private
@@ -121,26 +132,27 @@ class Guard:
 
     def explain(self, error: BaseException) -> OutOfMemory | None:
         """Any shortage of memory as an `OutOfMemory`. None if `error` is something else."""
-        error = error.args[0] if isinstance(error, Aborted) else error
+        if isinstance(error, Aborted):
+            shortage: OutOfMemory = error.args[0]
+            return _naming_the_line(shortage, error)
         if isinstance(error, OutOfMemory):
             return error
-        if isinstance(error, OverBudget):
-            return OutOfMemory(str(error), "cache" if self.stage == "index" else "step")
         if gpu.is_shortage(error):
             return self._device_shortage(error)
-        failed = (
-            isinstance(error, MemoryError)
-            or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
-            or (isinstance(error, RuntimeError) and _ALLOCATION_FAILURE.search(str(error)))
-        )
-        return self._shortage("A host allocation failed") if failed else None
+        if not (failure := bounds.failed_allocation(error)):
+            return None
+        if isinstance(failure, InputTooLarge):
+            return OutOfMemory(str(failure))
+        if isinstance(failure, OverBudget):
+            return OutOfMemory(str(failure), "cache" if self.stage == "index" else "step")
+        return _naming_the_line(self._shortage("A host allocation failed"), failure)
 
     def _device_shortage(self, error: BaseException) -> OutOfMemory:
-        shortage = device_shortage(f" at step {self._monitor.step}, stage {self.stage}")
+        shortage = device_shortage(f" at step {self.monitor.step}, stage {self.stage}")
         sentences = [str(shortage)]
-        if holders := self._monitor.device_holders(error):
+        if holders := self.monitor.device_holders(error):
             sentences.append(f"The largest variables there: {listed(holders)}.")
-        if finding := self._monitor.explain("device"):
+        if finding := self.monitor.explain("device"):
             sentences.append(finding["message"])
         if self.folder:
             sentences.append(
@@ -151,50 +163,68 @@ class Guard:
 
     def _watch(self) -> None:
         """Runs on the monitor's thread, since a single step can use up all the memory."""
-        now = self._monitor.sampler.latest
+        now = self.monitor.sampler.latest
         room = self.room(now.held)
-        if not self.workers.kill_if_near_limit(now, room) and room.headroom(INTERRUPT) < 0:
-            with self._lock:
-                if self._may_abort:
-                    self._may_abort = False
-                    self._stop.abort(Aborted(self._shortage(self._describe(room, INTERRUPT))))
+        self.workers.allow(max(0, self._share(room)))
+        if self.workers.kill_if_near_limit(now, room):
+            return
+        with self._lock:
+            self._stop.repeat_abort()
+            will_fit = not self._bound or self._bound.move(self._share(room))
+            if self._may_abort and (room.headroom(INTERRUPT) < 0 or not will_fit):
+                self._may_abort = False
+                self._stop.abort(Aborted(self._shortage(self._describe(room, INTERRUPT))))
+                self.workers.kill()  # an operation cannot be interrupted, and needs their room
+
+    def _share(self, room: MemoryBudget) -> int:
+        """Until the other ranks have told their peaks, they may all take as much at once."""
+        return room.headroom(INTERRUPT) // (1 if self._other_ranks else self._world.machine.ranks)
 
     def _next_peak(self, now: Reading, least_rises: int) -> int:
         """A leak raises each step's peak, and only a run that stops before that step can save."""
-        peak = now.held - now.main.anonymous + self._monitor.sampler.main_peak
+        peak = now.held - now.main.anonymous + self.monitor.sampler.main_peak
         self._peaks.append(peak - now.workers.private)
         rises = [after - before for before, after in pairwise(self._peaks)]
         return peak + (max(0, min(rises)) if len(rises) >= least_rises else 0)
 
     def _describe(self, room: MemoryBudget, margins: float) -> str:
-        if room.under_limit(margins) < 0:
-            return f"A peak of {format_size(room.held)} is too near {term('memory_limit')}={self._limit}"
+        if room.under_limit(margins) <= room.headroom(margins) + 1:
+            peak = format_size(room.held + launchers_bytes())
+            return f"A peak of {peak} is too near {term('memory_limit')}={self._limit}"
         return f"Only {format_size(room.available)} were left"
 
     def _between_steps(self, what: str) -> OutOfMemory:
-        self._monitor.look_now()  # nothing grows meanwhile, so there is time for it
+        self.stop_watching()  # or the way out could be interrupted
+        self.monitor.look_now()  # nothing grows meanwhile, so there is time for it
         return self._shortage(what)
 
     def _shortage(self, what: str) -> OutOfMemory:
-        what += f" at step {self._monitor.step}, stage {self.stage}."
-        now = added_parts(breakdown(self._monitor.sampler.latest))
+        what += f" at step {self.monitor.step}, stage {self.stage}."
+        now = added_parts(breakdown(self.monitor.sampler.latest))
         # Inside a step, the main process holds activations, which are no growth.
         lasting = now | {"main": self._between.get("main", 0)}
         gains = {name: lasting[name] - size for name, size in self._warm.items()}
         part = max(gains, key=gains.__getitem__, default="")
-        if gains.get(part, 0) < min(LEAST_GROWTH, self._monitor.limit_bytes // 64):
+        if gains.get(part, 0) < min(LEAST_GROWTH, self.monitor.limit_bytes // 64):
             sizes = ", ".join(f"{name} {format_size(size)}" for name, size in now.items())
             lead = "Nothing grew since the first step" if self._warm else "The run holds"
             part = "index" if self.stage == "index" else "step"
             return OutOfMemory(f"{what} {lead}: {sizes}.", part)
         name, fix = PARTS[part]
         grew = f"{name} grew by {format_size(gains[part])} since the first step."
-        if part == "shared" and gains[part] <= self._monitor.cache_bytes:
+        if part == "shared" and gains[part] <= self.monitor.cache_bytes:
             part, fix = "cache", "The cache is filling."
-        elif finding := self._monitor.explain(part):
+        elif finding := self.monitor.explain(part):
             fix = finding["message"]
-            self._monitor.report(finding)
+            self.monitor.report(finding)
         return OutOfMemory(f"{what} {grew} {fix}", part)
+
+
+def _naming_the_line(shortage: OutOfMemory, error: BaseException) -> OutOfMemory:
+    if not (line := users_line(error)):
+        return shortage
+    what, _, rest = str(shortage).partition(". ")
+    return OutOfMemory(f"{what},{line}. {rest}", shortage.part)
 
 
 @contextmanager
@@ -203,10 +233,13 @@ def guarded(
 ) -> Iterator[Guard]:
     """Keeps work that is no run within the limit."""
     with StopRequests().listening() as stop, MemoryMonitor(limit=limit, probe=probe) as monitor:
+        if monitor.held_bytes > monitor.limit_bytes:  # so it is evidently no limit that kills
+            held, limit = format_size(monitor.held_bytes), "auto"
+            log.warning(f"{held} are held already, so memory.limit only bounds the buffers.")
         guard = Guard(limit, monitor, stop, World(), may_replace_workers)
         guard.stage = stage
-        guard.start_watching()
         try:
+            guard.start_watching(bounds_allocations=True)
             yield guard
         except (Aborted, Exception) as error:
             guard.stop_watching()

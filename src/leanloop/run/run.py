@@ -147,7 +147,7 @@ class Run:
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
         """Log the memory after this block, and name the block if memory runs out in it."""
-        self.guard.stage = name
+        self.guard.enter_stage(name)
         yield
         if self.phase is Phase.SETTING_UP:
             release_freed_memory()  # so that each stage's row shows what the stage has kept

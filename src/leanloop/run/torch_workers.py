@@ -53,7 +53,8 @@ def _started() -> list[DataLoader[Any]]:
 
 
 def _persistent() -> list[DataLoader[Any]]:
-    loaders = (each for each in gc.get_objects() if type(each) is DataLoader)
+    # gc.get_objects() would write to every object's page, and so copy it away from the workers.
+    loaders = (each for each in gc.get_referrers(DataLoader) if type(each) is DataLoader)
     return [each for each in loaders if hasattr(each, "_iterator") and each.persistent_workers]
 
 

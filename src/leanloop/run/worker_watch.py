@@ -3,6 +3,7 @@
 from typing import Any
 
 from leanloop.data.pool import WorkerKilled, WorkerPool
+from leanloop.memory.bounds import WORKER_THREADS, Bound
 from leanloop.memory.budget import STOP, MemoryBudget
 from leanloop.memory.findings import unnamed
 from leanloop.memory.monitor import MemoryMonitor
@@ -26,6 +27,7 @@ class WorkerWatch:
         self._monitor, self._may_replace = monitor, may_replace
         self.changes: dict[str, Any] = {}  # to the settings, so far
         self._pools: list[WorkerPool] = []  # a run may have several loaders
+        self._bounds: dict[int, Bound] = {}
         self._replacements, self._is_settled = 0, False
         self._copies: int | None = None  # what an estimate misses of replaced workers
         self._main_usual = 0  # the main process's peak in the first step
@@ -60,6 +62,17 @@ class WorkerWatch:
             self._main_usual = sampler.main_peak
         return now
 
+    def allow(self, size: int) -> None:
+        """Each may take all that is left, since one image may need it. Several are killed in time."""
+        pids = [pid for pool in self._pools for pid in pool.pids]
+        self._bounds = {pid: self._bounds.get(pid) or Bound(pid, WORKER_THREADS) for pid in pids}
+        for bound in self._bounds.values():
+            bound.move(size)
+
+    def kill(self) -> None:
+        for pool in self._pools:
+            pool.kill()
+
     def kill_if_near_limit(self, now: Reading, room: MemoryBudget) -> bool:
         """Kill the workers, if they have grown most and the next step might not fit beside them."""
         if not (pools := self._pools):
@@ -77,8 +90,7 @@ class WorkerWatch:
         if needed < room.headroom(STOP):
             return False
         self._killed_for = max(self._killed_for, growth)
-        for pool in pools:
-            pool.kill()
+        self.kill()
         return True
 
     def approve(self, loss: WorkerKilled, batches: int, changes: dict[str, int] | None) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
+from leanloop.memory.bounds import failed_allocation, lifted
 from leanloop.system.console import log
 from leanloop.system.errors import Failure, UserError
 
@@ -19,6 +20,7 @@ class Damaged(UserError):
     pass
 
 
+@lifted()  # a mapped file takes no memory
 def read_saved(path: Path, skip_objects: bool = False) -> dict[str, Any]:
     """A safetensors or torch.save file, checked. Its tensors may be mapped from the file.
 
@@ -44,6 +46,8 @@ def read_saved(path: Path, skip_objects: bool = False) -> dict[str, Any]:
             raise UserError(f"Cannot read {path} ({error.strerror}). Check the path.") from None
         raise Damaged(f"{path} is damaged ({error}).") from None
     except Exception as error:
+        if failed_allocation(error):  # or a resumed run would go back to an earlier checkpoint
+            raise
         reason = str(error).split(". ")[0].splitlines()[0] if str(error) else "cut short"
         raise Damaged(f"{path} is damaged, or is not a file of plain weights ({reason}).") from None
 

@@ -3,11 +3,18 @@
 import errno
 import os
 import re
+import sysconfig
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from leanloop.memory import gpu
 from leanloop.memory.terms import term
+
+_LIBRARIES = (
+    *(sysconfig.get_path(name) for name in ("purelib", "stdlib")),
+    *(os.path.dirname(os.path.dirname(__file__)), "<"),
+)
 
 
 class Stop(BaseException):
@@ -79,6 +86,14 @@ def needing_extra(name: str) -> Iterator[None]:
 
 def first_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+
+
+def users_line(error: BaseException) -> str:
+    """Such as " at my.py:12": the innermost line of the user's own code that it has passed."""
+    for frame, line in reversed([*traceback.walk_tb(error.__traceback__)]):
+        if not frame.f_code.co_filename.startswith(_LIBRARIES):
+            return f" at {frame.f_code.co_filename}:{line}"
+    return ""
 
 
 def wants_traceback() -> bool:

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
+from leanloop.memory import launchers
 from leanloop.system.errors import Interrupted
 from leanloop.system.signals import handle_stop_signals
 
@@ -54,7 +55,7 @@ def run_module(module: str, arguments: Sequence[str], output: IO[Any] | None = N
 
     A stop signal acts here only once the job has ended.
     """
-    environment = os.environ | {"PYTHONPATH": python_path()}
+    environment = os.environ | {"PYTHONPATH": python_path(), launchers.MARK: "1"}
     command = [sys.executable, "-m", module, *arguments]
     received = []
     with subprocess.Popen(command, env=environment, stdout=output, stderr=output) as job:

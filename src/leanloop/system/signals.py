@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
@@ -45,6 +46,28 @@ def postponing_stop_signals() -> Iterator[None]:
             signal.raise_signal(number)
 
 
+def outlast_stop_signals() -> None:
+    """For a worker. A program that it starts would inherit a blocked or an ignored signal."""
+    worker = os.getpid()
+
+    def ignore(number: int, frame: FrameType | None) -> None:
+        if os.getpid() != worker:
+            _act_as_a_forked_child(number)
+
+    handle_stop_signals(ignore)
+    if sys.platform != "win32":
+        for number in STOP_SIGNALS:
+            signal.siginterrupt(number, False)  # or a C library's read would fail
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def _act_as_a_forked_child(number: int) -> None:
+    """It has inherited its parent's handlers, but `terminate()` must still end it."""
+    if number == signal.SIGTERM:
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+
 def exit_on_signals() -> None:
     """For start-up: there is nothing to save yet, and raising inside an import can crash it."""
 
@@ -69,7 +92,7 @@ class StopRequests:
         self.raised: Interrupted | None = None
         self._first_at = 0.0
         self._emergency: Stop | None = None
-        self._is_withdrawn = False
+        self._is_withdrawn = self._is_postponed = False
         self._is_in_main_thread, self._pid = is_main_thread(), os.getpid()
 
     @contextmanager
@@ -92,17 +115,26 @@ class StopRequests:
         if self._is_in_main_thread:  # any other thread can only be stopped between steps
             _thread.interrupt_main()
 
+    def repeat_abort(self) -> None:
+        """If it came at a moment when it could not be raised."""
+        if self._is_postponed and not self._is_withdrawn:
+            self._is_postponed = False
+            _thread.interrupt_main()
+
     def withdraw_abort(self) -> None:
         """For a main thread that has failed by itself meanwhile."""
         self._is_withdrawn = True
+        if self._is_postponed:
+            self._emergency, self._is_postponed = None, False
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if os.getpid() != self._pid:  # a forked child, which `terminate()` must still end
-            if number == signal.SIGTERM:
-                signal.signal(number, signal.SIG_DFL)
-                signal.raise_signal(number)
+        if os.getpid() != self._pid:
+            _act_as_a_forked_child(number)
             return
         if emergency := self._emergency:
+            if not self._is_withdrawn and _is_in_finalizer(frame):
+                self._is_postponed = True
+                return
             self._emergency = None
             if self._is_withdrawn:
                 return
@@ -124,6 +156,11 @@ class StopRequests:
         # A launcher passes on the Ctrl-C that the terminal has already sent to its whole group.
         launched = "TORCHELASTIC_RUN_ID" in os.environ
         return launched and time.monotonic() - self._first_at < 5
+
+
+def _is_in_finalizer(frame: FrameType | None) -> bool:
+    """There, Python would print an exception and go on."""
+    return any(each.f_code.co_name == "__del__" for each, _ in traceback.walk_stack(frame))
 
 
 @contextmanager

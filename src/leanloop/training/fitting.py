@@ -10,8 +10,9 @@ from torch import nn
 
 from leanloop.config.schema import Config
 from leanloop.data.source import Data
-from leanloop.memory import gpu
-from leanloop.memory.sizes import format_size
+from leanloop.memory import bounds, gpu
+from leanloop.memory.allocator import release_freed_memory
+from leanloop.memory.sizes import MIB, format_size
 from leanloop.parts.data import workers_for
 from leanloop.run.progress import Phase
 from leanloop.system.console import log, without_repeats
@@ -29,6 +30,7 @@ WARM_UP_STEPS = 10  # the heap grows in these even if nothing leaks
 MAX_ACTIVATION_RATIO = 4096
 # The prediction may be this much too high. Rather than refuse such a run, the guard judges it.
 OVERESTIMATE_FACTOR = 0.92
+TRACE_BYTES = 64 * MIB  # for what a first trace imports
 
 
 class StartOver(Stop):
@@ -51,12 +53,7 @@ def train_fitted(run: TrainingRun, recipe: Recipe) -> None:
             except StartOver:
                 pass
             except (Aborted, Exception) as error:
-                run.guard.stop_watching()
-                if not (shortage := run.guard.explain(error)):
-                    raise
-                traceback.clear_frames(error.__traceback__)  # they hold the step's activations
-                attempt.recover(shortage)
-                del shortage  # as with `attempt`, the old data and model must not be kept
+                attempt.recover_from(error)
             finally:
                 run.fitter = lambda data, model: None  # so that the report has their memory
             del attempt
@@ -70,7 +67,19 @@ class Attempt:
         self._footprint: Callable[[], Footprint | None] = lambda: None
         run.fitter = self._before_workers
 
-    def recover(self, shortage: OutOfMemory) -> None:
+    def recover_from(self, error: BaseException) -> None:
+        """Return to have the run start over, or raise."""
+        run, has_only_reserved = self._run, bounds.has_only_reserved(error)
+        run.guard.stop_watching()
+        if has_only_reserved and run.world.size == 1:
+            run.bounds_allocations = False
+            return
+        if not (shortage := run.guard.explain(error)):
+            raise error
+        traceback.clear_frames(error.__traceback__)  # they hold the step's activations
+        self._relieve(shortage)
+
+    def _relieve(self, shortage: OutOfMemory) -> None:
         """Choose leaner settings to start over with, or raise `shortage` with advice."""
         run, part = self._run, shortage.part
         if not part:
@@ -80,7 +89,7 @@ class Attempt:
         if is_early and part == "device" and run.world.size == 1 and remedies.leaner_auto(cfg):
             return self._switch_auto_to_lean(what)
         # The prediction may know better, if it was not asked before. Later, saving comes first.
-        footprint = self._footprint() if is_early else None
+        footprint = self._footprint() if is_early and _has_room_to_trace(run) else None
         workers = workers_for(cfg, run.world.machine.ranks).count
         predicted = footprint and remedies.advice(cfg, footprint)
         options = [predicted] if predicted else remedies.next_leaner(cfg, part, workers)
@@ -165,6 +174,11 @@ class Attempt:
                 line += f". The global batch is the same, but BatchNorm now sees {change[BATCH]} "
                 line += f"samples at a time instead of {before.loader.batch_size}"
             self._warn(f"{line}.")
+
+
+def _has_room_to_trace(run: TrainingRun) -> bool:
+    release_freed_memory()
+    return run.guard.room(run.monitor.held_now()).headroom(0) > TRACE_BYTES
 
 
 def _excess(cfg: Config, footprint: Footprint) -> tuple[int, int]:

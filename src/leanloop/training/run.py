@@ -3,7 +3,7 @@
 import gc
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -65,6 +65,7 @@ class TrainingRun(Run):
         self.cfg = self._asked
         self.fitted: dict[str, Any] = {}  # what memory.fit has changed
         self.settled: dict[str, Any] = {}  # what an `auto` came to, once the memory was known
+        self.bounds_allocations = True  # until that refuses something that takes no memory
         self.fitter: Callable[[Data, nn.Module], None] = lambda data, model: None
 
     @property
@@ -104,6 +105,8 @@ class TrainingRun(Run):
         ranks, skipped = self.world.machine.ranks, self.folder / "skipped.csv"
         loader = open_loader(self.cfg, self._data, self.device, ranks, skipped, self.guard.workers)
         self.resources.callback(loader.close)
+        if self.device.type != "cpu" or self.cfg.trainer.compile:
+            self.guard.stop_bounding()
         self._resolved = resolved_settings(self.cfg, self.hardware, loader)
         return loader
 
@@ -116,12 +119,6 @@ class TrainingRun(Run):
         self.records.facts |= {"resolved": self._resolved, "hardware": self.hardware.describe()}
         log.info(f"Using {' '.join(as_overrides(self._resolved))}")
         self.guard.announce()
-
-    @contextmanager
-    def stage(self, name: str) -> Iterator[None]:
-        is_bounded = name in ("forward", "backward")
-        with super().stage(name), self.bounded() if is_bounded else nullcontext():
-            yield
 
     # Training
 
@@ -183,7 +180,7 @@ class TrainingRun(Run):
             self._start_writing(self._write_settings)
         self.restore(scaler=self.scaler)
         self._count_skipped()
-        self.guard.start_watching()
+        self.guard.start_watching(self.bounds_allocations)
 
     def start_over(self, changes: Mapping[str, Any] | None = None) -> None:
         """Go back to the last checkpoint, so that the recipe can run again from its top."""
@@ -270,12 +267,6 @@ class TrainingRun(Run):
         trainer = self.cfg.trainer
         self.total_steps = trainer.max_steps or self.plan.steps_in(trainer.epochs)
         self.monitor.last_step = self.total_steps
-
-    def bounded(self) -> AbstractContextManager[None]:
-        """An allocation past the limit fails in it, unless a compiler is reserving far more."""
-        return (
-            nullcontext() if self.cfg.trainer.compile else self.guard.limit_allocations(self.device)
-        )
 
     def _count_skipped(self) -> int:
         """This waits for the device, so the summary uses the last count that was taken."""

@@ -63,8 +63,7 @@ def evaluation_batches(
     with run.stage("validation" if split == "val" else split):
         for batch in progress_bar(split, batches, total=len(spans)):
             if batch.size:
-                with run.bounded():
-                    yield batch
+                yield batch
             run.guard.check()
 
 

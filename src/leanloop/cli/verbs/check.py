@@ -14,7 +14,6 @@ import numpy as np
 from tabulate import tabulate
 from torch.utils.data import Dataset
 
-from leanloop.config.overrides import load_config
 from leanloop.config.schema import Config, TaskKind
 from leanloop.data import storage
 from leanloop.data.order import one_pass
@@ -23,9 +22,9 @@ from leanloop.data.renewal import RenewablePool
 from leanloop.data.seeding import like_a_worker, seed_position
 from leanloop.data.skipped import refuse_many
 from leanloop.data.source import Unreadable
-from leanloop.memory.budget import MemoryBudget
 from leanloop.memory.tree import read_tree
 from leanloop.parts.data import workers_for
+from leanloop.run.guard import Guard
 from leanloop.run.plots import sheet, short
 from leanloop.run.run_dir import choose_run_dir
 from leanloop.store.files import write_bytes, write_csv, write_json
@@ -60,8 +59,7 @@ class Verdict(NamedTuple):
     digest: int = 0
 
 
-def main(overrides: list[str], recipe: Recipe) -> None:
-    cfg = load_config(*overrides)
+def main(cfg: Config, recipe: Recipe, guard: Guard) -> None:
     if cfg.data.source != "folder":
         raise UserError(
             f"check reads image folders, not data.source={cfg.data.source}. "
@@ -72,7 +70,7 @@ def main(overrides: list[str], recipe: Recipe) -> None:
     notes = Notes()
     report: dict[str, Any] = {"trainable": False, "error": None, "warnings": notes.warnings}
     try:
-        _check(cfg, recipe.label_kind(cfg) or "classification", out, report, notes)
+        _check(cfg, recipe.label_kind(cfg) or "classification", guard, out, report, notes)
         report["trainable"] = True
     except UserError as refusal:
         report["error"] = str(refusal)
@@ -87,12 +85,14 @@ def main(overrides: list[str], recipe: Recipe) -> None:
     log.info("This folder can be trained on.")
 
 
-def _check(cfg: Config, kind: TaskKind, out: Path, report: dict[str, Any], notes: Notes) -> None:
+def _check(
+    cfg: Config, kind: TaskKind, guard: Guard, out: Path, report: dict[str, Any], notes: Notes
+) -> None:
     reader = Reader(read_for_training, cfg.data, kind)
     listing, counted = reader(notes)
     notes.suggestions = reader.tried(notes.suggestions)
     try:
-        _decode(cfg, out, report, listing, counted)
+        _decode(cfg, guard, out, report, listing, counted)
     finally:
         notes.log()
     for suggestion in notes.suggestions:
@@ -100,12 +100,17 @@ def _check(cfg: Config, kind: TaskKind, out: Path, report: dict[str, Any], notes
 
 
 def _decode(
-    cfg: Config, out: Path, report: dict[str, Any], listing: Listing, counted: FileCounts
+    cfg: Config,
+    guard: Guard,
+    out: Path,
+    report: dict[str, Any],
+    listing: Listing,
+    counted: FileCounts,
 ) -> None:
     kind, found = listing.kind, listing.notes.warnings
     prefix = "".join(f"{part}/" for part in listing.base.relative_to(listing.root.path).parts)
     files = PackedList(file._replace(path=prefix + file.path) for file, _ in listing.entries())
-    verdicts = PackedList(_inspect_all(cfg, listing.root.path, files))
+    verdicts = PackedList(_inspect_all(cfg, guard, listing.root.path, files))
     copies, report["duplicates"] = _duplicates(files, verdicts, found)
 
     def rows() -> Iterator[tuple[str, ...]]:
@@ -165,14 +170,15 @@ class _Inspector(Dataset[list[Verdict] | Failure]):
         return Verdict(True, "", picture.size, digest)
 
 
-def _inspect_all(cfg: Config, root: Path, files: PackedList[Labelled]) -> Iterator[Verdict]:
+def _inspect_all(
+    cfg: Config, guard: Guard, root: Path, files: PackedList[Labelled]
+) -> Iterator[Verdict]:
     inspector, total = _Inspector(root, files, PixelRules.of(cfg.data)), len(files)
     held, decoding = read_tree().held, sample_decoding(str(root), files, side=1)
-    room = MemoryBudget.now(cfg.memory.limit, held)
-    footprint = Footprint(room, held, held, {"all": total}, {"all": decoding})
+    footprint = Footprint(guard.room(held), held, held, {"all": total}, {"all": decoding})
     cfg = cfg.replace({"loader.batch_size": FILES_A_VISIT})
     with (
-        fitted_pass(cfg, footprint, "decoding") as (cfg, guard),
+        fitted_pass(cfg, footprint, guard, "decoding") as cfg,
         closing(
             RenewablePool(inspector, workers_for(cfg), cfg.loader.timeout, None, guard.workers)
         ) as pool,

@@ -17,7 +17,6 @@ from leanloop.system.console import log, plain
 from leanloop.system.errors import Failure, UserError
 from leanloop.system.masking import masked_command, scrubbed
 from leanloop.system.processes import run_module
-from leanloop.training.recipe import Recipe
 
 AS_FAST = 0.9  # short runs are noisy, so speeds this close to the best count as equal
 AS_LEAN = 1.05  # and so do a device's peaks this close to the least
@@ -26,7 +25,8 @@ COLUMNS = ("overrides", *FIGURES, "agrees", "error", "device_bytes")
 Trial = dict[str, Any]
 
 
-def main(overrides: list[str], recipe: Recipe) -> None:
+def main(overrides: list[str], recipe: str) -> None:
+    """The recipe is only named, since torch would take 300 MiB of each trial's limit."""
     choices = sweep_choices(overrides)
     if len(choices) < len(overrides):
         raise UserError("compare takes lists such as a,b. Write out a glob or an interval.")
@@ -72,7 +72,7 @@ def recommended(trials: list[Trial]) -> Trial:
     return min(lean, key=lambda trial: trial["peak_bytes"])
 
 
-def _run(overrides: list[str], recipe: Recipe, name: Path) -> Trial:
+def _run(overrides: list[str], recipe: str, name: Path) -> Trial:
     try:
         load_config(*overrides)
     except UserError as error:
@@ -83,7 +83,7 @@ def _run(overrides: list[str], recipe: Recipe, name: Path) -> Trial:
         figures, printed = Path(scratch, "figures"), Path(scratch, "printed")
         try:
             with printed.open("w") as file:
-                words = [recipe.__name__, str(figures), *overrides]
+                words = [recipe, str(figures), *overrides]
                 status = run_module("leanloop.cli.verbs.trial", words, file)
         finally:
             write_text(output, scrubbed(printed.read_text(errors="replace")))

@@ -10,8 +10,9 @@ from tabulate import tabulate
 from leanloop.cli.verbs.labelled import labelled_samples
 from leanloop.cli.verbs.scoring import Scored, Worst, classification, multilabel, regression
 from leanloop.cli.verbs.trained import Trained, load_trained
-from leanloop.config.overrides import load_config
+from leanloop.config.schema import Config
 from leanloop.data.source import Source
+from leanloop.run.guard import Guard
 from leanloop.run.report import PLOTS, write_report
 from leanloop.run.run_dir import choose_run_dir
 from leanloop.store.files import write_bytes, write_json
@@ -23,12 +24,12 @@ from leanloop.training.recipe import Recipe
 from leanloop.vision.images.folder import ImageFiles
 
 
-def main(overrides: list[str], recipe: Recipe) -> None:
-    trained = load_trained(load_config(*overrides), recipe)
+def main(cfg: Config, recipe: Recipe, guard: Guard) -> None:
+    trained = load_trained(cfg, recipe)
     split, source = labelled_samples(trained)
     out = choose_run_dir(trained.cfg.run_dir, "evaluate")
     _refuse_foreign_files(out, trained.kind)
-    batches = _scored(trained, split, source, out / "evaluate_skipped.csv")
+    batches = _scored(trained, split, source, guard, out / "evaluate_skipped.csv")
     worst = Worst(lambda n: source.index[n][0] if isinstance(source, ImageFiles) else f"sample {n}")
     if trained.kind == "regression":
         std = trained.saved["task"]["std"]
@@ -59,9 +60,11 @@ def main(overrides: list[str], recipe: Recipe) -> None:
     _print(result, verdict)
 
 
-def _scored(trained: Trained, split: str, source: Source, skipped_list: Path) -> Iterator[Scored]:
-    batch = None
-    for batch, logits in trained.logits(source, "val" if split == "val" else "test", skipped_list):
+def _scored(
+    trained: Trained, split: str, source: Source, guard: Guard, skipped_list: Path
+) -> Iterator[Scored]:
+    batch, split = None, "val" if split == "val" else "test"
+    for batch, logits in trained.logits(source, split, guard, skipped_list):
         if not isinstance(batch.data, list | tuple):
             raise UserError("evaluate needs samples of (input, label). Set data.fields=[A,B].")
         yield Scored(batch.indices, batch.data[0], batch.data[1], logits, trained.answers(logits))

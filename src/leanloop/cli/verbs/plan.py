@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from leanloop.config.overrides import announce_demo_settings, load_config
+from leanloop.config.overrides import announce_demo_settings
 from leanloop.config.schema import Config
 from leanloop.memory import gpu
 from leanloop.memory.allocator import release_freed_memory
+from leanloop.memory.bounds import lifted
 from leanloop.memory.budget import MemoryBudget
 from leanloop.memory.machine import free_shared_memory
 from leanloop.memory.sizes import MIB, format_size, parse_size
@@ -18,6 +19,7 @@ from leanloop.parts.data import workers_for
 from leanloop.parts.devices import on_gpu
 from leanloop.parts.hardware import Hardware, set_up_hardware
 from leanloop.parts.model import choose_activations
+from leanloop.run.guard import Guard
 from leanloop.run.peak import USABLE_ON_DEVICE, largest_batch
 from leanloop.run.run_dir import choose_run_dir
 from leanloop.store.files import write_json
@@ -37,8 +39,7 @@ from leanloop.training.recipe import Recipe
 PROBE_INDEX = 20_000
 
 
-def main(overrides: list[str], recipe: Recipe) -> None:
-    cfg = load_config(*overrides)
+def main(cfg: Config, recipe: Recipe, guard: Guard) -> None:
     announce_demo_settings(cfg)
     plan = make_plan(cfg, recipe)
     path = choose_run_dir(cfg.run_dir, "plan") / "plan.json"
@@ -78,7 +79,8 @@ def _this_machine(cfg: Config) -> Hardware:
             "There is no GPU here. Give the size of the one to plan for, as in "
             "memory.device_limit=8GiB."
         )
-    return set_up_hardware(cfg)
+    with lifted():  # a GPU's driver reserves far more than it uses
+        return set_up_hardware(cfg)
 
 
 def _measure(cfg: Config, recipe: Recipe, hardware: Hardware, device_room: int | None) -> Footprint:

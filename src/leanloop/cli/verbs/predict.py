@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from leanloop.cli.verbs.trained import load_trained
-from leanloop.config.overrides import load_config
 from leanloop.config.schema import Config, TaskKind
 from leanloop.data.packed import PackedList
 from leanloop.data.storage import remote
 from leanloop.memory.budget import START
 from leanloop.memory.buffers import OverBudget, allocate, require_room
+from leanloop.run.guard import Guard
 from leanloop.run.run_dir import choose_run_dir
 from leanloop.store.files import write_csv, writing
 from leanloop.store.outputs import refuse_foreign, remove_own
@@ -31,9 +31,9 @@ from leanloop.vision.models.heads import head_names, last_layer
 _COLUMNS = {"classification": ["label", "confidence"], "multilabel": ["label"], "regression": []}
 
 
-def main(overrides: list[str], recipe: Recipe) -> None:
+def main(cfg: Config, recipe: Recipe, guard: Guard) -> None:
     # Whatever can be read is worth labelling.
-    trained = load_trained(load_config(*overrides).replace({"data.max_skipped": 1.0}), recipe)
+    trained = load_trained(cfg.replace({"data.max_skipped": 1.0}), recipe)
     cfg, classes = trained.cfg, trained.classes
     base, index = _find_images(cfg)
     source = trained.files(base, index)
@@ -48,7 +48,9 @@ def main(overrides: list[str], recipe: Recipe) -> None:
 
     def rows() -> Iterator[list[object]]:
         nonlocal labelled
-        for batch, logits in trained.logits(source, "unlabelled", out / "predict_skipped.csv"):
+        for batch, logits in trained.logits(
+            source, "unlabelled", guard, out / "predict_skipped.csv"
+        ):
             if cfg.predict.save != "none":
                 vectors.add(embeddings() if embeddings else logits)
             for n, answers in zip(batch.indices, trained.answers(logits).numpy(), strict=True):

@@ -24,13 +24,14 @@ from leanloop.data.loader import first_sample
 from leanloop.data.order import one_pass
 from leanloop.data.source import Data, Source
 from leanloop.memory.allocator import reuse_freed_memory
-from leanloop.memory.budget import MemoryBudget
+from leanloop.memory.bounds import lifted
 from leanloop.memory.tree import read_tree
 from leanloop.parts.data import open_loader
 from leanloop.parts.devices import on_mps
 from leanloop.parts.hardware import DTYPES, Hardware, best_precision, set_up_hardware
 from leanloop.parts.model import BUILT_IN, is_channels_last, normalizer
 from leanloop.run.checkpoints import Checkpoint, read_checkpoint, state_in
+from leanloop.run.guard import Guard
 from leanloop.run.states import Stateful, load_state
 from leanloop.run.tracing import activation_bytes, inference, trace
 from leanloop.store.outputs import new_log
@@ -122,31 +123,34 @@ class Trained:
         return lambda batch: task.logits(self.model, batch)[:, : len(self.classes)].float()
 
     def logits(
-        self, source: Source, split: str, skipped_list: Path
+        self, source: Source, split: str, guard: Guard, skipped_list: Path
     ) -> Iterator[tuple[Batch, Tensor]]:
         """Each batch with its logits, on the CPU."""
-        hardware = set_up_hardware(self.cfg)
+        with lifted():  # a GPU's driver reserves far more than it uses
+            hardware = set_up_hardware(self.cfg)
         hardware = replace(hardware, precision=self.precision(hardware.device))
         classify = self.classifier(hardware.device)
         data, device = Data({split: source}, self.classes), hardware.device
         with (
             new_log(skipped_list),
-            fitted_pass(self.cfg, self._footprint(data, hardware), split) as (cfg, guard),
+            fitted_pass(self.cfg, self._footprint(data, hardware, guard), guard, split) as cfg,
             closing(open_loader(cfg, data, device, 1, skipped_list, guard.workers)) as loader,
             progress_bar("Reading", total=len(source), unit=" images") as bar,
         ):
             reuse_freed_memory(cfg.memory.keep_freed)
+            if device.type != "cpu":
+                guard.stop_bounding()
             self.model.to(device)
             for batch in loader.batches(split, one_pass(len(source), cfg.loader.batch_size)):
                 if batch.size:
-                    with guard.limit_allocations(device), torch.no_grad(), hardware.autocast():
+                    with torch.no_grad(), hardware.autocast():
                         logits = classify(batch.to(device))
                     yield batch, logits.cpu()
                 bar.update(batch.size + len(batch.skipped))
 
-    def _footprint(self, data: Data, hardware: Hardware) -> Footprint:
+    def _footprint(self, data: Data, hardware: Hardware, guard: Guard) -> Footprint:
         cfg, held = self.cfg.replace({"data.cache": "none"}), read_tree().held
-        now = Snapshot(MemoryBudget.now(cfg.memory.limit, held), held, held, hardware)
+        now = Snapshot(guard.room(held), held, held, hardware)
         footprint = loading_footprint(cfg, data, self.model, now)
         example, dtype = first_sample(data, cfg.seed), DTYPES[hardware.precision]
         size, normalize = cfg.loader.batch_size, normalizer(cfg, None)

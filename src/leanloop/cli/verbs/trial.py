@@ -26,6 +26,7 @@ from leanloop.memory.measure import read_process
 from leanloop.memory.monitor import MemoryMonitor
 from leanloop.memory.rows import device_peak
 from leanloop.parts.data import open_loader, plan_steps
+from leanloop.run.guard import guarded
 from leanloop.store.files import read_rows, write_json
 from leanloop.system.console import log
 from leanloop.system.errors import Stop
@@ -93,10 +94,10 @@ def _only_steps(steps: int) -> dict[str, Any]:
 
 
 def _loader_alone(cfg: Config, recipe: Recipe, steps: int) -> dict[str, Any]:
-    with MemoryMonitor(probe=False) as monitor:
+    with guarded(cfg.memory.limit, "loading", may_replace_workers=False, probe=False) as guard:
         data = _with_index_walk(cfg, recipe.build_data(cfg))
         plan = plan_steps(cfg, data)
-        with closing(open_loader(cfg, data)) as loader:
+        with closing(open_loader(cfg, data, supervisor=guard.workers)) as loader:
             # Every worker has delivered a batch before the timing starts.
             warm = max(WARM_UP_STEPS, loader.workers.count)
             batches = loader.batches("train", plan.batches(range(warm)))
@@ -105,7 +106,7 @@ def _loader_alone(cfg: Config, recipe: Recipe, steps: int) -> dict[str, Any]:
             batches = loader.batches("train", plan.batches(range(warm, warm + steps)))
             samples = sum(batch.size for batch in batches)
             speed = samples / (time.perf_counter() - began)
-            return _figures(data, loader, monitor, speed, "".join(digests[:WARM_UP_STEPS]))
+            return _figures(data, loader, guard.monitor, speed, "".join(digests[:WARM_UP_STEPS]))
 
 
 def _figures(

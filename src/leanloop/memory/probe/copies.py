@@ -55,8 +55,9 @@ def most_copied(containers: Survey) -> dict[str, Any] | None:
     likely: list[dict[str, Any]] = []
     for name, pages in containers:
         whole = sum(size for _, size in pages)
-        copies = (_copied(int(pid), pages) for pid in children)
-        if sizes := [size for size in copies if size > whole / 5]:
+        copies = [_copied(int(pid), pages) for pid in children]
+        if (most := max(copies, default=0)) > whole / 5:
+            sizes = [size for size in copies if size > most / 3]
             likely.append(name | {"size": sum(sizes), "workers": len(sizes), "whole": whole})
     # Containers that were built in one loop share their pages, so a Dataset's comes first.
     likely = [each for each in likely if each["size"] >= max(n["size"] for n in likely) / 3]

@@ -12,7 +12,17 @@ from time import monotonic, process_time
 from typing import Any
 
 from .fork import fork, unasked
-from .system import append, closing, libc, memory_file, names_in, page_faults, read_all, write
+from .system import (
+    append,
+    closing,
+    host_levels,
+    libc,
+    memory_file,
+    names_in,
+    page_faults,
+    read_all,
+    write,
+)
 
 # What another thread was doing at the fork stays half done, so a copy can hang or crash.
 TO_WORK, TO_FINISH = 0.8, 1.5  # seconds
@@ -29,11 +39,14 @@ class Allowance:
 
     def __init__(self, size: int) -> None:
         self._size, self._faults = size, self._all_faults()
+        self._level = host_levels(libc.getppid())["bytes"]
         self._began = self._checked = monotonic()
         self._is_spent = False
 
     def bytes_left(self) -> int:
-        return self._size - (self._all_faults() - self._faults) * mmap.PAGESIZE
+        # An operation that was under way goes on, and fills a huge page with a single fault.
+        filled = max(0, host_levels(libc.getppid())["bytes"] - self._level)
+        return self._size - filled - (self._all_faults() - self._faults) * mmap.PAGESIZE
 
     def is_spent(self) -> bool:
         if (now := monotonic()) > self._checked + 0.002 and not self._is_spent:

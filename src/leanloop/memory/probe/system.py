@@ -15,10 +15,12 @@ libc = ctypes.PyDLL(None)  # unlike a CDLL, it keeps the GIL during a call
 libc.opendir.restype = libc.readdir.restype = ctypes.c_void_p
 libc.PyThreadState_Get.restype = libc.PyInterpreterState_Get.restype = ctypes.c_void_p
 libc.realpath.restype = ctypes.c_char_p
-_SIZES = re.compile(rb"RssAnon:\s+(\d+).*RssShmem:\s+(\d+)", re.DOTALL)
+_SIZES = re.compile(
+    rb"RssAnon:\s+(\d+).*RssShmem:\s+(\d+).*VmData:\s+(\d+).*VmSwap:\s+(\d+)", re.DOTALL
+)
 _ENCODING = sys.getfilesystemencoding(), "surrogateescape"
 _CLOSE_ON_EXEC = 1  # conda's Python has no os.MFD_CLOEXEC
-_NAME_IN_ENTRY, _LONGEST_PATH = 19, 4096
+_NAME_IN_ENTRY, _LONGEST_PATH, _RLIMIT_DATA = 19, 4096, 2
 
 
 @contextmanager
@@ -80,8 +82,19 @@ def real_path(path: str) -> str:
 
 
 def host_levels(pid: int | str = "self") -> dict[str, int]:
-    anonymous, shared = _SIZES.findall(read_small(f"/proc/{pid}/status"))[0]
-    return {"bytes": int(anonymous) * 1024, "shared": int(shared) * 1024}
+    anonymous, shared, _, swapped = _sizes(pid)
+    return {"bytes": anonymous + swapped, "shared": shared}
+
+
+def room_in_bound() -> int:
+    """Under RLIMIT_DATA. Unlike any reading, it leaves out what an operation is about to fill."""
+    limits = (ctypes.c_ulong * 2)()
+    libc.getrlimit(_RLIMIT_DATA, limits)
+    return int(limits[0]) - _sizes("self")[2]
+
+
+def _sizes(pid: int | str) -> list[int]:
+    return [int(kib) * 1024 for kib in _SIZES.findall(read_small(f"/proc/{pid}/status"))[0]]
 
 
 def page_faults(task: int | str) -> int:

@@ -26,7 +26,7 @@ from .roots import MODULES
 from .snapshot import in_snapshot
 from .sources import is_users
 from .stacks import Place, Threads, read_stacks
-from .system import host_levels, libc, names_in
+from .system import host_levels, libc, names_in, room_in_bound
 from .trends import Tick
 
 TICK_SECONDS, TICKS_A_READING = 0.05, 4  # only the size is read at each tick
@@ -181,7 +181,8 @@ class Probe:
         """What a snapshot has found, and what it has cost the program. Neither if there was none."""
         size = self._levels["bytes"]
         # Unless the program waits, the figure may be a little old. Page tables take their part.
-        most_bytes = int(channel.terms().room * (0.85 if must_wait else 0.67)) - size // 256
+        room = min(channel.terms().room, room_in_bound())
+        most_bytes = int(room * (0.85 if must_wait else 0.67)) - size // 256
         if most_bytes < AMPLE_ALLOWANCE:  # the walk may be cut short, so it starts where it matters
             request = request._replace(favoured=self._largest_keys[:2])
         with channel.turn(must_wait) as has_turn:

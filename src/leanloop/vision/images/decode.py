@@ -17,9 +17,10 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, PngImagePlugin, Unidentifi
 from leanloop.data import storage
 from leanloop.data.source import Unreadable
 from leanloop.data.storage.files import MAX_FILE_BYTES, too_large
+from leanloop.memory.buffers import InputTooLarge
 from leanloop.system.errors import Failure, UserError
 from leanloop.system.patching import patched
-from leanloop.vision.images import avif, tiff
+from leanloop.vision.images import avif, cost, tiff
 from leanloop.vision.images.colour import (
     DEFAULT_RULES,
     PixelRules,
@@ -96,7 +97,7 @@ class Picture:
         with self._as_unreadable():
             if image := self._image:
                 return np.array(image.reduce(factor) if factor > 1 else image), factor
-            factor = jpeg_factor(shrink)
+            factor = cost.jpeg_factor(shrink)
             decoded = self._decode_jpeg(factor)
             return np.array(decoded) if isinstance(decoded, Image.Image) else decoded, factor
 
@@ -120,6 +121,7 @@ class Picture:
 
     def _decode_jpeg(self, factor: int) -> Pixels | Image.Image:
         """In whichever form takes no further copy."""
+        cost.check_room(*self._stored_size, 5 / factor**2 if factor > 1 else cost.WHOLE_JPEG)
         pixels = self._decode_with_libjpeg(factor)
         if pixels is None:
             return self._decode_with_pillow(factor)
@@ -142,6 +144,8 @@ class Picture:
             if "end of JPEG file" in str(error) and not self.content.endswith(_END_MARKER):
                 self.content += _END_MARKER  # some cameras omit only the end marker
                 return self._decode_with_libjpeg(factor)
+            if "Insufficient memory" in str(error):  # for a progressive file's coefficients
+                raise MemoryError from None
             if _LOST_PIXELS.search(str(error)):
                 raise
             return None
@@ -159,7 +163,8 @@ class Picture:
 
     def _decode_with_pillow(self, factor: int = 1) -> Image.Image:
         with open_with_pillow(io.BytesIO(self.content)) as image:
-            check_size(image.height, image.width)
+            each_pixel = cost.bytes_a_pixel(image, factor if factor > 1 else None)
+            cost.check_room(image.height, image.width, each_pixel)
             if image.format == "TIFF" and getattr(image, "is_animated", False):
                 self._refuse_stack()
             if factor > 1:
@@ -184,8 +189,11 @@ class Picture:
     def _as_unreadable(self) -> Iterator[None]:
         try:
             yield
-        except (MemoryError, Failure):
+        except Failure:
             raise
+        except MemoryError as error:
+            why = error if isinstance(error, InputTooLarge) else "too little memory is left for it."
+            raise InputTooLarge(f"{self._path}: {why}") from None
         except Ambiguous as error:
             raise UserError(f"{self._path} {error}") from None
         except UnidentifiedImageError:
@@ -244,20 +252,13 @@ def _jpeg_tags(content: bytes) -> tuple[int, bytes]:
     return int(orientation) if orientation in range(2, 9) else 1, profile
 
 
-def jpeg_factor(shrink: float) -> int:
-    """The largest of libjpeg's fast reductions that is at most `shrink`."""
-    return max(n for n in (1, 2, 4, 8) if n <= max(1, shrink))
-
-
 @contextmanager
 def open_with_pillow(file: str | IO[bytes]) -> Iterator[ImageFile.ImageFile]:
     """Only the header is read."""
-    with (
-        storage.open_file(file) if isinstance(file, str) else nullcontext(file) as opened,
-        _our_pillow_limits(),
-        Image.open(opened, formats=_formats()) as image,
-    ):
-        yield image
+    with storage.open_file(file) if isinstance(file, str) else nullcontext(file) as opened:
+        cost.check_canvas(opened.read(cost.HEAD_BYTES))
+        with _our_pillow_limits(), Image.open(opened, formats=_formats()) as image:
+            yield image
 
 
 @contextmanager

@@ -10,7 +10,8 @@ from typing import IO, TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from leanloop.vision.images.faults import Unsupported, check_size
+from leanloop.vision.images.cost import check_room
+from leanloop.vision.images.faults import Unsupported
 
 if TYPE_CHECKING:
     from tifffile import TiffFile
@@ -30,7 +31,8 @@ def first_page(content: bytes) -> Page:
     """Pillow has no mode for colour in floats, or for grey in doubles."""
     with _open(io.BytesIO(content)) as file:
         page = file.pages.first
-        check_size(page.imagelength, page.imagewidth)
+        stored = page.samplesperpixel * page.bitspersample / 8  # and as much again to scale it
+        check_room(page.imagelength, page.imagewidth, 2 * stored)
         bands = (int(page.photometric), page.samplesperpixel)
         is_real = page.dtype is not None and page.dtype.kind in "uif"
         if bands not in ((1, 1), (2, 3), (2, 4), (1, 3)) or not is_real:

@@ -3,20 +3,20 @@
 import time
 from collections import deque
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
 import psutil
 
-from leanloop.memory.budget import STOP
+from leanloop.memory.budget import STOP, MemoryBudget
+from leanloop.memory.measure import children, descendants, read_rss
 from leanloop.memory.monitor import MemoryMonitor
 from leanloop.memory.sizes import format_size
 from leanloop.system.console import log
 
-AHEAD_SECONDS, MOST_AHEAD = (
-    2,
-    0.15,
-)  # the growth that is allowed for, at most this part of the limit
+AHEAD_SECONDS = 2  # the growth of so long is allowed for,
+MOST_AHEAD = 0.15  # but at most this part of the limit
 GRACE_SECONDS = 30  # as torchrun gives
 SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "fish")
 
@@ -31,20 +31,16 @@ class Enforcer:
     def tick(self) -> None:
         room, now = self._monitor.room(), time.monotonic()
         if self.message:
-            if room.headroom(0) <= 0 and now > self._asked_at + GRACE_SECONDS:
-                self._kill()
+            self._kill_if_overdue(room)
             return
         self._recent.append((now, room.held))
         while now > self._recent[0][0] + 2 * AHEAD_SECONDS:
             self._recent.popleft()
         if room.headroom(STOP) < min(self._steady_rise(), MOST_AHEAD * room.ceiling):
-            self._tree = self._command.children(recursive=True)
-            self._asked_at, self.message = (
-                now,
-                (
-                    f"The command held {format_size(room.held)} of {format_size(room.ceiling)}, so "
-                    "memory.enforce asked it to stop."
-                ),
+            self._tree, self._asked_at = _processes(descendants(self._command.pid)), now
+            self.message = (
+                f"The command held {format_size(room.held)} of {format_size(room.ceiling)}, so "
+                "memory.enforce asked it to stop."
             )
             log.warning(self.message)
             for each in _through_shells(self._command):
@@ -53,8 +49,16 @@ class Enforcer:
 
     def end_the_rest(self) -> None:
         """A shell that is asked to stop does not wait for the program that it had started."""
-        self._tree = psutil.wait_procs(self._tree, GRACE_SECONDS)[1]
-        self._kill()
+        while alive := psutil.wait_procs(self._tree, 0.2)[1]:
+            self._tree = alive = [each for each in alive if _is_running(each)]
+            held = sum(_held(each.pid) for each in alive)
+            self._kill_if_overdue(replace(self._monitor.room(), held=held))
+
+    def _kill_if_overdue(self, room: MemoryBudget) -> None:
+        if room.headroom(0) <= 0 and time.monotonic() > self._asked_at + GRACE_SECONDS:
+            for each in (*self._tree, *_processes(descendants(self._command.pid)), self._command):
+                with suppress(psutil.Error):
+                    each.kill()
 
     def _steady_rise(self) -> int:
         """Of the floor, in both halves of the last seconds. One jump need not be followed by more."""
@@ -64,17 +68,33 @@ class Enforcer:
         first, middle, last = (min(sizes[n * third : (n + 1) * third]) for n in range(3))
         return max(0, int(1.5 * min(middle - first, last - middle)))
 
-    def _kill(self) -> None:
+
+def _processes(pids: list[int]) -> list[psutil.Process]:
+    found = []
+    for pid in pids:
         with suppress(psutil.Error):
-            self._tree += [*self._command.children(recursive=True), self._command]
-        for each in self._tree:
-            with suppress(psutil.Error):
-                each.kill()
+            found.append(psutil.Process(pid))
+    return found
+
+
+def _is_running(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):  # in a container, nobody may collect an orphan's exit status
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _held(pid: int) -> int:
+    with suppress(psutil.Error):
+        return read_rss(pid).anonymous
+    return 0
 
 
 def _through_shells(process: psutil.Process) -> list[psutil.Process]:
     """A shell passes no signal on. A program's workers get none, since it may need them to save."""
     with suppress(psutil.Error):
         if Path(process.exe()).name in SHELLS:
-            return [process, *chain.from_iterable(map(_through_shells, process.children()))]
+            return [
+                process,
+                *chain.from_iterable(map(_through_shells, _processes(children(process.pid)))),
+            ]
     return [process]

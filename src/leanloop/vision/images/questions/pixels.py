@@ -18,8 +18,8 @@ from leanloop.config.schema import DataConfig
 from leanloop.data import storage
 from leanloop.vision.images import tiff
 from leanloop.vision.images.colour import Extent, deep_values, is_deep_colour, is_deep_grey
+from leanloop.vision.images.cost import bytes_a_pixel, check_room
 from leanloop.vision.images.decode import content_behind, open_with_pillow, read_file
-from leanloop.vision.images.faults import check_size
 from leanloop.vision.images.notes import Reading, Unclear, as_is
 from leanloop.vision.images.overlap import overlapped
 
@@ -132,7 +132,7 @@ def _read_if_deep(path: str) -> NDArray[Any] | None:
 
 def _values_in(content: bytes) -> NDArray[Any] | None:
     with open_with_pillow(io.BytesIO(content)) as image:
-        check_size(image.height, image.width)
+        check_room(image.height, image.width, bytes_a_pixel(image, None))
         return deep_values(image, content)
 
 
