@@ -16,7 +16,7 @@ from torch import nn
 LIMIT = 900
 QUICK = (
     "model=densenet_small data.image_size=32 loader.batch_size=8 trainer.max_steps=3 "
-    "trainer.device=cpu loader.num_workers=2 data.val_fraction=0.25"
+    "trainer.device=cpu loader.num_workers=2"
 )
 OWN_DATA = "+data.datasets.train._target_=overloads.Samples +data.datasets.train.fault="
 
@@ -153,7 +153,7 @@ def attempt(case: Case, scratch: Path) -> Watched:
         (folder := photos / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (40, 40), (number * 9, 0, 0)).save(folder / f"{number}.png")
     words = [*QUICK.split(), *case.settings.split(), f"data.cache_dir={scratch / 'cache'}"]
-    words += [] if OWN_DATA in case.settings else [f"data.root={photos}"]
+    words += [] if OWN_DATA in case.settings else [f"data.root={photos}", "data.val_fraction=0.25"]
     out = scratch / "out"
     if case.verb in ("evaluate", "predict", "export", "report"):
         run = watched("train", words, scratch / "run")

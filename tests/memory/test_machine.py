@@ -25,9 +25,17 @@ V1_IN_DOCKER = {
     "sys/fs/cgroup/memory/memory.usage_in_bytes": 400 * MIB,
     "sys/fs/cgroup/memory/memory.stat": f"inactive_file 0\ntotal_inactive_file {150 * MIB}",
 }
+V2_THROTTLED = V2 | {
+    "sys/fs/cgroup/pod/memory.max": 900 * MIB,
+    "sys/fs/cgroup/pod/memory.high": 500 * MIB,
+}
+V1_AFTER_LISTING_FILES = V1_IN_DOCKER | {
+    "sys/fs/cgroup/memory/memory.usage_in_bytes": 473 * MIB,
+    "sys/fs/cgroup/memory/memory.kmem.usage_in_bytes": 73 * MIB,
+}
 
 
-@pytest.mark.parametrize("files", [V2, V1_IN_DOCKER])
+@pytest.mark.parametrize("files", [V2, V2_THROTTLED, V1_IN_DOCKER, V1_AFTER_LISTING_FILES])
 def test_the_tightest_group_sets_the_limits(tmp_path, monkeypatch, files):
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

@@ -53,6 +53,6 @@ def _exit(cfg: Config, room: MemoryBudget, ranks: int) -> None:
     if cfg.run_dir and not any(Path(cfg.run_dir).glob("*")):
         summary = {"format_version": FORMAT_VERSION, "status": OutOfMemory.status, "steps": 0}
         with suppress(OSError, UserError):
-            make_folder(Path(cfg.run_dir))
+            make_folder(Path(cfg.run_dir), "run_dir")
             write_json(Path(cfg.run_dir, "summary.json"), summary | {"message": message})
     os._exit(OutOfMemory.exit_code)

@@ -1,0 +1,104 @@
+"""The limit outside the training step."""
+
+import re
+import subprocess
+import threading
+
+import overloads
+import pytest
+import torch
+from PIL import Image
+from running import exhaustive, python, slow
+
+import leanloop
+from leanloop.system.errors import OutOfMemory
+from leanloop.system.signals import StopRequests
+from leanloop.vision.images import cost, decode
+
+ALWAYS = (
+    *("array in a Dataset", "mapped file in a Dataset", "sample in a worker", "two ranks"),
+    "plan a model",
+)
+
+
+@pytest.mark.parametrize(
+    "name", [slow(name) if name in ALWAYS else exhaustive(name) for name in overloads.CASES]
+)
+def test_it_ends_by_itself_under_a_watchdog(tmp_path, name):
+    case = overloads.CASES[name]
+    run = overloads.attempt(case, tmp_path)
+    assert run.status == case.status and re.search(case.said, run.output), run.output
+
+
+@pytest.mark.parametrize(
+    "name", ["a.jpg", "a.png", "a.webp", "b.webp", "a.gif", "a.bmp", "a.tif", "a.avif", "a.jp2"]
+)
+def test_a_header_is_checked_before_any_decoder_allocates(monkeypatch, name):
+    Image.new("RGB", (300, 200)).save(name, lossless=name == "b.webp")
+    monkeypatch.setattr(cost, "SMALL", 0)
+    monkeypatch.setattr(cost, "memory_left", lambda: 300 * 200 * 3)
+    monkeypatch.setattr(Image.Image, "load", None)
+    monkeypatch.setattr("PIL._webp.WebPAnimDecoder", None)
+    with pytest.raises(MemoryError, match=f"{name}: 300x200 pixels take"):
+        decode.read_image(name)
+
+
+def test_decoding_in_two_threads_leaves_pillows_limits_as_they_were():
+    Image.new("RGB", (8, 8)).save("a.png")
+    before, opened, may_close = Image.MAX_IMAGE_PIXELS, threading.Event(), threading.Event()
+
+    def outlast():
+        with decode.open_with_pillow("a.png"):
+            opened.set()
+            may_close.wait()
+
+    with decode.open_with_pillow("a.png"):
+        (other := threading.Thread(target=outlast)).start()
+        opened.wait()
+    may_close.set()
+    other.join()
+    assert before and before == Image.MAX_IMAGE_PIXELS
+
+
+class StartsAProgram(torch.utils.data.Dataset):
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        with subprocess.Popen(["sleep", "20"]) as program:
+            program.terminate()
+        return program.returncode
+
+
+def test_a_program_that_a_worker_starts_can_be_terminated():
+    assert next(iter(leanloop.DataLoader(StartsAProgram(), num_workers=1))).item() == -15
+
+
+def test_a_stop_for_memory_is_not_lost_in_a_finalizer():
+    class Closing:
+        def __del__(self):
+            stop.abort(OutOfMemory("Full."))
+            sum(range(10))
+
+    with StopRequests().listening() as stop:
+        Closing()
+        with pytest.raises(OutOfMemory):
+            stop.repeat_abort()
+            sum(range(10))
+
+
+@pytest.mark.slow
+def test_looking_for_persistent_loaders_copies_no_pages_from_workers():
+    script = """
+import gc, os, time
+from leanloop.memory.measure import read_process
+from leanloop.run.torch_workers import _persistent
+gc.disable()
+if not (worker := os.fork()):
+    time.sleep(60)
+before = read_process(os.getpid())[0].private
+_persistent()
+print(read_process(os.getpid())[0].private - before)
+os.kill(worker, 9)
+"""
+    assert int(python("-c", script)) < 5 * 2**20
