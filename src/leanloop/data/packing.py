@@ -17,7 +17,7 @@ from leanloop.data.fetching import Fetcher
 from leanloop.data.packed import PackedList
 from leanloop.memory.allocator import release_freed_memory
 from leanloop.system.console import log
-from leanloop.system.errors import first_line
+from leanloop.system.errors import first_line, raise_if_out_of_memory
 
 T = TypeVar("T")
 # A list between these lengths is packed only if it has an item for each sample.
@@ -122,6 +122,7 @@ def _leaving_on_error(found: _Found) -> Iterator[None]:
         yield
     except Exception as error:
         found.put(found.items)
+        raise_if_out_of_memory(error)
         log.warning(f"leanloop.pack leaves {found.name} as it is: {first_line(error)}.")
 
 

@@ -18,6 +18,7 @@ from leanloop.data.broken import blaming_sample
 from leanloop.data.conventions import listed_files
 from leanloop.data.seeding import like_a_worker, reseed, seed_position, stored_generators
 from leanloop.data.source import Unreadable
+from leanloop.system.errors import ignoring_errors, raise_if_out_of_memory
 from leanloop.system.patching import patched
 
 CONTENT_PROBES = 12
@@ -119,9 +120,10 @@ def _with_pixels(sample: Any) -> Any:
         if hasattr(part, "getpixel"):
             try:
                 part.load()
-            except (OSError, MemoryError):
+            except OSError:
                 raise
-            except Exception:
+            except Exception as error:
+                raise_if_out_of_memory(error)
                 return None
     return sample
 
@@ -134,7 +136,7 @@ def _unaugmented(dataset: Any, held_out: Any) -> Any:
         if _TRANSFORM_NAMES.search(name) and (callable(value) or value is True)
     ]
     for giver in (None, held_out) if names else ():
-        with suppress(Exception):
+        with ignoring_errors():
             bare = copy.copy(dataset)
             vars(bare).update({name: getattr(giver, name, None) for name in names})
             next(_samples(bare, [0]))

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from leanloop.system.console import log
-from leanloop.system.errors import Failure, UserError
+from leanloop.system.errors import Failure, UserError, raise_if_out_of_memory
 
 
 class Damaged(UserError):
@@ -37,13 +37,15 @@ def read_saved(path: Path, skip_objects: bool = False) -> dict[str, Any]:
         if skip_objects and isinstance(content, list | tuple):  # such as (state, epoch)
             return {str(number): part for number, part in enumerate(content)}
         return {} if isinstance(content, _Blank) else dict(content)
-    except (MemoryError, Failure):
+    except Failure:
         raise
     except OSError as error:
+        raise_if_out_of_memory(error)
         if error.errno not in (None, 22):  # 22 is a seek past the end, which means damage
             raise UserError(f"Cannot read {path} ({error.strerror}). Check the path.") from None
         raise Damaged(f"{path} is damaged ({error}).") from None
     except Exception as error:
+        raise_if_out_of_memory(error)
         reason = str(error).split(". ")[0].splitlines()[0] if str(error) else "cut short"
         raise Damaged(f"{path} is damaged, or is not a file of plain weights ({reason}).") from None
 

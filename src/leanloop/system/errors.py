@@ -77,6 +77,24 @@ def needing_extra(name: str) -> Iterator[None]:
         raise UserError(f"This needs the {name} extra ({error}): pip install {name}") from None
 
 
+def raise_if_out_of_memory(error: BaseException) -> None:
+    """For a broad `except`, which must not take a lack of memory for a fault in the input."""
+    if isinstance(error, MemoryError):
+        raise error
+    # The system, torch and the XML parser each report it with another class.
+    if re.search(r"(?i)can(no|')t allocate memory|bad_alloc|^out of memory: line", str(error)):
+        raise MemoryError(first_line(error)) from error
+
+
+@contextmanager
+def ignoring_errors() -> Iterator[None]:
+    """`suppress(Exception)`, except for a lack of memory."""
+    try:
+        yield
+    except Exception as error:
+        raise_if_out_of_memory(error)
+
+
 def first_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
 

@@ -9,15 +9,18 @@ import io
 import os
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import IO
 
 from leanloop.data.storage import disk, remote
+from leanloop.data.storage.archives import ranges
 from leanloop.data.storage.files import Entries, Status
 from leanloop.data.storage.tree import MOUNTED, Tree
 from leanloop.system.addresses import is_address
 
 AnyPath = str | Path
+BLOCK_BYTES = 2**22
 
 
 def tree_of(path: AnyPath) -> Tree | None:
@@ -43,6 +46,25 @@ def open_file(path: AnyPath) -> IO[bytes]:
     if tree_of(path) or is_address(path):
         return io.BytesIO(read(path))
     return open(path, "rb")
+
+
+def open_stream(path: AnyPath) -> IO[bytes]:
+    """For reading from the start. Unlike `open_file`, it never holds a large file whole."""
+    return _open_in_blocks(os.fspath(path), may_seek=False)
+
+
+def open_seekable(path: AnyPath) -> IO[bytes]:
+    """The same for a reader that seeks. A file that a zip has compressed is unpacked to disk."""
+    return _open_in_blocks(os.fspath(path), may_seek=True)
+
+
+def _open_in_blocks(path: str, may_seek: bool) -> IO[bytes]:
+    tree = tree_of(path)
+    if not (tree or is_address(path)) or (size := status(path).size) <= BLOCK_BYTES:
+        return open_file(path)
+    if tree:
+        return tree.open(path, BLOCK_BYTES, may_seek)
+    return ranges(partial(remote.read, path), size, BLOCK_BYTES)
 
 
 def prefetching(base: AnyPath, names: Iterable[str]) -> AbstractContextManager[None]:

@@ -5,14 +5,16 @@ import errno
 import io
 import posixpath
 import re
+import shutil
 import struct
 import tarfile
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 from leanloop.system.console import for_shell, plain
 from leanloop.system.errors import UserError, first_line
@@ -54,7 +56,7 @@ def members(
 
     A tar's small label files are put in `labels` on the way, by their offsets.
     """
-    file = io.BufferedReader(_Ranges(read, size), block)
+    file = ranges(read, size, block)
     start = file.read(262)
     file.seek(0)
     is_tar = start[257:] == b"ustar" or name.lower().endswith(".tar")
@@ -80,10 +82,7 @@ def content_of(member: Member, read: Read, start: int, size: int) -> bytes:
     needed = min(member.packed_size, end if is_stored else end + end // 4 + 2**20)
     # The header's length shows only in the header, so one read takes it along.
     first = read(member.offset, _USUAL_HEADER + (0 if is_stored and start else needed))
-    signature, *lengths = _ZIP_HEADER.unpack_from(first.ljust(_ZIP_HEADER.size))
-    if signature != b"PK\3\4":
-        raise OSError(errno.EBADMSG, "damaged in its archive")
-    begins = _ZIP_HEADER.size + sum(lengths)
+    begins = _header_length(first)
     if is_stored and start:
         return read(member.offset + begins + start, size)
     packed = first[begins : begins + needed]
@@ -93,6 +92,42 @@ def content_of(member: Member, read: Read, start: int, size: int) -> bytes:
     if len(content) < end or (end == member.size and zlib.crc32(content) != member.checksum):
         raise OSError(errno.EBADMSG, "damaged in its archive")
     return content[start:]
+
+
+def stream_of(member: Member, read: Read, block: int, may_seek: bool) -> IO[bytes]:
+    """Unlike `content_of`, it never holds more than a block of the member."""
+    begins = member.offset
+    if member.kind != Kind.IN_TAR:
+        begins += _header_length(read(member.offset, _ZIP_HEADER.size))
+    size = member.size if member.kind == Kind.IN_TAR else member.packed_size
+    packed = ranges(lambda start, count: read(begins + start, count), size, block)
+    if member.kind == Kind.IN_TAR or (member.kind == Kind.STORED and may_seek):
+        return packed
+    if member.kind == Kind.BZIP2:  # zipfile would inflate it without a bound
+        unpacked = cast(IO[bytes], bz2.BZ2File(packed))
+    else:
+        info = zipfile.ZipInfo()
+        info.compress_type = next(key for key, kind in _ZIP_KINDS.items() if kind == member.kind)
+        info.compress_size, info.file_size, info.CRC = size, member.size, member.checksum
+        unpacked = cast(IO[bytes], zipfile.ZipExtFile(packed, "r", info))
+    if not may_seek:
+        return unpacked
+    copy = tempfile.TemporaryFile()  # noqa: SIM115  (each seek back would inflate it all again)
+    shutil.copyfileobj(unpacked, copy)
+    copy.seek(0)
+    return copy
+
+
+def ranges(read: Read, size: int, block: int) -> IO[bytes]:
+    """A file that fetches `block` bytes at a time."""
+    return io.BufferedReader(_Ranges(read, size), block)
+
+
+def _header_length(start: bytes) -> int:
+    signature, name, extras = _ZIP_HEADER.unpack_from(start.ljust(_ZIP_HEADER.size))
+    if signature != b"PK\3\4":
+        raise OSError(errno.EBADMSG, "damaged in its archive")
+    return int(_ZIP_HEADER.size + name + extras)
 
 
 def _inflated(kind: int, packed: bytes, most: int) -> bytes:
@@ -190,7 +225,7 @@ class _Ranges(io.RawIOBase):
         return position
 
     def readinto(self, buffer: Any) -> int:
-        content = self._read(self._position, len(buffer))
+        content = self._read(self._position, max(0, min(len(buffer), self._size - self._position)))
         buffer[: len(content)] = content
         self._position += len(content)
         return len(content)

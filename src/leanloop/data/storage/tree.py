@@ -17,7 +17,7 @@ from typing import IO, Any, cast
 
 from leanloop.data.packed import MappedBytes
 from leanloop.data.storage import disk, remote
-from leanloop.data.storage.archives import Kind, Member, content_of
+from leanloop.data.storage.archives import Kind, Member, Read, content_of, ranges, stream_of
 from leanloop.data.storage.files import MAX_FILE_BYTES, Entries, Status, too_large
 from leanloop.system.addresses import is_address
 from leanloop.system.errors import Failure, UserError
@@ -106,6 +106,15 @@ class Tree:
             return future.result()
         return self._read(path, start, size)
 
+    def open(self, path: str, block: int, may_seek: bool) -> IO[bytes]:
+        member = self._file(path)
+        if member.kind >= Kind.IN_TAR:
+            return stream_of(member, self._archive_of(member), block, may_seek)
+        if member.kind == Kind.TEXT:
+            return ranges(partial(self._read, path), member.size, block)
+        read = remote.read if is_address(path) else disk.read
+        return ranges(partial(read, path), member.size, block)
+
     @contextmanager
     def prefetching(self, paths: list[str]) -> Iterator[None]:
         self._waiting = deque(paths)
@@ -136,9 +145,11 @@ class Tree:
             return read(path, start, size)
         if member.kind == Kind.TEXT:
             return bytes(self._index.view[member.offset + start :][:size])
+        return content_of(member, self._archive_of(member), start, size)
+
+    def _archive_of(self, member: Member) -> Read:
         name, status = self._archives[member.archive]
-        archive = f"{self.root}/{name}" if name else self.root
-        return content_of(member, partial(read_archive, archive, status), start, size)
+        return partial(read_archive, f"{self.root}/{name}" if name else self.root, status)
 
     def _file(self, path: str) -> Member:
         if (member := self._member(path)).kind in (Kind.FOLDER, Kind.BROKEN):

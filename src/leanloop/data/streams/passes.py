@@ -24,6 +24,7 @@ from leanloop.data.seeding import (
     reseed,
     seed_position,
 )
+from leanloop.system.errors import ignoring_errors
 from leanloop.system.patching import patched
 
 COMPARED = 4  # samples at the start, which tell whether two readers get the same stream
@@ -110,7 +111,7 @@ def start_of(dataset: Any) -> str:
     others = hashlib.sha256()  # of what `digest` passes over
     for leaf in leaves:
         if not (isinstance(leaf, (*_PLAIN, np.ndarray, np.generic)) or hasattr(leaf, "getpixel")):
-            with suppress(Exception):
+            with ignoring_errors():
                 others.update(pickle.dumps(leaf))
     with suppress(OSError):  # a broken image
         return digest(samples) + others.hexdigest()[:16]

@@ -1,6 +1,5 @@
 """Where the labels come from: a pattern, tables, the folders, or folders and tables together."""
 
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -13,10 +12,12 @@ from leanloop.system.errors import UserError
 from leanloop.vision.images.labels import File, LabelReader
 from leanloop.vision.images.layout import find_layout
 from leanloop.vision.images.notes import Notes, Tally, excluding
+from leanloop.vision.images.pattern import Backtracks, labels_in
 from leanloop.vision.images.questions import tables as questions
 from leanloop.vision.images.tables.beside import UNLABELLED, UNLISTED, Survey
 from leanloop.vision.images.tables.columns import choose_columns, find_group
 from leanloop.vision.images.tables.join import Joined
+from leanloop.vision.images.tables.limits import PastLimit
 from leanloop.vision.images.tables.nearby import Nearby, one_reading
 from leanloop.vision.images.tables.table import Table, open_table
 from leanloop.vision.images.walk import Folder
@@ -37,7 +38,7 @@ class Finder:
 
     def samples(self) -> Iterator[File]:
         if self.data.label_pattern:
-            return self._by_pattern(re.compile(self.data.label_pattern))
+            return self._by_pattern(self.data.label_pattern)
         if self.data.labels is False:
             return self._by_folders()
         return self._by_named_tables() if self.data.labels else self._by_convention()
@@ -49,16 +50,23 @@ class Finder:
                 with suppress(UserError):
                     questions.ask_about_labels(self._survey([table]), self.nearby)
 
-    def _by_pattern(self, pattern: re.Pattern[str]) -> Iterator[File]:
+    def _by_pattern(self, pattern: str) -> Iterator[File]:
         self.notes.labels_from, problems = "data.label_pattern", Tally()
-        for path in self.root.images():
-            match = pattern.search(path)
-            found = match and (match.groupdict().get("label") or match[min(1, pattern.groups)])
-            if label := self._label(found or "", path):
+        for path, found in self._matches(pattern):
+            if label := self._label(found, path):
                 yield path, label, self._split_of(path.rpartition("/")[0]), ""
             else:
                 problems.add("images get no single label from the pattern and are left out", path)
         self.notes.warnings += problems.sentences()
+
+    def _matches(self, pattern: str) -> Iterator[tuple[str, str]]:
+        try:
+            yield from labels_in(self.root.images(), pattern)
+        except Backtracks:
+            raise UserError(
+                f"data.label_pattern={plain(pattern)} takes seconds to match a few paths. Remove "
+                "any repeat inside a repeat: write (a+) for (a+)+."
+            ) from None
 
     def _by_named_tables(self) -> Iterator[File]:
         files, named = self.nearby.files_in(self.root), self.data.tables
@@ -86,8 +94,8 @@ class Finder:
             if questions.ask_about_labels(survey := self._survey(tables), self.nearby):
                 return self._by_tables(tables)
             return self._with_folders(survey, is_asked=bool(self.data.split_column))
-        except UserError:  # a table that nobody has asked for cannot spoil the folders
-            if self.data.group_column or self.data.split_column:
+        except UserError as error:  # a table that nobody has asked for cannot spoil the folders
+            if self.data.group_column or self.data.split_column or isinstance(error, PastLimit):
                 raise
         return self._by_folders()
 

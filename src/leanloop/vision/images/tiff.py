@@ -3,13 +3,13 @@
 import io
 import logging
 import re
-from contextlib import suppress
 from itertools import islice
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from leanloop.system.errors import ignoring_errors
 from leanloop.vision.images.faults import Unsupported, check_size
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def first_page(content: bytes) -> Page:
 
 def is_stack(source: IO[bytes]) -> bool:
     """Whether a later page is a picture of its own, and not a mask, a thumbnail or a reduction."""
-    with suppress(Exception), _open(source) as file:  # a damaged later page harms no pixel
+    with ignoring_errors(), _open(source) as file:  # a damaged later page harms no pixel
         first = file.pages.first
         for later in islice(file.pages, 1, None):
             page = later.aspage()

@@ -9,13 +9,14 @@ from itertools import islice
 from pathlib import Path
 
 from leanloop.config.schema import DataConfig
+from leanloop.data import storage
 from leanloop.system.console import plain
 from leanloop.vision.images.found import FoundFiles
 from leanloop.vision.images.labels import Labelled, to_flag
 from leanloop.vision.images.notes import Reading, Unclear, as_is, excluding
 from leanloop.vision.images.tables.columns import find_group
 from leanloop.vision.images.tables.nearby import Nearby, Unused
-from leanloop.vision.images.tables.rows import dialects, open_text
+from leanloop.vision.images.tables.rows import dialects
 from leanloop.vision.images.tables.table import FEW_VALUES, Table, cell
 from leanloop.vision.images.words import (
     any_split_named,
@@ -136,7 +137,7 @@ def _may_hold_out(file: Unused, files: FoundFiles, given: set[str]) -> bool:
     stem, suffix = file.path.stem, file.path.suffix.lower()
     says_split = _says_split(stem) and "val" not in given
     if file.table and file.table.dialect.sheet:
-        sheets = (each.sheet for each in dialects(file.path, "auto"))
+        sheets = (each.sheet for each in dialects(file.path, "auto", is_first_look=True))
         return any(only_split_named(name) in {"val", "test"} - given for name in sheets)
     if file.table:
         return says_split and not file.table.headings and not file.table.is_list
@@ -144,8 +145,9 @@ def _may_hold_out(file: Unused, files: FoundFiles, given: set[str]) -> bool:
         return False
     if suffix not in _OF_TEXT:
         return suffix in _OF_ARRAYS and bool(says_split or only_split_named(stem))
-    with suppress(OSError), open_text(file.path, "utf-8", "replace") as text:
-        tokens = set(re.findall(r"[\w-]+", text.read(2**20)))
+    with suppress(OSError):
+        start = storage.read(file.path, 0, min(storage.status(file.path).size, 2**20))
+        tokens = set(re.findall(r"[\w-]+", start.decode(errors="replace")))
         if says_split or re.search(r"(?i)ids|idx|indices", stem):
             return sum(any(map(str.isdecimal, token)) for token in tokens) > 5
         names = (

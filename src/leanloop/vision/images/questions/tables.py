@@ -17,6 +17,7 @@ from leanloop.vision.images.tables.nearby import Nearby
 from leanloop.vision.images.tables.table import Table, cell
 
 FEW = 0.02  # of the rows: no more than slips of the hand would account for
+MOST_RIVALS = 20
 _NOT_WESTERN = re.compile(
     r"[^\0-\x7f\s]{3}"  # a run
     r"|[^\0-\x7f\sÀ-ÿŒœŠšŽž\u2013-\u201e…°µ€£«»²³½®©™§ºª¿¡·±]"  # a sign that no label has
@@ -97,7 +98,8 @@ def ask_about_columns(table: Table, kind: TaskKind, notes: Notes) -> None:
             )
     named, chosen = [] if table.are_flags else _label_like(table, table.others), table.labels[0]
     usable = [n for n in named if kind != "regression" or are_numbers(table.cells(n))]
-    if rivals := [n for n in usable if _divides_otherwise(table, n, chosen)]:
+    # Each comparison may read the whole table, which may have thousands of columns like class_17.
+    if rivals := [n for n in usable[:MOST_RIVALS] if _divides_otherwise(table, n, chosen)]:
         headings = [table.heading(n) for n in (*rivals[:4], chosen)]
         raise Unclear(
             f"Several columns of {name} could be the labels, and they differ.",
@@ -219,14 +221,15 @@ def _column_readings(table: Table, kind: TaskKind) -> Iterator[Reading]:
         return 1 < len(set(cells)) < 0.8 * len(cells) or (table.is_cut and not table.labels)
 
     named = _label_like(table, table.others)
-    free = named + [n for n in table.others if n not in named and not _is_id(table.title(n))]
+    is_named = set(named).__contains__  # searching a list for each of 10,000 columns is slow
+    free = named + [n for n in table.others if not (is_named(n) or _is_id(table.title(n)))]
     single = numbers = [n for n in free if are_numbers(table.cells(n))]
-    flags = flag_columns(table, sorted(free))
+    flags = set(flag_columns(table, free))
     if kind != "regression":
-        single = [n for n in free if n in named or repeats(table.cells(n))]
+        single = [n for n in free if is_named(n) or repeats(table.cells(n))]
         if len(flags) > 1:
             single = [n for n in single if n not in flags]
-            yield reading(flags, task="multilabel")
+            yield reading(sorted(flags), task="multilabel")
     yield from (reading([n]) for n in single[:3])
     measured = [n for n in numbers if n not in flags]
     if measured and (kind == "regression" or not table.labels):

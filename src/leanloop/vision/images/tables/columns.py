@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
+from functools import cache
 
 from leanloop.config.schema import TaskKind
 from leanloop.vision.images.labels import are_numbers, to_flag
@@ -40,7 +41,7 @@ def choose_columns(
     table.labels = [n for n in chosen if n is not None] if None not in chosen else []
 
     width = max(map(len, (table.headings, *table.preview)))
-    taken = (table.file, table.group, table.split_column, *table.labels)
+    taken = {table.file, table.group, table.split_column, *table.labels}
     free = [n for n in range(width) if n not in taken]
     if data.split_column is None:
         table.split_column = _split_column(table, free)
@@ -55,7 +56,7 @@ def choose_columns(
             table.labels = _by_content(table, filled, kind, classes)
     are_several = len(table.labels) > 1 or (kind == "multilabel" and bool(table.headings))
     table.are_flags = kind != "regression" and are_several and _are_flags(table, table.labels)
-    table.others = [n for n in filled if n not in table.labels]
+    table.others = sorted(set(filled) - set(table.labels))
     if (n := table.split_column) is not None and table.cells(n) and _are_flags(table, [n]):
         table.flagged = split_meant(table.title(n), data) or ("val" if data.split_column else "")
     return table
@@ -124,7 +125,7 @@ def _headed(table: Table, words: Sequence[str], among: list[int]) -> list[int]:
 
 
 def _are_flags(table: Table, columns: Sequence[int]) -> bool:
-    cells = [text for n in columns for row in table.records if (text := cell(row, n))]
+    cells = {cell(row, n) for row in table.records for n in columns} - {""}
     known = [x for x in cells if to_flag(x) is not None or x.lower() not in table.unknown]
     if "spelling" in table.data.as_is and not all(map(_USUAL_FLAG.fullmatch, known)):
         return False
@@ -132,5 +133,6 @@ def _are_flags(table: Table, columns: Sequence[int]) -> bool:
 
 
 def _are_one_hot(table: Table, columns: list[int]) -> bool:
-    sums = [sum(bool(to_flag(cell(row, n))) for n in columns) for row in table.preview]
+    is_true = cache(lambda text: bool(to_flag(text)))
+    sums = [sum(is_true(cell(row, n)) for n in columns) for row in table.preview]
     return len(columns) > 1 and max(sums) == 1 and sum(sums) >= 0.75 * len(sums)

@@ -57,7 +57,7 @@ def as_local(name: str, is_foreign: bool) -> str:
     name = unquote(re.sub(r"(?<=\.\w{3})(\w?)[?#].*", r"\1", name)).replace("\\", "/")
     folder, slash, file = name.rpartition("/")
     file = re.sub(r"^[0-9a-f]{8,}-", "", file)  # which makes an upload's name unique
-    return file if is_foreign else re.sub(r".*=|^/", "", folder + slash + file)
+    return file if is_foreign else re.sub(r"^(.*=|/)", "", folder + slash + file)
 
 
 def stem(path: str) -> str:

@@ -12,9 +12,10 @@ from leanloop.system.console import first_few, progress_bar
 from leanloop.system.errors import UserError
 from leanloop.vision.images.layout import Layout, is_flat_with_table, tables_by_name
 from leanloop.vision.images.tables.columns import choose_columns
+from leanloop.vision.images.tables.limits import PastLimit
 from leanloop.vision.images.tables.names import Files
 from leanloop.vision.images.tables.rows import SUFFIXES
-from leanloop.vision.images.tables.table import NamesNoImages, Table, open_table
+from leanloop.vision.images.tables.table import NamesNoImages, Table, is_named_as_output, open_table
 from leanloop.vision.images.walk import Folder
 from leanloop.vision.images.words import only_split_named, split_named
 
@@ -113,8 +114,12 @@ class Nearby:
                     table = open_table(place.path / name, files, self.data, split, folder)
                     if not table.is_placeholder:
                         yield table
+                except PastLimit:  # it names images, so it may hold the labels or the split
+                    if not is_named_as_output(place.path / name):
+                        raise
                 except UserError as problem:
-                    if not (isinstance(problem, NamesNoImages) or name.lower().endswith(".txt")):
+                    is_unrelated = type(problem) is NamesNoImages  # and not `TooLargeToTell`
+                    if not (is_unrelated or name.lower().endswith(".txt")):
                         problems.append(problem)
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice, pairwise, zip_longest
@@ -12,16 +12,28 @@ from leanloop.config.schema import DataConfig
 from leanloop.system.console import first_few
 from leanloop.system.errors import UserError
 from leanloop.vision.images.labels import NOT_KNOWN
+from leanloop.vision.images.tables.limits import (
+    FIRST_COLUMNS,
+    FIRST_ROWS,
+    LONGEST_NAME,
+    PREVIEW_ROWS,
+    PastLimit,
+)
 from leanloop.vision.images.tables.names import Files, as_local, stem
-from leanloop.vision.images.tables.rows import PREVIEW_ROWS, Dialect, Row, dialects
+from leanloop.vision.images.tables.rows import Dialect, Row, dialects, shortened
 from leanloop.vision.images.words import LABEL_WORDS, any_split_named, bare, split_named
 
 FEW_VALUES = 12
+_CHUNK_BYTES = 2**23
 _FILE_HEADINGS = (r"(?i)file|im(age|g)|path|\bname", r"(?i)id\b")
 
 
 class NamesNoImages(UserError):
     pass
+
+
+class TooLargeToTell(NamesNoImages):
+    """It passed a limit before it had named an image, so it may be any file."""
 
 
 @dataclass
@@ -72,7 +84,7 @@ class Table:
 
     @property
     def is_output(self) -> bool:
-        return bool(re.search(r"(?i)submission|predict", self.path.name))
+        return is_named_as_output(self.path)
 
     @cached_property
     def unknown(self) -> set[str]:
@@ -91,6 +103,8 @@ class Table:
 
     def find(self, name: str, split: str = "") -> list[int]:
         """The images that a cell may name, by their places in `files.paths`."""
+        if len(name) > LONGEST_NAME:
+            return []
         found = self.files.find(name, split or self.split)
         if not (found or self.data.exact_names):
             found = self.files.find(as_local(name, self.is_foreign), split or self.split)
@@ -110,11 +124,17 @@ class Table:
         return self.title(column) or column + 1
 
     def column(self, heading: str | int) -> int | None:
-        for spelling in (str, bare):
-            if spelling(str(heading)) in (spelled := [*map(spelling, self.headings)]):
-                return spelled.index(spelling(str(heading)))
+        for spelling, columns in self._columns.items():
+            if (column := columns.get(spelling(str(heading)))) is not None:
+                return column
         width = max(map(len, self.preview))
         return heading - 1 if isinstance(heading, int) and 0 < heading <= width else None
+
+    @cached_property
+    def _columns(self) -> dict[Callable[[str], str], dict[str, int]]:
+        """For each way of spelling the headings, the first column that has each."""
+        backwards = [*enumerate(self.headings)][::-1]
+        return {spell: {spell(text): n for n, text in backwards} for spell in (str, bare)}
 
     def lacks(self, setting: str, heading: str | int) -> UserError:
         has = f"It has {first_few(self.headings, 12)}" if self.headings else "Give a number"
@@ -128,6 +148,10 @@ def cell(row: list[str], column: int | None) -> str:
     return row[column] if column is not None and column < len(row) else ""
 
 
+def is_named_as_output(path: Path) -> bool:
+    return bool(re.search(r"(?i)submission|predict", path.name))
+
+
 def split_meant(text: str, data: DataConfig) -> str:
     """The split that a table's name, a heading or a cell stands for."""
     return split_named(text) if "held_out" in data.as_is else any_split_named(text)
@@ -136,18 +160,50 @@ def split_meant(text: str, data: DataConfig) -> str:
 def open_table(
     path: Path, files: Files, data: DataConfig, split: str = "", folder: str = ""
 ) -> Table:
+    """Only a file that names images in its first rows is read any further."""
+    split = split or split_meant(path.stem, data)
+    try:
+        first_look = dialects(path, data.encoding, is_first_look=True)
+        table = _best_reading(path, first_look, files, data, split, folder)
+    except PastLimit as error:
+        raise TooLargeToTell(str(error)) from None
+    if table.dialect.is_partial:
+        whole = dialects(path, data.encoding, is_first_look=False)
+        table = _best_reading(path, whole, files, data, split, folder)
+    if table.dialect.delimiter == " " and table.file == 0:
+        _mend_spaces(table)
+    # Unlike the preview, these rows raise at a limit, and do not end early if they are long.
+    length = sum(1 for _ in islice(table.rows(), PREVIEW_ROWS))
+    table.is_cut = table.is_cut or length > len(table.preview)
+    # With one column beside the names, there is nothing to choose.
+    has_choice = max(map(len, (table.headings, *table.preview))) > 2
+    if "first_rows" not in data.as_is and table.is_cut and has_choice:
+        _look_through(table)
+    return table
+
+
+def _best_reading(
+    path: Path, ways: list[Dialect], files: Files, data: DataConfig, split: str, folder: str
+) -> Table:
     """By the dialect and the column that name the most images."""
-    tables, split = [], split or split_meant(path.stem, data)
-    for dialect in dialects(path, data.encoding):
-        rows = [row for _, row in islice(dialect.rows(), PREVIEW_ROWS)]
+    tables, past_limit = list[Table](), dict[Dialect, PastLimit]()
+
+    def first_rows(dialect: Dialect, *span: int) -> Iterator[list[str]]:
+        try:
+            yield from dialect.first_rows(*span)
+        except PastLimit as error:  # the wrong delimiter can leave a quote open
+            past_limit[dialect] = PastLimit(str(error))  # a traceback would keep the long row
+
+    for dialect in ways:
+        rows = list(first_rows(dialect, 0, PREVIEW_ROWS))
         tables.append(Table(dialect, files, data, split, folder, rows, len(rows) == PREVIEW_ROWS))
-    looks_further = "first_rows" not in data.as_is
     candidates = _candidates(tables)
-    if not candidates and looks_further and tables[0].is_cut:  # the first files may be missing
-        for table in tables:
-            later = islice(table.dialect.rows(), PREVIEW_ROWS, 50 * PREVIEW_ROWS, 50)
-            table.preview[10:] = [row for _, row in later]
+    if not candidates and "first_rows" not in data.as_is:  # the first files may be missing
+        for table in (each for each in tables if each.is_cut):
+            table.preview[10:] = first_rows(table.dialect, PREVIEW_ROWS, FIRST_ROWS, 50)
         candidates = _candidates(tables)
+    if not candidates and ways[0] in past_limit:
+        raise past_limit[ways[0]]
     if not candidates and data.file_column is not None:
         unaided = open_table(path, files, data.model_copy(update={"file_column": None}), split)
         if unaided.column(data.file_column) is None:
@@ -162,11 +218,6 @@ def open_table(
     score, hits, best = max(candidates, key=lambda candidate: candidate[0])
     if any(s == score and h != hits and t.dialect is best.dialect for s, h, t in candidates):
         raise UserError(f"Two columns of {path.name} could name the images. Set data.file_column.")
-    if best.dialect.delimiter == " " and best.file == 0:
-        _mend_spaces(best)
-    # With one column beside the names, there is nothing to choose.
-    if looks_further and best.is_cut and max(map(len, (best.headings, *best.preview))) > 2:
-        _look_through(best)
     return best
 
 
@@ -185,7 +236,7 @@ def _candidates(tables: list[Table]) -> list[Candidate]:
 def _file_columns(table: Table, is_list: bool) -> Iterator[Candidate]:
     """For each column that names any image: how likely it is, the images, and the table so read."""
     rows, wanted = table.preview, table.data.file_column
-    for column in range(min(50, max(map(len, rows), default=0))):
+    for column in range(min(FIRST_COLUMNS, max(map(len, rows), default=0))):
         cells = [cell(row, column) for row in rows if (len(row) == 1) == is_list]
         found = [table.find(text)[:1] for text in cells]
         if hits := {text for text, match in zip(cells, found, strict=True) if match}:
@@ -223,7 +274,7 @@ def _mend_spaces(table: Table) -> None:
         table.headings.insert(0, "")
     elif len(table.headings) <= 2 and (widths == {2} or (len(widths) > 1 and max(widths) > 2)):
         table.dialect = table.dialect.with_two_cells()
-        table.preview = [row for _, row in islice(table.rows(), len(table.preview))]
+        table.preview = [shortened(row) for _, row in islice(table.rows(), len(table.preview))]
 
 
 def _look_through(table: Table) -> None:
@@ -233,8 +284,7 @@ def _look_through(table: Table) -> None:
     """
     even, step, firsts = list[list[str]](), 1, list[list[str]]()
     seen = defaultdict[int, set[str]](set)
-    rows = (row for _, row in table.rows())
-    while chunk := list(islice(rows, 4096)):
+    for chunk in _chunks(table):
         even += chunk[::step]
         while len(even) > 2 * PREVIEW_ROWS:
             even, step = even[::2], 2 * step
@@ -244,3 +294,17 @@ def _look_through(table: Table) -> None:
                 seen[n].update(new)
                 firsts += [chunk[cells.index(text)] for text in new]
     table.preview = [*{id(row): row for row in even + firsts}.values()]
+
+
+def _chunks(table: Table) -> Iterator[list[list[str]]]:
+    """4,096 rows at a time, or fewer if they are wide or long."""
+    chunk, size = [], 0
+    for _, row in table.rows():
+        length = sum(map(len, row))
+        chunk.append(shortened(row) if length > LONGEST_NAME else row)
+        size += length + 8 * len(row)
+        if len(chunk) == 4096 or size > _CHUNK_BYTES:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
