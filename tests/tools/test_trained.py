@@ -2,6 +2,7 @@
 
 import csv
 import hashlib
+import os
 import shutil
 import tracemalloc
 from collections import Counter
@@ -19,6 +20,7 @@ from torchvision.models import DenseNet
 from verbs import command
 
 from leanloop import load_model
+from leanloop.cli.verbs import export
 from leanloop.cli.verbs.scoring.classification import scores, wilson_interval
 
 
@@ -164,3 +166,39 @@ def test_exports_give_the_same_logits_without_leanloop(checkpoint, tmp_path, onn
             np.testing.assert_allclose(answer, logits[:size], atol=1e-4)
         command("export", "out", checkpoint, "export.onnx=false")
         assert not Path("out/model.onnx").exists()  # it might no longer match the weights
+
+
+@pytest.mark.slow
+def test_a_large_models_onnx_weights_go_into_a_file_of_their_own(checkpoint, monkeypatch):
+    monkeypatch.setattr(export, "MOST_INLINE_BYTES", 0)
+    (data := Path("out/model.onnx.data")).parent.mkdir()
+    data.write_text("mine")
+    assert data.name in command("export", "out", checkpoint, status=2).output
+    data.unlink()
+    about = command("export", "out", checkpoint).json("model.json")
+    for key, file in (("onnx_sha256", data.with_suffix("")), ("onnx_data_sha256", data)):
+        assert about[key] == hashlib.sha256(file.read_bytes()).hexdigest()
+    session = pytest.importorskip("onnxruntime").InferenceSession("out/model.onnx")
+    images = torch.rand(3, *session.get_inputs()[0].shape[1:])
+    model = DenseNet(**about["architecture"]["arguments"], num_classes=len(about["classes"])).eval()
+    model.load_state_dict(load_file("out/model.safetensors"))
+    (answer,) = session.run(None, {"images": images.numpy()})
+    np.testing.assert_allclose(answer, model(images).detach().numpy(), atol=1e-4)
+    command("export", "out", checkpoint, "export.onnx=false")
+    assert sorted(os.listdir("out")) == [".written", "model.json", "model.safetensors"]
+
+
+def test_an_export_copies_only_the_weights_that_are_tied(monkeypatch):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+    model[1].weight = model[0].weight
+    save_file, copied = export.save_file, []
+
+    def noting(weights, *arguments, **options):
+        state = model.state_dict()
+        copied.extend(name for name in state if state[name].data_ptr() != weights[name].data_ptr())
+        save_file(weights, *arguments, **options)
+
+    monkeypatch.setattr(export, "save_file", noting)
+    export._write_weights(model, Path("model.safetensors"))
+    assert copied == ["1.weight"]
+    torch.testing.assert_close(load_file("model.safetensors"), model.state_dict())

@@ -5,6 +5,7 @@ import csv
 import json
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -50,6 +51,12 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
 def write_bytes(path: Path, content: bytes) -> None:
     with writing(path) as file:
         file.write(content)
+
+
+def write_copy(path: Path, source: Path) -> None:
+    """For a file that a library writes only by its name, and with permissions of its own."""
+    with source.open("rb") as original, writing(path) as file:
+        shutil.copyfileobj(original, file)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -1,23 +1,27 @@
 """leanloop export: weights that load without leanloop, and how to prepare their input."""
 
 import contextlib
-import hashlib
 import io
+import os
+import re
 from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from safetensors.torch import save
-from torch import Tensor
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor, nn
 
 from leanloop.cli.verbs.trained import Trained, load_trained
 from leanloop.config.overrides import load_config
 from leanloop.parts.model import BUILT_IN, normalizer
 from leanloop.run.run_dir import choose_run_dir
-from leanloop.store.files import write_bytes, write_json
-from leanloop.store.outputs import is_foreign, refuse_foreign
+from leanloop.store.files import write_copy, write_json
+from leanloop.store.outputs import digest_of, is_foreign, refuse_foreign, remove_own
 from leanloop.system.console import log
-from leanloop.system.errors import UserError, first_line
+from leanloop.system.errors import UserError, first_line, raise_if_out_of_memory
 from leanloop.system.masking import masked
 from leanloop.training.recipe import Recipe
 from leanloop.vision.images.colour import PixelRules
@@ -25,6 +29,9 @@ from leanloop.vision.images.framing import Framing
 from leanloop.vision.images.normalize import is_images
 from leanloop.vision.models.densenet import ARCHITECTURES
 
+ONNX, ONNX_DATA = "model.onnx", "model.onnx.data"
+# An ONNX file is one message, which cannot pass 2 GB and is built in memory, copies and all.
+MOST_INLINE_BYTES = 2**30
 _SCALE = "Scale uint8 to 0..1 and normalise by `mean` and `std`; float32 NCHW."
 _OUTPUTS = {
     "classification": "A logit for each of `classes`. Softmax gives the probabilities.",
@@ -40,31 +47,58 @@ def main(overrides: list[str], recipe: Recipe) -> None:
     if wanted is True and not can:
         raise UserError("ONNX needs the onnx extra: pip install onnx onnxscript")
     out = choose_run_dir(trained.cfg.run_dir, "export")
-    onnx_file = out / "model.onnx"
+    onnx_file = out / ONNX
+    is_large = sum(each.nbytes for each in trained.model.state_dict().values()) > MOST_INLINE_BYTES
     refuse_foreign(out, "model.json", "model.safetensors")
     if wanted and can:
-        refuse_foreign(out, onnx_file.name)
-    description, is_kept = _description(trained), is_foreign(onnx_file)
+        refuse_foreign(out, ONNX, *[ONNX_DATA] * is_large)
+    description = _description(trained) | {"onnx_sha256": None, "onnx_data_sha256": None}
+    is_kept = is_foreign(onnx_file)
 
-    # A copy of each, since safetensors refuses weights that share their memory.
-    state, layout = trained.model.state_dict(), torch.contiguous_format
-    weights = {name: tensor.clone(memory_format=layout) for name, tensor in state.items()}
-    # save_file() would make it private.
-    write_bytes(out / "model.safetensors", save(weights, metadata={"format": "pt"}))
-    if not is_kept:
-        onnx_file.unlink(missing_ok=True)  # an earlier export's file would not match
-    write_json(out / "model.json", description | {"onnx_sha256": None})
+    trained.model.to(memory_format=torch.contiguous_format)  # in place, a weight at a time
+    _write_weights(trained.model, out / "model.safetensors")
+    if not is_kept:  # an earlier export's files would not match
+        onnx_file.unlink(missing_ok=True)
+        remove_own(out, ONNX_DATA)
+    write_json(out / "model.json", description)
     log.info(f"Wrote model.safetensors and model.json in {out}")
-    if wanted and can and (onnx := _onnx_or_warning(trained)):
-        write_bytes(onnx_file, onnx)
-        digest = hashlib.sha256(onnx).hexdigest()
-        write_json(out / "model.json", description | {"onnx_sha256": digest})
-        log.info("Wrote model.onnx")
+    if wanted and can and (program := _onnx_or_warning(trained)):
+        write_json(out / "model.json", description | _write_onnx(program, out, is_large))
         return
     if wanted and not can:
         log.info("ONNX is left out. It needs the onnx extra: pip install onnx onnxscript")
     if is_kept:
         log.warning(f"{onnx_file} is not part of this export, and is left as it was.")
+
+
+def _write_weights(model: nn.Module, path: Path) -> None:
+    weights, storages = {}, set()
+    for name, tensor in model.state_dict().items():
+        # safetensors refuses weights that share their memory, so only those are copied.
+        storage = tensor.untyped_storage().data_ptr()
+        weights[name] = (tensor.clone() if storage in storages else tensor).contiguous()
+        storages.add(storage)
+    with TemporaryDirectory(prefix=".draft-", dir=path.parent) as drafts:
+        try:
+            save_file(weights, Path(drafts, path.name), metadata={"format": "pt"})
+        except SafetensorError as error:  # which is how it reports a full disk
+            if number := re.search(r"(?:os error|code:) (\d+)", str(error)):
+                raise OSError(int(number[1]), os.strerror(int(number[1]))) from None
+            raise
+        write_copy(path, Path(drafts, path.name))
+
+
+def _write_onnx(program: Any, out: Path, is_large: bool) -> dict[str, str]:
+    """Returns the digests. The weights come first, so that model.onnx never lacks them."""
+    digests = {}
+    with TemporaryDirectory(prefix=".draft-", dir=out) as drafts:
+        program.save(Path(drafts, ONNX), external_data=is_large)
+        for name, key in ((ONNX_DATA, "onnx_data_sha256"), (ONNX, "onnx_sha256")):
+            if (draft := Path(drafts, name)).exists():
+                write_copy(out / name, draft)
+                digests[key] = digest_of(draft)
+                log.info(f"Wrote {name}")
+    return digests
 
 
 def _description(trained: Trained) -> dict[str, Any]:
@@ -155,10 +189,11 @@ def _sample(trained: Trained) -> Tensor | None:
     return torch.zeros(2, *like["shape"], dtype=dtype) if dtype else None
 
 
-def _onnx_or_warning(trained: Trained) -> bytes | None:
+def _onnx_or_warning(trained: Trained) -> Any:
     try:
         return _to_onnx(trained)
     except torch.onnx.OnnxExporterError as error:
+        raise_if_out_of_memory(error.__cause__ or error)
         reason = f"ONNX cannot hold this model ({first_line(error.__cause__ or error)})."
         if trained.cfg.export.onnx is True:
             raise UserError(f"{reason} Use export.onnx=false.") from None
@@ -166,7 +201,7 @@ def _onnx_or_warning(trained: Trained) -> bytes | None:
         return None
 
 
-def _to_onnx(trained: Trained) -> bytes:
+def _to_onnx(trained: Trained) -> Any:
     shape, sample = trained.cfg.data.shape, _sample(trained)
     normalize = normalizer(trained.cfg, trained.model)
     example = torch.zeros(2, 3, *shape) if sample is None else normalize(sample).contiguous()
@@ -176,12 +211,11 @@ def _to_onnx(trained: Trained) -> bytes:
     if is_scaled := about.get("task") == "regression":
         trained.model.register_forward_hook(lambda _, __, out: trained.answers(out))
     with contextlib.redirect_stdout(io.StringIO()):  # the exporter prints every step
-        program: Any = torch.onnx.export(
-            trained.model.to(memory_format=torch.contiguous_format),
+        return torch.onnx.export(
+            trained.model,
             (example,),
             input_names=["images"],
             output_names=["values" if is_scaled else "logits"],
             dynamic_shapes=({0: torch.export.Dim("batch")},),
             dynamo=True,
         )
-    return bytes(program.model_proto.SerializeToString())
