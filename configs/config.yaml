@@ -205,6 +205,14 @@ hydra:
     dir: outputs/sweep_${now:%Y-%m-%d_%H-%M-%S}
   job_logging: # your own code's loggers are shown from INFO up, and these libraries' from WARNING
     loggers:
+      aiobotocore: {level: WARNING}
+      alembic: {level: WARNING}
+      botocore: {level: WARNING}
+      fontTools: {level: WARNING}
       httpx: {level: WARNING}
       httpx2: {level: WARNING}
+      matplotlib: {level: WARNING}
+      numexpr: {level: WARNING}
+      onnx_ir: {level: WARNING}
+      onnxscript: {level: WARNING}
       timm: {level: WARNING}

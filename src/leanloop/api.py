@@ -79,8 +79,14 @@ def open_batches(cfg: Config, split: str = "train") -> Iterator[Iterator[Any]]:
     "train" gives the first epoch, or never ends under `loader.sampling=infinite`. "val" and "test"
     give one pass. Leaving the block ends the workers.
     """
-    with using_terms(TERMS), preview.open_batches(cfg, _project().recipe(), split) as batches:
-        yield batches
+    stack = ExitStack()
+    # A block that is still open at exit ends then, before Python empties the modules that it needs.
+    close = weakref.finalize(stack, stack.close)
+    try:
+        stack.enter_context(using_terms(TERMS))
+        yield stack.enter_context(preview.open_batches(cfg, _project().recipe(), split))
+    finally:
+        close()
 
 
 def train(

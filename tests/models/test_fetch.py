@@ -3,6 +3,7 @@
 import os
 import socket
 import threading
+from dataclasses import replace
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -100,3 +101,27 @@ def test_a_run_that_gets_no_answer_says_only_that(photos):
     assert "model.pretrained=false" in output
     assert "stage" not in output
     assert not Path("run/report.html").exists()
+
+
+def test_timms_weights_that_are_only_at_an_address(served, monkeypatch):
+    timm, name = pytest.importorskip("timm"), "legacy_seresnet18"
+    source = replace(timm.get_pretrained_cfg(name), hf_hub_id=None, url=zoo._torchvision_url(name))
+    monkeypatch.setattr(timm, "get_pretrained_cfg", lambda name: source)
+    state = timm.create_model(name).state_dict()
+    state["layer0.bn1.bias"].fill_(7)
+    torch.save(state, served / FILE)
+    cfg = load_config("data.root=.", "model=timm", f"model.name={name}")
+    assert build_model(cfg, 6).layer0.bn1.bias[0] == 7
+
+
+def test_a_lack_of_memory_is_taken_neither_for_damage_nor_for_a_failed_download(
+    served, monkeypatch
+):
+    def fail(*arguments, **options):
+        raise RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 8")
+
+    torch.save({}, served / FILE)
+    monkeypatch.setattr(torch, "load", fail)
+    with pytest.raises(MemoryError):
+        is_pretrained()
+    assert Path("torch/hub/checkpoints", FILE).exists()

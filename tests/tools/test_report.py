@@ -71,3 +71,35 @@ def test_drawing_leaves_the_callers_plot_style_alone(reference):
     with matplotlib.rc_context({"font.size": 20}):
         assert report.memory_plot(reference.rows("memory.jsonl")).startswith(b"\x89PNG")
         assert matplotlib.rcParams["font.size"] == 20
+
+
+def without_each_field(row):
+    for key, value in row.items():
+        yield {name: each for name, each in row.items() if name != key}
+        if isinstance(value, dict):
+            yield from (row | {key: inner} for inner in without_each_field(value))
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_rows_that_lack_a_field_do_not_stop_the_report(reference, tmp_path, is_killed):
+    run = shutil.copytree(reference.folder, tmp_path / "run")
+    if is_killed:
+        (run / "summary.json").unlink()
+    sizes = ("allocated_bytes", "reserved_bytes", "peak_bytes", "limit_bytes")
+    finding = {"kind": "growth", "message": "It grows.", "culprit": None}
+    more = {"device": dict.fromkeys(sizes, 1), "findings": [finding], "stage": "train"}
+    last = reference.rows("memory.jsonl")[-1] | more
+    added = {
+        "memory.jsonl": [
+            *without_each_field(last),
+            *(last | {"findings": [each]} for each in without_each_field(finding)),
+        ],
+        "metrics.jsonl": [
+            x for row in reference.rows("metrics.jsonl") for x in without_each_field(row)
+        ],
+    }
+    for name, rows in added.items():
+        with (run / name).open("a") as log:
+            log.writelines(json.dumps(row) + "\n" for row in rows)
+    assert command("report", run).output.count("lack a field") == 2
+    assert "<h2>Memory" in (run / "report.html").read_text()

@@ -120,12 +120,14 @@ def evaluating(*parts: object) -> Iterator[None]:
     """Put those that are modules in eval mode, and then each layer back in the mode that it had."""
     roots = [part for part in parts if isinstance(part, nn.Module)]
     modes = {module: module.training for root in roots for module in root.modules()}
-    for root in roots:
-        root.eval()
-    yield
-    for module, was_training in modes.items():
-        if module.training != was_training:
-            module.train(was_training)
+    try:
+        for root in roots:
+            root.eval()
+        yield
+    finally:
+        for module, was_training in modes.items():
+            if module.training != was_training:
+                module.train(was_training)
 
 
 def normalizer(cfg: Config, model: nn.Module | None, preallocate: str = "none") -> Normalize:

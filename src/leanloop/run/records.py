@@ -17,6 +17,7 @@ from leanloop.run.checkpoints import Checkpoints
 from leanloop.run.evidence import PeakFile
 from leanloop.run.live_report import LiveReport
 from leanloop.run.loggers import Logger, Loggers
+from leanloop.run.logs import memory_rows
 from leanloop.run.pictures import save_picture
 from leanloop.run.progress import Progress
 from leanloop.run.provenance import command_line
@@ -91,7 +92,7 @@ class Records:
             return
         peaks: dict[int, int] = {self._world.rank: self.monitor.peak_bytes}
         on_device = 0
-        for row in read_rows(self.folder / "memory.jsonl"):  # other ranks, and earlier starts
+        for row in memory_rows(self.folder / "memory.jsonl"):  # other ranks, and earlier starts
             on_device = max(on_device, device_peak(row))
             peaks[row["rank"]] = max(peaks.get(row["rank"], 0), row["peak_bytes"])
         here = [rank for rank, leader in enumerate(self._world.leaders) if leader == 0]
@@ -142,7 +143,8 @@ class Records:
         def is_kept(row: Row) -> bool:
             is_score = row.get("split") == "val" or row.get("stage") == "validation"
             last = progress.validated_step if is_score else progress.step
-            return progress.step > 0 and row.get("split") != "test" and row["step"] <= last
+            is_earlier = "step" in row and row["step"] <= last
+            return progress.step > 0 and row.get("split") != "test" and is_earlier
 
         write_settings()
         copy_foreign_aside(self.folder, *_FILES)

@@ -17,6 +17,7 @@ from leanloop.memory.findings import PARTS, Finding, Sample, growth, parts_of, s
 from leanloop.memory.rows import Row, added_parts, device_peak, stage_table, with_peaks_of
 from leanloop.memory.sizes import MIB, format_size
 from leanloop.run.evidence import PEAK
+from leanloop.run.logs import memory_rows, metrics_rows
 from leanloop.run.plots import COLOURS, figure, png, styled
 from leanloop.store.files import read_json, read_rows, write_text
 from leanloop.store.outputs import own_names, refuse_foreign
@@ -92,8 +93,12 @@ def _settings(folder: Path) -> str:
 def _thinned(path: Path, kind: str) -> Iterator[Row]:
     """Rank 0's rows, at most `MOST_ROWS` of each kind, with the peaks of those left out."""
 
+    read = memory_rows if kind == "stage" else metrics_rows
+    if sum(1 for _ in read_rows(path)) > sum(1 for _ in read(path)):
+        log.warning(f"Some rows of {path} lack a field, and are left out of the report.")
+
     def rows() -> Iterator[Row]:
-        return (row for row in read_rows(path) if not row.get("rank") or kind != "stage")
+        return (row for row in read(path) if not row.get("rank") or kind != "stage")
 
     total = Counter(row[kind] for row in rows())
     left = total.copy()
@@ -135,12 +140,13 @@ def _findings(folder: Path, memory: Sequence[Row], metrics: Sequence[Row]) -> li
     room = dict.fromkeys(PARTS, last["limit_bytes"] - last["held_bytes"])
     room["open_files"] = 1024 - last["open_files"]  # the usual limit, since the run's is not logged
     speeds = [row for row in metrics if row["split"] == "train"][1:]
+    speeds = [row for row in speeds if row.get("data_wait") is not None]
     elapsed = history[-1].seconds - history[0].seconds if history else 0
     waited = elapsed * sum(row["data_wait"] for row in speeds) / max(1, len(speeds))
     found = growth(history, room, last["held_bytes"]) + starvation(waited, elapsed)
     logged: dict[int, list[Finding]] = {}  # by rank; these may name a variable
-    for row in read_rows(folder / "memory.jsonl"):
-        if "findings" in row and row["time"] >= memory[0]["time"]:
+    for row in memory_rows(folder / "memory.jsonl"):
+        if row.get("findings") is not None and row["time"] >= memory[0]["time"]:
             logged[row["rank"]] = row["findings"]
     by_kind = {each["kind"]: each for each in chain(found, *logged.values())}
     return sorted(by_kind.values(), key=lambda each: not each["culprit"])

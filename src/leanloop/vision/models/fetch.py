@@ -1,4 +1,4 @@
-"""Getting a file of pretrained weights: from a cache, Hugging Face or torchvision's address."""
+"""Getting a file of pretrained weights: from a cache, Hugging Face or an address."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +10,7 @@ import torch
 
 from leanloop.store.saved import Damaged, read_saved
 from leanloop.system.console import log
-from leanloop.system.errors import UserError, first_line
+from leanloop.system.errors import UserError, first_line, raise_if_out_of_memory
 
 PATIENCE_SECONDS = 8
 HUB_FILE = "model.safetensors"
@@ -36,6 +36,7 @@ def fetch_pretrained(repository: str | None = None, url: str | None = None) -> P
         try:
             path = download()
         except Exception as error:  # each client has errors of its own
+            raise_if_out_of_memory(error)
             failures.append(f"{place} ({first_line(error)})")
             continue
         if failures:
@@ -59,7 +60,7 @@ def _from_address(url: str, file: Path) -> Path:
     file.parent.mkdir(parents=True, exist_ok=True)
     torch.hub.download_url_to_file(url, str(file), progress=False)
     try:
-        read_saved(file)
+        read_saved(file, skip_objects=True)
     except Damaged:  # half a file, or a proxy's login page, would stay in the cache for good
         file.unlink()
         raise OSError("what came was no whole file of weights") from None

@@ -49,10 +49,12 @@ def build_timm(cfg: ModelConfig, num_classes: int, data: DataConfig) -> nn.Modul
         raise UserError(f"model.name={name}: {error}. timm.list_models() lists them.") from None
     pretrained = bool(cfg.pretrained and not cfg.weights)
     if pretrained:
-        if not (source and source.hf_hub_id):
+        if not (source and (source.hf_hub_id or source.url)):
             raise UserError(f"{name} has no pretrained weights. Use model.pretrained=false.")
+        # Beside a copy on the hub, the address may hold the authors' file, in another format.
+        url = None if source.hf_hub_id else source.url
+        file = str(fetch_pretrained(source.hf_hub_id, url))
         # With `custom_load`, timm up to 1.0.22 would read the file as the authors' own .npz.
-        file = str(fetch_pretrained(source.hf_hub_id))
         options["pretrained_cfg_overlay"] = {"file": file, "custom_load": False}
     if source and source.fixed_input_size:
         options.setdefault(
