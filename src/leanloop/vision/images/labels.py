@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -105,6 +106,7 @@ def as_list(cell: str) -> list[str] | None:
     return None
 
 
+@lru_cache(64)  # a table of flags repeats the same few cells millions of times
 def to_flag(cell: str) -> bool | None:
     try:
         return _FLAGS.get(float(cell.replace(",", ".")))
@@ -129,7 +131,7 @@ def to_number(cell: str, decimal_mark: str) -> float | None:
 
 def are_numbers(cells: Iterable[str]) -> bool:
     try:
-        return bool([n for cell in cells if (n := to_number(cell, ".")) is not None])
+        return bool([n for cell in set(cells) if (n := to_number(cell, ".")) is not None])
     except ValueError:
         return False
 

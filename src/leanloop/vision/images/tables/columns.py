@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Sequence
-from functools import cache
 
 from leanloop.config.schema import TaskKind
 from leanloop.vision.images.labels import are_numbers, to_flag
@@ -125,7 +124,7 @@ def _headed(table: Table, words: Sequence[str], among: list[int]) -> list[int]:
 
 
 def _are_flags(table: Table, columns: Sequence[int]) -> bool:
-    cells = {cell(row, n) for row in table.records for n in columns} - {""}
+    cells = {row[n] for n in columns for row in table.records if n < len(row)} - {""}
     known = [x for x in cells if to_flag(x) is not None or x.lower() not in table.unknown]
     if "spelling" in table.data.as_is and not all(map(_USUAL_FLAG.fullmatch, known)):
         return False
@@ -133,6 +132,5 @@ def _are_flags(table: Table, columns: Sequence[int]) -> bool:
 
 
 def _are_one_hot(table: Table, columns: list[int]) -> bool:
-    is_true = cache(lambda text: bool(to_flag(text)))
-    sums = [sum(is_true(cell(row, n)) for n in columns) for row in table.preview]
+    sums = [sum(bool(to_flag(cell(row, n))) for n in columns) for row in table.preview]
     return len(columns) > 1 and max(sums) == 1 and sum(sums) >= 0.75 * len(sums)

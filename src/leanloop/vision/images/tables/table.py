@@ -114,7 +114,7 @@ class Table:
 
     def cells(self, column: int) -> list[str]:
         """Those of the preview that are filled."""
-        return [text for row in self.preview if (text := cell(row, column))]
+        return [row[column] for row in self.preview if column < len(row) and row[column]]
 
     def title(self, column: int) -> str:
         return cell(self.headings, column)
