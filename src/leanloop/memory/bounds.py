@@ -24,7 +24,7 @@ T = TypeVar("T")
 FILLING_SECONDS = 1  # what is reserved and still untouched after so long is taken to stay so
 WORKER_THREADS = 5  # its own, the probe's, and those that send batches and watch the parent
 _FAILURE = re.compile(
-    "can't allocate memory|out of memory|bad_alloc|not enough memory|Insufficient memory"
+    "[Cc]an(no|')t allocate memory|out of memory|bad_alloc|not enough memory"
     "|could not create a primitive$|failed to map segment"
 )
 _RESERVATION = re.compile("unable to mmap.*Cannot allocate memory|can't start new thread")
@@ -125,11 +125,10 @@ def has_only_reserved(error: BaseException) -> bool:
 def failed_allocation(error: BaseException) -> BaseException | None:
     """The error or one of its causes, since a library may report it as something else."""
     for each in _with_causes(error):
-        is_worded = isinstance(each, RuntimeError | ImportError) and _FAILURE.search(str(each))
+        # torch, the loader of libraries and the XML parser each have their own class and words.
+        is_worded = isinstance(each, RuntimeError | ImportError | SyntaxError) and _FAILURE.search(str(each))
         is_numbered = isinstance(each, OSError) and each.errno == errno.ENOMEM
         if isinstance(each, MemoryError) or is_worded or is_numbered:
-            return each
-        if _is_reservation(each) and "thread" not in str(each):
             return each
     return None
 

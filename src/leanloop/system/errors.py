@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from leanloop.memory import gpu
+from leanloop.memory.bounds import failed_allocation
 from leanloop.memory.terms import term
 
 _LIBRARIES = (
@@ -82,6 +83,23 @@ def needing_extra(name: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise UserError(f"This needs the {name} extra ({error}): pip install {name}") from None
+
+
+def raise_if_out_of_memory(error: BaseException) -> None:
+    """For a broad `except`, which must not take a lack of memory for a fault in the input."""
+    if isinstance(error, MemoryError):
+        raise error
+    if failed_allocation(error):
+        raise MemoryError(first_line(error)) from error
+
+
+@contextmanager
+def ignoring_errors() -> Iterator[None]:
+    """`suppress(Exception)`, except for a lack of memory."""
+    try:
+        yield
+    except Exception as error:
+        raise_if_out_of_memory(error)
 
 
 def first_line(error: BaseException) -> str:
