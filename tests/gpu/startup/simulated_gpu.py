@@ -1,11 +1,14 @@
 """A GPU for machines without one. It computes on the CPU, but torch takes it for another device.
 
 Like CUDA, it has a capacity, a generator of its own and autocast, it refuses tensors from two
-devices, and it knows which calls make the host wait. It has none of CUDA's kernels, workspaces,
-streams or NCCL. A process cannot unplug it again. It needs torch 2.10.
+devices, and it knows which calls make the host wait. There may be several cards, of which a process
+keeps its tensors on one. Each thread has a current card, which is 0 at first, and backward may run
+on autograd's thread for the device. It has none of CUDA's kernels, workspaces, streams or NCCL. A
+process cannot unplug it again. It needs torch 2.10.
 """
 
 import threading
+import time
 import weakref
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -38,6 +41,30 @@ class Card:
     fails_in: str = "allocator"
     grabbed_mib: float = 0  # what another process takes,
     grabbed_at: str = "convolution"  # when this operation first runs
+    count: int = 1  # of such cards
+    is_integrated: bool = False
+    # That thread frees tensors in its own time, so leave it off where exact sizes matter.
+    autograd_thread: bool = False
+    contexts_file: str | None = None  # gets a line for each card on which a context opens
+
+
+class Event:
+    """The card reaches it once it has done the work that `Cuda.busy_until` stands for."""
+
+    def __init__(self, cuda, enable_timing):
+        self.cuda = cuda
+
+    def record(self, stream):
+        self.cuda.touch(stream.device_index)
+        self.seconds = max(self.cuda.clock(), self.cuda.busy_until)
+
+    def query(self):
+        return self.seconds <= self.cuda.clock()
+
+    def elapsed_time(self, end):
+        if not (self.query() and end.query()):
+            raise RuntimeError("Both events must be completed before calculating elapsed time.")
+        return 1000 * (end.seconds - self.seconds)
 
 
 class Cuda:
@@ -50,6 +77,22 @@ class Cuda:
         self.allocated = self.peak = self.reserved = self.pinned = self.sync_mode = 0
         self.fraction, self.generator, self.postponed = 1.0, torch.Generator(), []
         self.storages, self.lock = weakref.WeakSet(), threading.RLock()
+        self.thread, self.contexts, self.home = threading.local(), set(), 0  # where the tensors are
+        self.clock, self.busy_until, self.Event = time.monotonic, 0, partial(Event, self)
+
+    def index(self, device):
+        index = device if isinstance(device, int | None) else torch.device(device).index
+        return self.current_device() if index is None else index
+
+    def touch(self, device=None):
+        """As a call that needs a context does. Returns the card's index."""
+        self.started, index = True, self.index(device)
+        with self.lock:
+            if self.card.contexts_file and index not in self.contexts:
+                with open(self.card.contexts_file, "a") as file:
+                    print(f"{index} {threading.current_thread().name}", file=file)
+            self.contexts.add(index)
+        return index
 
     def claim(self, storage, operation=None):
         if self.card.fails_in == "context":
@@ -63,7 +106,8 @@ class Cuda:
             if self.allocated + size > min(self.free, self.fraction * self.total):
                 self.fail(self._shortage(size))
             self.storages.add(storage)
-            self.started, self.allocated = True, self.allocated + size
+            self.touch(self.home)
+            self.allocated += size
             self.peak, self.reserved = (max(n, self.allocated) for n in (self.peak, self.reserved))
             weakref.finalize(storage, self._release, size)
 
@@ -92,14 +136,17 @@ class Cuda:
         self.postponed.append(error)
 
     def run_backward(self, engine, *args, **kwargs):
-        gradients = engine(*args, **kwargs)
+        # torch gives a device that is written in Python a thread for its first card only.
+        with torch.autograd.set_multithreading_enabled(self.card.autograd_thread and not self.home):
+            gradients = engine(*args, **kwargs)
         del self.postponed[1:]
         if self.postponed:
             raise self.postponed.pop()
         return gradients
 
     def pin(self, tensor):
-        self.started, pinned = True, tensor.clone()
+        self.touch()
+        pinned = tensor.clone()
         size = 2 ** (tensor.nbytes - 1).bit_length()
         self.pinned = max(self.pinned, size)
         return pinned
@@ -123,18 +170,27 @@ class Cuda:
         return False
 
     def device_count(self):
-        return 1
+        return self.card.count
 
     def current_device(self):
-        return 0
+        return getattr(self.thread, "card", 0)
 
     def set_device(self, device):
-        self.started = True
+        self.thread.card = self.touch(device)
 
+    @contextmanager
     def device(self, device):
-        return nullcontext()
+        before, self.thread.card = self.current_device(), self.index(device)
+        try:
+            yield
+        finally:
+            self.thread.card = before
+
+    def current_stream(self, device=None):
+        return SimpleNamespace(device_index=self.index(device))
 
     def synchronize(self, device=None):
+        self.touch(device)
         self.host_waits("synchronize")
 
     def set_sync_debug_mode(self, mode):
@@ -147,7 +203,8 @@ class Cuda:
         return tuple(self.card.capability)
 
     def get_device_properties(self, device=None):
-        return SimpleNamespace(total_memory=self.total, uuid="0")
+        uuid, is_integrated = str(self.index(device)), self.card.is_integrated
+        return SimpleNamespace(total_memory=self.total, uuid=uuid, is_integrated=is_integrated)
 
     def get_arch_list(self):
         return ["sm_60", "sm_75", "sm_80", "sm_90a", "sm_120", "compute_120"]
@@ -169,17 +226,17 @@ class Cuda:
 
     @property
     def memory(self):
-        segments = [{"device": 0, "total_size": each.nbytes()} for each in self.storages]
+        segments = [{"device": self.home, "total_size": each.nbytes()} for each in self.storages]
         return SimpleNamespace(_snapshot=lambda: {"segments": segments, "device_traces": [[]]})
 
     def memory_allocated(self, device=None):
-        return self.allocated
+        return self.allocated * (self.index(device) == self.home)
 
     def memory_reserved(self, device=None):
-        return self.reserved
+        return self.reserved * (self.index(device) == self.home)
 
     def max_memory_allocated(self, device=None):
-        return self.peak
+        return self.peak * (self.index(device) == self.home)
 
     def reset_peak_memory_stats(self, device=None):
         self.peak = self.allocated
@@ -190,12 +247,13 @@ class Cuda:
     def mem_get_info(self, device=None):
         if self.card.fails_in == "context":
             raise torch.AcceleratorError("CUDA error: out of memory")
-        return max(0, self.free - self.reserved), self.total
+        return max(0, self.free - self.memory_reserved(self.touch(device))), self.total
 
     def host_memory_stats(self):
         return {"allocated_bytes.current": self.pinned, "allocated_bytes.peak": self.pinned}
 
     def get_per_process_memory_fraction(self, device=None):
+        self.touch()  # to be safe, this is taken to ask the thread's card
         return self.fraction
 
     def set_per_process_memory_fraction(self, fraction, device=None):
@@ -211,7 +269,7 @@ class OnDevice(torch.Tensor):
         if not host.is_sparse:
             gpu.api().claim(host.untyped_storage(), operation)
         layout = host.shape, host.stride(), host.storage_offset()
-        device = torch.device(NAME, 0)
+        device = torch.device(NAME, gpu.api().home)
         self = torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=host.dtype, device=device)
         self.host = host
         return self
@@ -244,6 +302,10 @@ def _compute(operation, *args, **kwargs):
     destination = kwargs.get("device") or torch.device(NAME)
     _check(operation, args, kwargs, tensors, destination)
     if destination.type == NAME and "device" in kwargs:
+        if not cuda.allocated:
+            cuda.home = cuda.index(destination)
+        elif destination.index not in (None, cuda.home):
+            cuda.fail(RuntimeError(f"The tensors are on card {cuda.home}, not on {destination}."))
         kwargs["device"] = torch.device("cpu")
     on_host = _each_tensor(lambda tensor: getattr(tensor, "host", tensor), (args, kwargs))
     is_random = torch.Tag.nondeterministic_seeded in operation.tags
@@ -314,7 +376,6 @@ def plug_in(card):
     cuda = Cuda(card)
     backend_registration._setup_privateuseone_for_python_backend(NAME, cuda)
     gpu.KIND = NAME
-    torch.autograd.set_multithreading_enabled(False)  # its device threads need real streams
     engine = torch.autograd._engine_run_backward
     torch.autograd._engine_run_backward = partial(cuda.run_backward, engine)
     torch.Tensor.pin_memory = lambda tensor: cuda.pin(tensor)
