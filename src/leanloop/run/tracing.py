@@ -44,7 +44,7 @@ def activation_bytes(measure: Callable[[], int], room: int | None = None) -> int
         answers, answer = context.Pipe(duplex=False)
 
         def in_child() -> None:
-            with suppress(BaseException), allocating_at_most(room):
+            with suppress(BaseException), allocating_at_most(room), _backward_if_possible():
                 answer.send(_attempt(measure))
 
         child = context.Process(target=in_child)
@@ -134,6 +134,23 @@ def fused_attention() -> AbstractContextManager[None]:
         return _attention(query, key, value, *args, **kwargs)
 
     return patched(F, "scaled_dot_product_attention", fused)
+
+
+def _backward_if_possible() -> AbstractContextManager[None]:
+    """Once autograd has started its threads for a device, torch refuses backward in a forked child.
+
+    The peak is then that of the forward pass, whose end holds all that backward would need.
+    """
+    backward = torch.autograd.backward
+
+    def attempt(*args: Any, **kwargs: Any) -> None:
+        try:
+            backward(*args, **kwargs)
+        except RuntimeError as error:
+            if "autograd's threading" not in str(error):
+                raise
+
+    return patched(torch.autograd, "backward", attempt)
 
 
 def _attempt(measure: Callable[[], int]) -> int | str:
