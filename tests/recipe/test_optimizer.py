@@ -12,6 +12,7 @@ import leanloop
 from leanloop import load_config
 from leanloop.parts.auto_rate import PLAIN_RATE, rate_for
 from leanloop.recipe.optimizer import build_optimizer, update_average
+from leanloop.run.tracing import PeakOfTensors
 
 
 def stack(*scales):
@@ -140,3 +141,16 @@ def test_the_average_keeps_an_index_exact():
     for step in range(20):
         update_average(average, model, 0.9, step)
     assert torch.equal(average.index, torch.arange(1000))
+
+
+def test_the_average_of_many_counters_takes_few_operations_and_the_same_values():
+    average, model = (nn.Sequential(*(nn.BatchNorm1d(2) for _ in range(121))) for _ in range(2))
+    for module in (average, model):
+        module.register_buffer("table", torch.zeros(3, 2, dtype=torch.int32))
+    pairs = zip(average.buffers(), model.buffers(), strict=True)
+    pairs = [(a.random_(99), b.random_(99)) for a, b in pairs if not a.is_floating_point()]
+    expected = [torch.where(a == b, a, (a * 0.9 + b * (1 - 0.9)).to(a.dtype)) for a, b in pairs]
+    with PeakOfTensors() as operations:
+        update_average(average, model, 0.9, 1000)
+    assert len(operations.history) < 30
+    torch.testing.assert_close([a for a, _ in pairs], expected, rtol=0, atol=0)

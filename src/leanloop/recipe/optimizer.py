@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from leanloop.config import Config
@@ -59,6 +59,16 @@ def update_average(average: nn.Module, model: nn.Module, decay: float, step: int
         new = [tensor for tensor in tensors if tensor.dtype == dtype]
         if dtype.is_floating_point or dtype.is_complex:
             get_ema_multi_avg_fn(decay)(old, new, step)
-        else:  # an entry that has not changed stays as it is, or an index would be rounded down
-            for a, b in zip(old, new, strict=True):
-                a.copy_(torch.where(a == b, a, (a * decay + b * (1 - decay)).to(dtype)))
+        else:
+            _average_integers(old, new, decay)
+
+
+def _average_integers(old: list[Tensor], new: list[Tensor], decay: float) -> None:
+    """Tensors of one shape are stacked, or each BatchNorm's counter would launch its own kernels."""
+    for kind in {(tensor.shape, tensor.device) for tensor in old}:
+        averages = [tensor for tensor in old if (tensor.shape, tensor.device) == kind]
+        a = torch.stack(averages)
+        b = torch.stack([tensor for tensor in new if (tensor.shape, tensor.device) == kind])
+        # An entry that has not changed stays as it is, or an index would be rounded down.
+        mixed = torch.where(a == b, a, (a * decay + b * (1 - decay)).to(a.dtype))
+        torch._foreach_copy_(averages, mixed.unbind())
