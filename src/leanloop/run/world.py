@@ -7,7 +7,6 @@ import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from datetime import timedelta
 from functools import reduce
 from itertools import count
 from multiprocessing.reduction import ForkingPickler
@@ -22,9 +21,9 @@ from leanloop.data.source import Machine
 from leanloop.memory import gpu
 from leanloop.system import signals
 from leanloop.system.errors import Failure
+from leanloop.system.ranks import PATIENCE, Meeting, keep_gloo_off_loopback
 
 T = TypeVar("T")
-PATIENCE = timedelta(hours=2)  # the others wait while one rank indexes
 _GROUP_NUMBERS = count()
 
 
@@ -139,17 +138,12 @@ def add_totals(totals: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
 
 def find_world() -> World:
     """The ranks of the caller's process group, or else of torchrun. Every rank must call this."""
-    if distributed.is_available() and distributed.is_initialized():
-        store = distributed.distributed_c10d._get_default_store()
-        rank, size = distributed.get_rank(), distributed.get_world_size()
-    elif _is_launched():
-        store, rank, size = _rendezvous()
-    else:
+    meeting = Meeting.of_default_group() or (_rendezvous() if _is_launched() else None)
+    if not meeting:
         return World()
-    store = distributed.PrefixStore(f"leanloop{next(_GROUP_NUMBERS)}", store)
-    group = distributed.ProcessGroupGloo(store, rank, size, PATIENCE)
-    machines = World(rank, (0,) * size, group).gather(_machine_name())
-    return World(rank, tuple(machines.index(name) for name in machines), group)
+    group = meeting.named(f"leanloop{next(_GROUP_NUMBERS)}").gloo_group()
+    machines = World(meeting.rank, (0,) * meeting.size, group).gather(_machine_name())
+    return World(meeting.rank, tuple(machines.index(name) for name in machines), group)
 
 
 @contextmanager
@@ -161,9 +155,10 @@ def process_group(on_gpu: bool) -> Iterator[None]:
     # Windows has no NCCL. gloo can also exchange a GPU's tensors, more slowly.
     uses_nccl = on_gpu and gpu.api().is_available() and distributed.is_nccl_available()
     backend = "cpu:gloo,cuda:nccl" if uses_nccl else "gloo"
-    store, rank, size = _rendezvous()
+    meeting = _rendezvous()
+    keep_gloo_off_loopback(meeting.named(f"leanloop{next(_GROUP_NUMBERS)}"))
     distributed.init_process_group(
-        backend, store=store, rank=rank, world_size=size, timeout=PATIENCE
+        backend, store=meeting.store, rank=meeting.rank, world_size=meeting.size, timeout=PATIENCE
     )
     try:
         yield
@@ -180,11 +175,10 @@ def _is_launched() -> bool:
     return int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ
 
 
-def _rendezvous() -> tuple[distributed.Store, int, int]:
-    store, rank, size = next(distributed.rendezvous("env://", timeout=PATIENCE))
+def _rendezvous() -> Meeting:
+    meeting = Meeting(*next(distributed.rendezvous("env://", timeout=PATIENCE)))
     # torchrun's store outlives a restart, and still holds the dead ranks' addresses.
-    attempt = f"try{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
-    return distributed.PrefixStore(attempt, store), rank, size
+    return meeting.named(f"try{os.environ.get('TORCHELASTIC_RESTART_COUNT')}")
 
 
 def _machine_name() -> str:
