@@ -12,7 +12,9 @@ from running import put_text
 from torch import nn
 
 from leanloop import build_model, load_config
+from leanloop.data import workers
 from leanloop.memory import gpu
+from leanloop.parts import devices
 from leanloop.parts.hardware import set_up_hardware
 from leanloop.parts.model import choose_activations
 from leanloop.parts.scaler import GradScaler
@@ -174,6 +176,7 @@ def test_nothing_is_channels_last_on_mps(monkeypatch, device):
 def test_nccl_is_asked_for_only_where_it_exists(cards, monkeypatch, has_nccl, backend):
     calls = []
     cards((8, 0), (8, 0))
+    monkeypatch.setattr(world, "keep_gloo_off_loopback", lambda meeting: None)
     for name, value in {"WORLD_SIZE": "2", "RANK": "0"}.items():
         monkeypatch.setenv(name, value)
     for name, answer in {
@@ -203,3 +206,33 @@ def test_nccl_is_asked_for_only_where_it_exists(cards, monkeypatch, has_nccl, ba
 )
 def test_the_ways_in_which_a_full_device_is_reported(text, is_shortage):
     assert gpu.is_shortage(RuntimeError(text)) == is_shortage
+
+
+def test_runs_that_start_together_spread_over_the_cards(cards, nvidia_smi, monkeypatch, tmp_path):
+    cards((8, 0), (8, 0), (8, 0))
+    nvidia_smi("GPU-id0, 900\nGPU-id1, 1000\nGPU-id2, 20")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+    def start():
+        monkeypatch.setattr(devices, "_claim", claim := ExitStack())  # as in another process
+        return claim, set_up().device.index
+
+    claims, chosen = zip(*(start() for _ in range(4)), strict=True)
+    assert chosen == (1, 0, 1, 0)  # a card that someone else has filled is no better for being idle
+    claims[1].close()
+    assert start()[1] == 0
+    assert set_up().device.index == 0  # a process does not count its own earlier run
+
+
+@pytest.mark.parametrize(
+    ("backend", "free_mib", "count"),
+    [("gloo", 64, 2), ("cpu:gloo,cuda:nccl", 64, 0), ("nccl", 90, 2)],
+)
+def test_nccls_share_of_shared_memory_is_left_free(monkeypatch, caplog, backend, free_mib, count):
+    monkeypatch.setattr(workers, "free_shared_memory", lambda: free_mib * 2**20)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_backend", lambda: backend)
+    wanted = workers.WorkerSettings(2, 2, "spawn")
+    chosen = workers.choose_workers(wanted, 2**20, ranks=2)
+    assert (chosen.count, chosen == wanted) == (count, backend == "gloo")
+    assert ("--shm-size=111m" in caplog.text) == (backend != "gloo")

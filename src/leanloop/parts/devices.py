@@ -4,15 +4,21 @@ import os
 import re
 import subprocess
 import warnings
+from contextlib import ExitStack, suppress
+from itertools import product
 
 import torch
+from filelock import FileLock
 
 from leanloop.memory import gpu
+from leanloop.store.files import cache_folder
 from leanloop.system import signals
 from leanloop.system.console import log
 from leanloop.system.errors import UserError
 
 _BUILDS = "https://pytorch.org/get-started/locally/"
+MOST_RUNS_ON_A_CARD = 16
+_claim = ExitStack()  # this process's place on a card, which it keeps as long as its context there
 
 
 def on_mps(wanted: str) -> bool:
@@ -49,7 +55,7 @@ def choose_device(wanted: str) -> torch.device:
     candidates = [int(named)] if named else list(range(count))
     if not (usable := list(filter(_has_kernels, candidates))):
         raise _no_kernels(candidates[0])
-    return torch.device(gpu.KIND, _emptiest(usable))
+    return torch.device(gpu.KIND, _claim_emptiest(usable))
 
 
 def _why_unused(complaints: list[str]) -> str:
@@ -95,19 +101,37 @@ def _no_kernels(index: int) -> UserError:
     )
 
 
-def _emptiest(indexes: list[int]) -> int:
-    """Asks the driver, because asking CUDA would open a context on every GPU, even a full one."""
+def _claim_emptiest(indexes: list[int]) -> int:
+    """The card with the most free memory for each run on it.
+
+    Runs that start together, as a sweep's do, all see the same free memory. So each takes a
+    numbered place on its card, with a lock that the kernel drops when the process ends.
+    """
     if len(indexes) == 1:
         return indexes[0]
+    uuids = {index: str(gpu.api().get_device_properties(index).uuid) for index in indexes}
+    free = _free_memory(uuids)
+    places = product(range(1, MOST_RUNS_ON_A_CARD + 1), indexes)
+    _claim.close()
+    for runs, index in sorted(places, key=lambda place: -free[place[1]] / place[0]):
+        with suppress(OSError, UserError, NotImplementedError):  # it is taken, or cannot be locked
+            path = cache_folder(None) / "gpus" / f"{uuids[index]}.{runs}.lock"
+            _claim.enter_context(FileLock(path, timeout=0, thread_local=False))
+            return index
+    return max(indexes, key=free.__getitem__)
+
+
+def _free_memory(uuids: dict[int, str]) -> dict[int, int]:
+    """Asks the driver, because asking CUDA would open a context on every GPU, even a full one."""
     free = {uuid.removeprefix("GPU-"): size for uuid, size in _ask_driver("uuid", "memory.free")}
     try:
-        return max(indexes, key=lambda n: int(free[str(gpu.api().get_device_properties(n).uuid)]))
+        return {index: int(free[uuid]) for index, uuid in uuids.items()}
     except (KeyError, ValueError):
         log.warning(
-            f"nvidia-smi did not tell the free memory, so cuda:{indexes[0]} is used. See "
-            "trainer.device."
+            "nvidia-smi did not tell the free memory, so the cards are taken to be equally free. "
+            "See trainer.device."
         )
-        return indexes[0]
+        return dict.fromkeys(uuids, 1)
 
 
 def _ask_driver(*fields: str) -> list[list[str]]:
