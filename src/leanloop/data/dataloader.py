@@ -198,7 +198,7 @@ class DataLoader(data.DataLoader[T]):
         device = torch.accelerator.current_accelerator(True) if self.pin_memory else None
         pinner = None
         if device and gpu.is_gpu(device):
-            pinner = Pinner(torch.device(device.type, torch.accelerator.current_device_index()))
+            pinner = Pinner(torch.device(device.type, gpu.current() or 0))
         supervisor = None if self.lanes else self.supervisor
         return RenewablePool(fetcher, workers, self.timeout or math.inf, pinner, supervisor)
 

@@ -5,6 +5,7 @@ from torch.utils._pytree import tree_map
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from leanloop.data.batch import Batch
+from leanloop.memory import gpu
 from leanloop.memory.terms import term
 from leanloop.system.console import log
 from leanloop.system.errors import first_line
@@ -18,8 +19,7 @@ class Pinner:
     def __call__(self, batch: Batch) -> Batch:
         try:
             if self.works:
-                # Each thread has its own current GPU, and pinning opens a context on that one.
-                with torch.accelerator.device_index(self._device.index):
+                with gpu.using(self._device.index):  # pinning opens a context on the thread's card
                     batch.data = tree_map(pin_memory, batch.data)
         except Exception as error:
             self.works = False

@@ -5,7 +5,7 @@ Nothing here imports torch or starts CUDA: a process that has not done so has no
 
 import re
 import sys
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 from .sizes import MIB, format_size
@@ -29,9 +29,32 @@ def is_gpu(device: Any) -> bool:
 
 
 def current() -> int | None:
-    """Each thread has its own current GPU, so call this from the thread that trains."""
-    cuda = api()
-    return int(cuda.current_device()) if cuda and cuda.is_initialized() else None
+    """The card in use: this thread's own, unless the process has memory only on others.
+
+    A new thread starts on card 0, and a script may use `cuda:1` without ever leaving card 0.
+    """
+    if not ((cuda := api()) and cuda.is_initialized()):
+        return None
+    own, count = int(cuda.current_device()), cuda.device_count()
+    return next(filter(cuda.memory_reserved, (own, *range(count))), own) if count > 1 else own
+
+
+def using(index: int | None) -> AbstractContextManager[Any]:
+    """For a thread of ours. It starts on card 0, and a call there would open a second context."""
+    return nullcontext() if index is None else api().device(index)
+
+
+def at_work() -> int | None:
+    """The card in use, if the process has memory on it. An event elsewhere would open a context."""
+    index = current()
+    return index if index is not None and api().memory_reserved(index) else None
+
+
+def timing_event(index: int) -> Any:
+    """It goes to the end of the card's queue, and the host does not wait for it."""
+    event = api().Event(enable_timing=True)
+    event.record(api().current_stream(index))
+    return event
 
 
 def read(index: int | None) -> dict[str, int]:
@@ -75,11 +98,13 @@ def _backend() -> Any:
 
 def _read_card(cuda: Any, index: int) -> dict[str, int]:
     size = cuda.get_device_properties(index).total_memory
+    with cuda.device(index):  # see `using`
+        fraction = cuda.get_per_process_memory_fraction(index)
     return {
         "allocated_bytes": cuda.memory_allocated(index),
         "reserved_bytes": cuda.memory_reserved(index),
         "peak_bytes": cuda.max_memory_allocated(index),
-        "limit_bytes": int(size * cuda.get_per_process_memory_fraction(index)),
+        "limit_bytes": int(size * fraction),
     }
 
 
@@ -95,12 +120,22 @@ def total(index: int) -> int:
 
 def limit(index: int) -> int:
     """The most that torch's allocator will take."""
-    return int(total(index) * api().get_per_process_memory_fraction(index))
+    return _read_card(api(), index)["limit_bytes"]
+
+
+def free(index: int) -> int:
+    """A card that shares the host's memory counts the page cache as used, though it gives way."""
+    unused = int(api().mem_get_info(index)[0])
+    if not api().get_device_properties(index).is_integrated:
+        return unused
+    import psutil  # the probe also runs in programs that do not have it
+
+    return max(unused, min(total(index), psutil.virtual_memory().available))
 
 
 def room(index: int) -> int:
     """What this process's tensors may take, beside what other processes hold now."""
-    return int(min(limit(index), api().mem_get_info(index)[0] + api().memory_reserved(index)))
+    return int(min(limit(index), free(index) + api().memory_reserved(index)))
 
 
 def is_shortage(error: BaseException) -> bool:
@@ -126,13 +161,13 @@ def holders() -> str | None:
     if index is None:
         return f"{text}."
     try:
-        free = api().mem_get_info(index)[0]
+        unused = free(index)
     except RuntimeError:
         return None
-    outside = max(0, total(index) - free - ours["reserved_bytes"])
+    outside = max(0, total(index) - unused - ours["reserved_bytes"])
     text += (
-        f", other processes and CUDA itself hold {format_size(outside)}, and {format_size(free)} "
-        f"of {format_size(total(index))} are free."
+        f", other processes and CUDA itself hold {format_size(outside)}, and "
+        f"{format_size(unused)} of {format_size(total(index))} are free."
     )
     if (elsewhere := sum(card["reserved_bytes"] for card in cards()) - ours["reserved_bytes"]) > 0:
         text += f" It holds {format_size(elsewhere)} on other cards."

@@ -19,6 +19,7 @@ from .sampler import FOR_A_ROW, Sampler
 from .sizes import parse_size
 from .tree import Reading
 from .verdicts import Situation, Verdicts
+from .waits import Waits
 
 T = TypeVar("T")
 
@@ -62,7 +63,7 @@ class MemoryMonitor:
         self.rank, self.step = rank, 0
         self.cache_bytes = 0  # shared memory may grow this far without it being a leak
         self.resets_device_peak = False  # at each row; someone else's loop may be reading it
-        self.waited_seconds = 0.0
+        self.waits = Waits()
         self.on_tick: Callable[[], None] = lambda: None
         self.listeners: list[Callable[[], None]] = []  # which may take their time, after `on_tick`
         self.room: Callable[[], MemoryBudget] = lambda: MemoryBudget.now(limit, self.held_bytes)
@@ -75,7 +76,7 @@ class MemoryMonitor:
         self._history: list[Sample] = []
         self._lowest: Reading | None = None  # of the ticks since the history's last sample
         self._latest_row: Row = {"open_files": 0, "device": {}}
-        self._spacing = self._looped_seconds = 0.0
+        self._spacing = 0.0
         self._carried_peak = self._quiet_until_step = 0
         self._verdicts = Verdicts(self.diagnosis)
         self._first_step = time.monotonic(), 0  # from which the run's speed is judged
@@ -160,15 +161,7 @@ class MemoryMonitor:
 
     def timed(self, batches: Iterable[T]) -> Generator[T, None, None]:
         """Yield from a loader and time the waits, to tell whether it is too slow for the model."""
-        asked = time.monotonic()
-        for batch in batches:
-            # The first batch of all includes starting the workers.
-            arrived = time.monotonic()
-            waited = arrived - asked if self._looped_seconds else 0.0
-            self.waited_seconds += waited
-            yield batch
-            asked = time.monotonic()
-            self._looped_seconds += waited + asked - arrived
+        return self.waits.timed(batches)
 
     def held_now(self) -> int:
         """A cheap estimate, fast enough for every step."""
@@ -273,7 +266,7 @@ class MemoryMonitor:
                 room=self._room(),
                 held=self.held_bytes,
                 minutes_left=self._minutes_left(),
-                starved=findings.starvation(self.waited_seconds, self._looped_seconds),
+                starved=findings.starvation(self.waits.seconds, self.waits.looped_seconds),
                 is_warming_up=self.step < self._quiet_until_step,
             )
             self._verdicts.judge(now, is_final)

@@ -9,6 +9,7 @@ from functools import partial
 from queue import Full, Queue
 from typing import Any, Protocol
 
+from leanloop.memory import gpu
 from leanloop.system.console import log
 from leanloop.system.errors import UserError, first_line
 
@@ -55,6 +56,7 @@ class Loggers:
 
     def send(self, method: str, *arguments: Any) -> None:
         for line in self._lines:
+            line.card = gpu.current()
             with suppress(Full):  # a tracker that hangs must not fill the memory
                 line.calls.put_nowait((method, arguments))
 
@@ -77,6 +79,7 @@ class _Line:
 
     def __init__(self, name: str, make: Callable[[], Logger]) -> None:
         self.name, self._has_failed = name, False
+        self.card = gpu.current()  # the run's, for a logger that asks CUDA something
         self.calls: Queue[tuple[str, tuple[Any, ...]]] = Queue(LONGEST_QUEUE)
         threading.Thread(target=self._serve, args=(make,), name=name, daemon=True).start()
 
@@ -93,7 +96,8 @@ class _Line:
 
     def _attempt(self, call: Any, *arguments: Any) -> Any:
         try:
-            return call(*arguments)
+            with gpu.using(self.card):
+                return call(*arguments)
         except (Exception, SystemExit) as error:
             if not self._has_failed:
                 reason = error if isinstance(error, UserError) else first_line(error)

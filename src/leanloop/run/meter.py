@@ -22,7 +22,7 @@ class Meter:
         self._sums: dict[str, Tensor] = {}
         self._counts: dict[str, Tensor] = {}
         self._samples = 0
-        self._began, self._waited = time.monotonic(), self._monitor.waited_seconds
+        self._began, self._waited = time.monotonic(), self._monitor.waits.collect()
 
     def count(self, samples: int) -> None:
         self._samples += samples
@@ -37,11 +37,11 @@ class Meter:
     def read(self) -> dict[str, float]:
         """Over all ranks, since the last reading. This is where the host waits for the device."""
         sums, counts = map(self._world.sum_totals, (self._sums, self._counts))
-        waited = self._monitor.waited_seconds - self._waited
-        samples, waits = zip(*self._world.gather_numbers([self._samples, waited]), strict=True)
-        seconds = time.monotonic() - self._began
         values = {name: (sums[name] / counts[name]).item() for name in sums}
         values |= {name: value.item() for name, value in self.latest.items()}
+        waited = self._monitor.waits.collect() - self._waited
+        samples, waits = zip(*self._world.gather_numbers([self._samples, waited]), strict=True)
+        seconds = time.monotonic() - self._began
         self.restart()
         return values | {
             "samples_per_second": sum(samples) / seconds,
