@@ -75,6 +75,7 @@ loader:
   sampling: epoch # epoch: each sample once an epoch; infinite: one stream with no boundary
   balanced: false # draw every class equally often
   batch_size: 32 # per process
+  max_eval_batch_size: null # cuts the batches of a run's validation and test to this size
   num_workers: auto # 0 to 64; auto is this rank's share of the cores, at most 8
   prefetch_factor: 2 # batches that each worker keeps ready
   start_method: auto # fork, spawn or forkserver; auto is fork on Linux and spawn elsewhere
@@ -172,7 +173,7 @@ trainer:
   ema: null # validate and keep an average of the weights with this decay, such as 0.99
   accumulate_steps: 1 # batches in each optimizer step
   precision: auto # fp32, bf16 or fp16; auto is bf16 where the hardware has it, else fp16 on a GPU
-  device: auto # cpu, cuda:N or mps; auto is the visible GPU with the most free memory
+  device: auto # cpu, cuda:N or mps; auto is the visible GPU with the most free memory for each run on it
   deterministic: false # repeatable kernels on a GPU, which are slower
   threads: auto # compute threads; auto is OMP_NUM_THREADS, or this rank's share of the cores
   compile: false # torch.compile the model

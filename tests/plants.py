@@ -54,6 +54,17 @@ class KeepsValidationOutputs(Classification):
         return super().totals(model, batch)
 
 
+class EvaluatesGreedily(Classification):
+    """More than FITTING samples at a time take too much, which no trace of shapes foresees."""
+
+    def totals(self, model, batch):
+        if not batch[1].is_meta and len(batch[1]) > int(os.environ["FITTING"]):
+            torch.empty(
+                2**50 if batch[1].is_cpu else 2**27, dtype=torch.uint8, device=batch[1].device
+            )
+        return super().totals(model, batch)
+
+
 class Remembering:
     def __init__(self, files):
         self.files, self.fingerprint, self.decoded = files, files.fingerprint, {}

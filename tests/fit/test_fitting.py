@@ -8,10 +8,11 @@ import pytest
 import torch
 from jobs import Job
 from observer import MIB, large_photos, leaking, watched
-from running import Result, command, exhaustive, free_port, settings, train
+from running import Result, command, exhaustive, free_port, run_ranks, settings, train
 
 from leanloop.data.batch import Batch
 from leanloop.run.tracing import PeakOfTensors, trace
+from leanloop.training.fit.remedies import EVAL_BATCH
 
 HUGE = ["data.image_size=128", "loader.batch_size=65536", "memory.limit=1GiB"]
 UNFORESEEN = "task.name=plants.NeedsMoreThanPredicted"
@@ -161,3 +162,29 @@ def test_the_other_verbs_keep_to_the_limit(reference, tmp_path, verb):
     assert run.status == 0, run.output
     assert "memory.fit uses" in run.output
     assert run.peak < 700 * MIB
+
+
+@pytest.mark.slow
+def test_when_only_evaluation_falls_short_only_its_batch_is_lowered(photos, reference, monkeypatch):
+    monkeypatch.setenv("FITTING", "3")
+    words = ["task.name=plants.EvaluatesGreedily", "memory.fit=all", "trainer.stop_after=6"]
+    paused = train(photos, "run", *words, status=75)
+    assert (paused.summary["fitted"], paused.summary["steps"]) == ([f"{EVAL_BATCH}=2"], 6)
+    assert "Resuming at step 6" in paused.output
+    run = command("train", "run", "resume=run", "memory.fit=safe")
+    assert run.weights == reference.weights
+    for name in ("val_samples", "val_accuracy", "test_samples", "test_accuracy"):
+        assert run.summary[name] == reference.summary[name]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, exhaustive(2)])
+def test_a_run_that_may_not_lower_that_batch_saves_and_names_it(photos, monkeypatch, ranks):
+    monkeypatch.setenv("FITTING", "4")
+    fit = "memory.fit=off" if ranks == 1 else "memory.fit=safe"
+    words = settings(photos, "task.name=plants.EvaluatesGreedily", "trainer.max_steps=1", fit)
+    stopped = run_ranks("train", *words, "run_dir=run", ranks=ranks, status=3)
+    assert advice(stopped) == [f"{EVAL_BATCH}=4"]
+    run = run_ranks("train", "resume=run", *advice(stopped), ranks=ranks)
+    assert "Resuming at step 1" in run.output
+    assert (run.summary["val_samples"], run.summary["fitted"]) == (15, [])

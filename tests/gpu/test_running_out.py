@@ -5,6 +5,7 @@ import json
 import pickle
 import re
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -194,6 +195,7 @@ def test_every_card_that_the_process_uses_is_read(monkeypatch):
     backend = SimpleNamespace(
         is_initialized=lambda: True,
         device_count=lambda: 3,
+        device=nullcontext,
         get_device_properties=lambda index: SimpleNamespace(total_memory=100),
         get_per_process_memory_fraction=lambda index: 1 / index,  # the idle card is not asked
         **dict.fromkeys(
@@ -205,3 +207,15 @@ def test_every_card_that_the_process_uses_is_read(monkeypatch):
         (5, 100),
         (7, 50),
     ]
+
+
+@slow
+def test_a_validation_too_large_for_the_card_leaves_the_training_alone(
+    photos, simulate, monkeypatch
+):
+    simulate(free_mib=100)
+    monkeypatch.setenv("FITTING", "7")
+    run = train(photos, "run", *LARGE, "task.name=plants.EvaluatesGreedily")
+    assert run.summary["fitted"] == ["loader.max_eval_batch_size=7"]  # half of the 15 samples
+    assert run.summary["resolved"]["model.activations"] == "standard"
+    assert "Resuming at step 2" in run.output

@@ -235,6 +235,7 @@ class LoaderConfig(Section):
     sampling: Fixed[Literal["epoch", "infinite"]]
     balanced: Fixed[bool]
     batch_size: Count  # free as long as the global batch stays the same
+    max_eval_batch_size: Count | None
     num_workers: Auto | Annotated[int, Field(ge=0, le=64)]
     prefetch_factor: Count
     start_method: Literal["auto", "fork", "spawn", "forkserver"]

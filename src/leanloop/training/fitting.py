@@ -1,4 +1,4 @@
-"""memory.fit: changing a training run until it fits, before it starts or in its first steps."""
+"""memory.fit: changing a training run until it fits, before it starts or when memory runs out."""
 
 import traceback
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from torch import nn
 from leanloop.config.schema import Config
 from leanloop.data.source import Data
 from leanloop.memory import gpu
+from leanloop.memory.allocator import release_freed_memory
 from leanloop.memory.sizes import format_size
 from leanloop.parts.data import workers_for
 from leanloop.run.progress import Phase
@@ -19,7 +20,7 @@ from leanloop.system.errors import Aborted, OutOfMemory, Stop
 from leanloop.system.nested import as_overrides
 from leanloop.training.fit import remedies
 from leanloop.training.fit.footprint import Footprint, Snapshot, training_footprint
-from leanloop.training.fit.remedies import BATCH, Changes
+from leanloop.training.fit.remedies import BATCH, EVAL_BATCH, Changes
 from leanloop.training.recipe import Recipe
 from leanloop.training.run import TrainingRun
 
@@ -55,7 +56,7 @@ def train_fitted(run: TrainingRun, recipe: Recipe) -> None:
                 if not (shortage := run.guard.explain(error)):
                     raise
                 traceback.clear_frames(error.__traceback__)  # they hold the step's activations
-                attempt.recover(shortage)
+                attempt.recover(shortage, is_in_batch=shortage is not error)
                 del shortage  # as with `attempt`, the old data and model must not be kept
             finally:
                 run.fitter = lambda data, model: None  # so that the report has their memory
@@ -68,14 +69,20 @@ class Attempt:
     def __init__(self, run: TrainingRun, recipe: Recipe) -> None:
         self._run, self._recipe, self._mode = run, recipe, run.cfg.memory.fit
         self._footprint: Callable[[], Footprint | None] = lambda: None
-        run.fitter = self._before_workers
+        # Once only the evaluation has fallen short, a new prediction must not change the training.
+        if EVAL_BATCH not in run.fitted:
+            run.fitter = self._before_workers
 
-    def recover(self, shortage: OutOfMemory) -> None:
+    def recover(self, shortage: OutOfMemory, is_in_batch: bool) -> None:
         """Choose leaner settings to start over with, or raise `shortage` with advice."""
         run, part = self._run, shortage.part
         if not part:
             raise shortage from None
         cfg, what = run.cfg.replace(run.fitted), str(shortage).partition(". ")[0].rstrip(".")
+        # The heap grows a little in any run, so "main" means a leak only if there is more evidence.
+        is_too_large = part in ("device", "step") or (part == "main" and is_in_batch)
+        if run.eval_batch_size > 1 and is_too_large and not run.monitor.explain(part):
+            return self._halve_evaluation(shortage, what)
         is_early = run.step < run.first_step + FIRST_STEPS and run.phase is not Phase.ENDING
         if is_early and part == "device" and run.world.size == 1 and remedies.leaner_auto(cfg):
             return self._switch_auto_to_lean(what)
@@ -86,6 +93,8 @@ class Attempt:
         options = [predicted] if predicted else remedies.next_leaner(cfg, part, workers)
         if part == "main" and not options and run.step <= run.first_step + WARM_UP_STEPS:
             options = remedies.next_leaner(cfg, "step", workers)
+        if run.eval_batch_size:  # the training's batch is not what has failed
+            options = [option for option in options if BATCH not in option]
         # A cache is refused on all ranks at once. Anything else would leave the others waiting.
         if is_early and (run.world.size == 1 or (part == "cache" and run.guard.stage == "index")):
             for option in filter(self._may_apply, options):
@@ -97,6 +106,17 @@ class Attempt:
         if advice or part in ("index", "step"):
             raise _with_advice(str(shortage), advice) from None
         raise shortage from None
+
+    def _halve_evaluation(self, shortage: OutOfMemory, what: str) -> None:
+        """The training has fitted, so it is saved, and goes on from this step as it was."""
+        run, change = self._run, {EVAL_BATCH: self._run.eval_batch_size // 2}
+        if self._mode == "off" or run.world.size > 1:  # the other ranks are inside a collective
+            raise _with_advice(str(shortage), change) from None
+        if run.phase is Phase.BETWEEN_STEPS and run.step > run.saved_step:
+            release_freed_memory()
+            run.save()
+        self._warn(f"{what}, so the evaluation is repeated in smaller batches.")
+        self._apply(change, None)
 
     def _before_workers(self, data: Data, model: nn.Module) -> None:
         run, held = self._run, self._run.monitor.held_now()

@@ -65,6 +65,7 @@ class TrainingRun(Run):
         self.cfg = self._asked
         self.fitted: dict[str, Any] = {}  # what memory.fit has changed
         self.settled: dict[str, Any] = {}  # what an `auto` came to, once the memory was known
+        self.eval_batch_size = 0  # of the evaluation that is under way, if one is
         self.fitter: Callable[[Data, nn.Module], None] = lambda data, model: None
 
     @property
@@ -191,7 +192,7 @@ class TrainingRun(Run):
         self.resources.close()
         self._asked = self._asked.replace(changes or {})
         self.cfg, self.kept = self._asked.replace(self.settled | self.fitted), {}
-        self.phase, self.progress = Phase.CHECKING, Progress()
+        self.phase, self.progress, self.eval_batch_size = Phase.CHECKING, Progress(), 0
         self.guard = self._new_guard()
         del self.scaler
         vars(self).pop("_data", None)
@@ -200,7 +201,9 @@ class TrainingRun(Run):
         if gpu.is_gpu(self.device):
             gpu.api().empty_cache()
         self.monitor.start_over()
+        first_step = self.first_step
         self.open(self.device)  # our own context would make another GPU look emptier
+        self.first_step = first_step  # or trainer.stop_after might seem to have passed already
 
     def finish(self) -> None:
         self.phase = Phase.ENDING

@@ -26,6 +26,7 @@ def training_steps(run: "TrainingRun", loader: Loader) -> Iterator[Step]:
     if run.phase is Phase.SETTING_UP:
         reuse_freed_memory(run.cfg.memory.keep_freed)
         run.phase, run.resumed = Phase.BETWEEN_STEPS, None
+    run.eval_batch_size = 0  # a recipe may have left a pass early
     every = run.cfg.trainer.eval_every or run.epoch_steps
     validation = min((run.progress.validated_step // every + 1) * every, run.total_steps)
     pause = run.cfg.trainer.stop_after or 0
@@ -58,7 +59,11 @@ def training_steps(run: "TrainingRun", loader: Loader) -> Iterator[Step]:
 def evaluation_batches(
     run: "TrainingRun", loader: Loader, split: str, size: int
 ) -> Iterator[Batch]:
-    spans = list(one_pass(size, run.cfg.loader.batch_size, run.world.rank, run.world.size))
+    whole = min(size, run.cfg.loader.batch_size) or 1
+    most = run.eval_batch_size = min(whole, run.cfg.loader.max_eval_batch_size or whole)
+    # Whole batches are cut up, so that each rank keeps its samples, also of a stream of its own.
+    shares = one_pass(size, run.cfg.loader.batch_size, run.world.rank, run.world.size)
+    spans = [share[start : start + most] for share in shares for start in range(0, whole, most)]
     batches = loader.batches(split, spans, partial(_while_waiting, run))
     with run.stage("validation" if split == "val" else split):
         for batch in progress_bar(split, batches, total=len(spans)):
@@ -66,6 +71,7 @@ def evaluation_batches(
                 with run.bounded():
                     yield batch
             run.guard.check()
+    run.eval_batch_size = 0
 
 
 def _counted(run: "TrainingRun", batches: Iterator[Batch]) -> Step:

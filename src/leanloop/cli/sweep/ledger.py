@@ -23,7 +23,7 @@ _FOLD = "data.fold"
 _SAME_JOB = re.compile(
     r"memory\.|logger\b|data\.(storage|cache)|trainer\.(epochs|max_steps|stop_after)"
     r"|trainer\.(log_every|checkpoint_|report|device|deterministic|threads|compile)"
-    r"|loader\.(num_workers|prefetch_factor|start_method|pin_memory|timeout)"
+    r"|loader\.(num_workers|prefetch_factor|start_method|pin_memory|timeout|max_eval_batch_size)"
 )
 
 

@@ -15,6 +15,7 @@ from leanloop.training.fit.footprint import Footprint
 Changes = dict[str, Any]
 AMPLE_BATCH = 16  # below this, speed and BatchNorm suffer more than they do from fewer workers
 ACTIVATIONS, BATCH, WORKERS = "model.activations", "loader.batch_size", "loader.num_workers"
+EVAL_BATCH = "loader.max_eval_batch_size"
 # What relieves each `OutOfMemory.part`, for a shortage that the prediction did not foresee.
 _HOST = ("data.storage", "memory.keep_freed", "data.cache", ACTIVATIONS)
 HELPFUL_SETTINGS = {
