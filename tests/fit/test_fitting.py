@@ -16,6 +16,8 @@ from leanloop.training.fit.remedies import EVAL_BATCH
 
 HUGE = ["data.image_size=128", "loader.batch_size=65536", "memory.limit=1GiB"]
 UNFORESEEN = "task.name=plants.NeedsMoreThanPredicted"
+# Without workers, whose growth might be taken for the cause.
+GREEDY = ["task.name=plants.EvaluatesGreedily", "loader.num_workers=0"]
 
 
 def advice(run):
@@ -167,7 +169,7 @@ def test_the_other_verbs_keep_to_the_limit(reference, tmp_path, verb):
 @pytest.mark.slow
 def test_when_only_evaluation_falls_short_only_its_batch_is_lowered(photos, reference, monkeypatch):
     monkeypatch.setenv("FITTING", "3")
-    words = ["task.name=plants.EvaluatesGreedily", "memory.fit=all", "trainer.stop_after=6"]
+    words = [*GREEDY, "memory.fit=all", "trainer.stop_after=6"]
     paused = train(photos, "run", *words, status=75)
     assert (paused.summary["fitted"], paused.summary["steps"]) == ([f"{EVAL_BATCH}=2"], 6)
     assert "Resuming at step 6" in paused.output
@@ -182,7 +184,7 @@ def test_when_only_evaluation_falls_short_only_its_batch_is_lowered(photos, refe
 def test_a_run_that_may_not_lower_that_batch_saves_and_names_it(photos, monkeypatch, ranks):
     monkeypatch.setenv("FITTING", "4")
     fit = "memory.fit=off" if ranks == 1 else "memory.fit=safe"
-    words = settings(photos, "task.name=plants.EvaluatesGreedily", "trainer.max_steps=1", fit)
+    words = settings(photos, *GREEDY, "trainer.max_steps=1", fit)
     stopped = run_ranks("train", *words, "run_dir=run", ranks=ranks, status=3)
     assert advice(stopped) == [f"{EVAL_BATCH}=4"]
     run = run_ranks("train", "resume=run", *advice(stopped), ranks=ranks)
