@@ -53,7 +53,7 @@ traps: install ## Run each classic memory trap the wrong way and the right way
 faults: install ## Kill a run at 30 random moments and check that nothing is lost
 	$(PYTHON) scripts/faults.py $(ARGS)
 
-oversized: install ## Run 30 settings that are too large, under a watchdog that kills at the limit
+oversized: install ## Run settings and inputs that are too large, under a watchdog that kills at the limit
 	$(PYTHON) scripts/oversized.py $(ARGS)
 
 .venv/bin/python:

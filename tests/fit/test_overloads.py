@@ -35,6 +35,7 @@ def test_it_ends_by_itself_under_a_watchdog(tmp_path, name):
 )
 def test_a_header_is_checked_before_any_decoder_allocates(monkeypatch, name):
     Image.new("RGB", (300, 200)).save(name, lossless=name == "b.webp")
+    assert decode.read_image(name).shape == (200, 300, 3)
     monkeypatch.setattr(cost, "SMALL", 0)
     monkeypatch.setattr(cost, "memory_left", lambda: 300 * 200 * 3)
     monkeypatch.setattr(Image.Image, "load", None)

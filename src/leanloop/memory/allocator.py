@@ -1,13 +1,10 @@
-"""Bounding allocations, and telling glibc what to do with freed memory."""
+"""Telling glibc what to do with freed memory."""
 
 import ctypes
 import os
 import platform
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-from .measure import read_rss
 from .sizes import MIB
 
 LARGE_BLOCK = 8 * MIB
@@ -35,26 +32,6 @@ def reuse_freed_memory(large_blocks_too: bool) -> None:
 def release_freed_memory() -> None:
     if libc := _glibc():
         libc.malloc_trim(0)
-
-
-@contextmanager
-def allocating_at_most(size: int) -> Iterator[None]:
-    """On Linux, an allocation that takes this process more than `size` further fails at once.
-
-    One operation can fill a gigabyte, and a thread that watches could not interrupt it.
-    """
-    if sys.platform != "linux" or not (writable := read_rss(os.getpid()).writable):
-        yield
-        return
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    bound = writable + size if soft == resource.RLIM_INFINITY else min(soft, writable + size)
-    resource.setrlimit(resource.RLIMIT_DATA, (bound, hard))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 
 
 def _glibc() -> ctypes.CDLL | None:

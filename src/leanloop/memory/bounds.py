@@ -126,7 +126,9 @@ def failed_allocation(error: BaseException) -> BaseException | None:
     """The error or one of its causes, since a library may report it as something else."""
     for each in _with_causes(error):
         # torch, the loader of libraries and the XML parser each have their own class and words.
-        is_worded = isinstance(each, RuntimeError | ImportError | SyntaxError) and _FAILURE.search(str(each))
+        is_worded = isinstance(each, RuntimeError | ImportError | SyntaxError) and _FAILURE.search(
+            str(each)
+        )
         is_numbered = isinstance(each, OSError) and each.errno == errno.ENOMEM
         if isinstance(each, MemoryError) or is_worded or is_numbered:
             return each

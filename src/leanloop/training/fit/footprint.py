@@ -212,8 +212,8 @@ def _training_step(cfg: Config, recipe: Recipe, classes: list[str], recompute: b
             recompute_blocks(model)
         task = recipe.build_task(cfg.replace({}), classes, lambda images: images.to(dtype), device)
         split_loss(task.loss(model, batch))[0].backward()
-        # A built-in task's evaluation takes less than its step.
-        if cfg.task.maker not in get_args(TaskKind):
+        # A built-in task's evaluation takes less than its step, and memory.fit can shrink any.
+        if cfg.task.maker not in get_args(TaskKind) and cfg.memory.fit == "off":
             with torch.no_grad(), evaluating(model, task):
                 task.totals(model, batch)
 
