@@ -91,9 +91,9 @@ memory:
   # What a run may change in order to fit. safe: what leaves the weights the same up to rounding.
   # all: also the batch size, at the same global batch. off: nothing.
   fit: safe
-  # Let glibc keep large freed blocks. This speeds up models other than the lean DenseNet, and
-  # raises the peak.
-  keep_freed: false
+  # Let glibc keep large freed blocks, which is faster but raises the peak. auto does so on a CPU,
+  # unless the model is the lean DenseNet or memory is short.
+  keep_freed: auto
   probe: true # name the line and the variables behind the peak and behind any growth
 
 # In the next four sections, a _target_ builds any class or function. Its arguments are the keys
@@ -106,6 +106,7 @@ model:
   pretrained: ${if_own:model,null,${if_set:${demo.enabled},${demo.pretrained},true}}
   weights: null # start from this file or run instead, with a new head if the classes differ
   freeze: false # train the head only
+  cache_features: true # with freeze: run the body once for each image, so without augmentation
   activations: auto # lean, checkpoint or standard; auto is lean for a DenseNet, on a GPU only if needed
   channels_last: auto # the faster layout, which x.view() cannot take; auto is off for a _target_ or MPS
   dropout: ${if_own:model,null,0.0} # after each dense layer; else before the head

@@ -273,7 +273,7 @@ def test_the_verbs_and_the_api_run_its_code(project, photos, tmp_path, monkeypat
     command("report", run)
     assert (run / "report.html").exists()
     assert "configs may change these" in leanloop("train", "--help")
-    shown = yaml.safe_load(leanloop("train", "--cfg", "job", "experiment=quick"))
+    shown = yaml.safe_load(leanloop("train", "--cfg", "job", "experiment=smoke"))
     assert shown["trainer"]["max_steps"] == 8
 
     assert library.load_model(run).model.marks > 0

@@ -248,7 +248,7 @@ class MemoryConfig(Section):
     limit: Size
     device_limit: Size
     fit: Annotated[Literal["safe", "all", "off"], BeforeValidator(_false_is_off)]
-    keep_freed: bool
+    keep_freed: Auto | bool
     probe: bool
 
 
@@ -258,6 +258,7 @@ class ModelConfig(Pluggable):
     pretrained: bool | None  # only a run's first start reads the initial weights
     weights: str | None
     freeze: Fixed[bool]
+    cache_features: Fixed[bool]
     activations: Literal[Auto, Activations]
     channels_last: Auto | bool
     dropout: Fixed[Fraction | None]

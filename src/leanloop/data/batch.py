@@ -1,7 +1,7 @@
 """What a worker does: turn a range of positions into a batch."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -32,7 +32,7 @@ SPARE_FILES = 10
 
 class Request(NamedTuple):
     split: str
-    positions: range
+    positions: Sequence[int]
 
 
 class Warned(NamedTuple):
@@ -86,7 +86,7 @@ class BatchMaker(Dataset[Batch]):
             raise RuntimeError("Loading a sample raised StopIteration.") from error
         return batch
 
-    def _load(self, split: str, positions: range) -> Batch:
+    def _load(self, split: str, positions: Sequence[int]) -> Batch:
         source, batch, samples = self.data.splits[split], Batch(), []
         # Seeding takes as long as the rest of loading a cached image, so a source may opt out.
         is_fixed = isinstance(source, SupportsIsRandom) and not source.is_random

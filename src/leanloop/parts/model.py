@@ -115,6 +115,14 @@ def choose_activations(cfg: Config) -> Activations:
     return "checkpoint" if wanted == "lean" and on_mps(device) else wanted
 
 
+def keeps_freed(cfg: Config) -> bool:
+    """The lean block allocates few large tensors, and a GPU has an allocator of its own."""
+    if cfg.memory.keep_freed != "auto":
+        return cfg.memory.keep_freed
+    device = cfg.trainer.device
+    return choose_activations(cfg) == "standard" and not (on_gpu(device) or on_mps(device))
+
+
 @contextmanager
 def evaluating(*parts: object) -> Iterator[None]:
     """Put those that are modules in eval mode, and then each layer back in the mode that it had."""

@@ -11,10 +11,11 @@ from leanloop.parts import (
     BatchNormGuard,
     create_normalize,
     evaluating,
+    head_names,
     split_loss,
     with_auto_rate,
 )
-from leanloop.training import Batch, TrainingRun, add_totals
+from leanloop.training import Batch, TrainingRun, add_totals, open_features
 
 from .data import build_data
 from .model import build_model, start_training
@@ -81,15 +82,24 @@ class Trainer:
             if hasattr(self.schedule, "load_state_dict"):
                 run.restore(schedule=self.schedule)
 
-            self.batch_norm = BatchNormGuard([self.model, self.task], cfg.loader.batch_size)
-            model = torch.compile(self.model) if cfg.trainer.compile else self.model
-            # The keywords are DistributedDataParallel's. One rank gets the module back as it is.
-            self.objective = run.world.distribute(
-                Objective(model, self.task, self.batch_norm),
-                gradient_as_bucket_view=True,
-                find_unused_parameters=False,
-            )
         run.describe(self.model, self.task)
+
+        # A frozen body need see each image only once. The head then stands for the model, and the
+        # task gets features in place of images.
+        if features := open_features(run, self.data, self.model, self.normalize, self.optimizer):
+            self.loader.close()
+            self.loader, head = features, head_names(self.model)[0]
+            self.model = self.model.get_submodule(head)
+            self.eval_model = self.eval_model.get_submodule(head)
+
+        self.batch_norm = BatchNormGuard([self.model, self.task], cfg.loader.batch_size)
+        model = torch.compile(self.model) if cfg.trainer.compile else self.model
+        # The keywords are DistributedDataParallel's. One rank gets the module back as it is.
+        self.objective = run.world.distribute(
+            Objective(model, self.task, self.batch_norm),
+            gradient_as_bucket_view=True,
+            find_unused_parameters=False,
+        )
 
     def train_step(self, batches: Iterator[tuple[Batch, bool]]) -> None:
         """One optimizer step, over `trainer.accumulate_steps` batches."""

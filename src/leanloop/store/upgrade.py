@@ -24,6 +24,7 @@ _NEW_IN_FORMAT_2 = {
     "data.merge_lookalikes": False,
     "data.as_displayed": False,
     "data.resize_arrays": False,
+    "model.cache_features": False,
     "augment.eval_draft": True,
     "optimizer.decay_norms_and_biases": False,
 }
@@ -207,6 +208,7 @@ def _former_defaults(settings: Stored, new: Stored, training: Stored) -> Stored:
     """The settings that the run's command would now give other values, unless it names them."""
     keys = [key for key in new if key.startswith(("data.", "augment.", "optimizer."))]
     keys += [key for key in ("schedule.interval", "task.higher_is_better") if key in new]
+    keys += ["model.cache_features"] * settings["model.freeze"]
     is_own_source = settings["data.source"] not in ("folder", "stream")
     has_own_data = is_own_source or settings["data.function"] != "demo" or settings["data.datasets"]
     rates = ["optimizer.lr", "optimizer.head_lr_factor"]

@@ -2,6 +2,7 @@
 
 from leanloop.data.batch import Batch
 from leanloop.run.world import add_totals
+from leanloop.training.features import open_features
 from leanloop.training.run import TrainingRun
 
-__all__ = ["Batch", "TrainingRun", "add_totals"]
+__all__ = ["Batch", "TrainingRun", "add_totals", "open_features"]

@@ -14,6 +14,7 @@ from leanloop.memory import bounds, gpu
 from leanloop.memory.allocator import release_freed_memory
 from leanloop.memory.sizes import MIB, format_size
 from leanloop.parts.data import workers_for
+from leanloop.parts.model import keeps_freed
 from leanloop.run.progress import Phase
 from leanloop.system.console import log, without_repeats
 from leanloop.system.errors import Aborted, OutOfMemory, Stop
@@ -23,6 +24,7 @@ from leanloop.training.fit.footprint import Footprint, Snapshot, training_footpr
 from leanloop.training.fit.remedies import BATCH, EVAL_BATCH, Changes
 from leanloop.training.recipe import Recipe
 from leanloop.training.run import TrainingRun
+from leanloop.vision.images.folder import indexing_once
 
 FIRST_STEPS = 3  # a shortage in these is met by starting over, and loses next to nothing
 WARM_UP_STEPS = 10  # the heap grows in these even if nothing leaks
@@ -45,7 +47,7 @@ class Proposal(NamedTuple):
 
 
 def train_fitted(run: TrainingRun, recipe: Recipe) -> None:
-    with without_repeats() as skip_repeats:
+    with without_repeats() as skip_repeats, indexing_once():
         while True:
             attempt = Attempt(run, recipe)
             try:
@@ -94,6 +96,9 @@ class Attempt:
         is_early = run.step < run.first_step + FIRST_STEPS and run.phase is not Phase.ENDING
         if is_early and part == "device" and run.world.size == 1 and remedies.leaner_auto(cfg):
             return self._switch_auto_to_lean(what)
+        if is_early and run.world.size == 1 and part != "device" and _keeps_freed_by_choice(cfg):
+            run.settled |= remedies.NOT_KEEPING
+            return self._warn(f"{what}, so the run starts over with memory.keep_freed=false.")
         # The prediction may know better, if it was not asked before. Later, saving comes first.
         footprint = self._footprint() if is_early and _has_room_to_trace(run) else None
         workers = workers_for(cfg, run.world.machine.ranks).count
@@ -132,6 +137,11 @@ class Attempt:
         now = Snapshot(run.guard.room(held), held, at_start, run.hardware, run.world.machine.ranks)
         measured = cache(partial(training_footprint, run.cfg, self._recipe, data, model, now))
         self._footprint = measured
+        if _keeps_freed_by_choice(run.cfg):
+            is_tight = not _is_roomy(run.cfg, measured()) and remedies.is_tight(run.cfg, measured())
+            if any(run.world.gather(is_tight)):
+                run.settled |= remedies.NOT_KEEPING
+                run.cfg = run.cfg.replace(remedies.NOT_KEEPING)
         if remedies.leaner_auto(run.cfg):
             is_short = _excess(run.cfg, measured())[1] > 0
             reason = remedies.shortfall(run.cfg, measured(), on_device=True) if is_short else ""
@@ -200,9 +210,18 @@ def _has_room_to_trace(run: TrainingRun) -> bool:
     return run.guard.room(run.monitor.held_now()).headroom(0) > TRACE_BYTES
 
 
-def _excess(cfg: Config, footprint: Footprint) -> tuple[int, int]:
+def _keeps_freed_by_choice(cfg: Config) -> bool:
+    """What `auto` has chosen is changed even with memory.fit=off."""
+    return cfg.memory.keep_freed == "auto" and keeps_freed(cfg)
+
+
+def _is_roomy(cfg: Config, footprint: Footprint) -> bool:
     rough = replace(footprint, activations=lambda mode: MAX_ACTIVATION_RATIO * footprint.sample)
-    return footprint.excess(cfg) if any(rough.excess(cfg)) else (0, 0)
+    return not any(rough.excess(cfg))
+
+
+def _excess(cfg: Config, footprint: Footprint) -> tuple[int, int]:
+    return (0, 0) if _is_roomy(cfg, footprint) else footprint.excess(cfg)
 
 
 def _with_advice(message: str, changes: Changes) -> OutOfMemory:

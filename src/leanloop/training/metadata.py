@@ -13,7 +13,7 @@ from leanloop.data.conventions import listed_files
 from leanloop.data.loader import Loader, first_sample
 from leanloop.data.source import Data
 from leanloop.parts.hardware import Hardware
-from leanloop.parts.model import choose_activations, input_statistics, is_channels_last
+from leanloop.parts.model import choose_activations, input_statistics, is_channels_last, keeps_freed
 from leanloop.store.upgrade import HOW_TO_READ
 from leanloop.vision.images.datasets import DatasetSource
 from leanloop.vision.images.folder import ImageFiles
@@ -73,6 +73,7 @@ def resolved_settings(cfg: Config, hardware: Hardware, loader: Loader) -> dict[s
         "trainer.precision": hardware.precision,
         "trainer.threads": hardware.threads,
         "model.activations": choose_activations(cfg),
+        "memory.keep_freed": keeps_freed(cfg),
         "loader.num_workers": loader.workers.count,
         "loader.prefetch_factor": loader.workers.prefetch,
         "loader.start_method": loader.workers.start_method,

@@ -12,6 +12,7 @@ from leanloop.data.loader import Loader
 from leanloop.data.order import one_pass
 from leanloop.data.seeding import seed_position
 from leanloop.memory.allocator import reuse_freed_memory
+from leanloop.parts.model import keeps_freed
 from leanloop.run.progress import Phase
 from leanloop.system.console import progress_bar
 from leanloop.system.errors import Interrupted
@@ -24,7 +25,7 @@ Step = Iterator[tuple[Batch, bool]]  # its batches, and whether each is the last
 
 def training_steps(run: "TrainingRun", loader: Loader) -> Iterator[Step]:
     if run.phase is Phase.SETTING_UP:
-        reuse_freed_memory(run.cfg.memory.keep_freed)
+        reuse_freed_memory(keeps_freed(run.cfg))
         run.phase, run.resumed = Phase.BETWEEN_STEPS, None
     run.eval_batch_size = 0  # a recipe may have left a pass early
     every = run.cfg.trainer.eval_every or run.epoch_steps

@@ -30,7 +30,9 @@ from leanloop.training.fit.footprint import Footprint, Snapshot, training_footpr
 from leanloop.training.fit.remedies import (
     ACTIVATIONS,
     BATCH,
+    NOT_KEEPING,
     advice,
+    is_tight,
     leaner_auto,
     supported_activation_modes,
 )
@@ -54,7 +56,10 @@ def make_plan(cfg: Config, recipe: Recipe) -> dict[str, Any]:
     hardware = _hypothetical_gpu(cfg) if is_hypothetical else _this_machine(cfg)
     room = max(0, parse_size(cfg.memory.device_limit) - gpu.CONTEXT) if is_hypothetical else None
     footprint = _measure(cfg, recipe, hardware, room)
-    largest = _largest_batch(cfg.replace(leaner_auto(cfg)), footprint)
+    leanest = leaner_auto(cfg) | (NOT_KEEPING if cfg.memory.keep_freed == "auto" else {})
+    largest = _largest_batch(cfg.replace(leanest), footprint)
+    if is_tight(cfg, footprint):
+        cfg = cfg.replace(NOT_KEEPING)
     if footprint.excess(cfg)[1]:
         cfg = cfg.replace(leaner_auto(cfg))
     return _account(footprint.host(cfg), footprint.room.ceiling) | {

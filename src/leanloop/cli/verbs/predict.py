@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from leanloop.cli.verbs.trained import load_trained
+from leanloop.cli.verbs.trained import load_pretrained, load_trained
 from leanloop.config.schema import Config, TaskKind
 from leanloop.data.packed import PackedList
 from leanloop.data.storage import remote
@@ -32,13 +32,16 @@ _COLUMNS = {"classification": ["label", "confidence"], "multilabel": ["label"], 
 
 
 def main(cfg: Config, recipe: Recipe, guard: Guard) -> None:
-    # Whatever can be read is worth labelling.
-    trained = load_trained(cfg.replace({"data.max_skipped": 1.0}), recipe)
+    cfg = cfg.replace({"data.max_skipped": 1.0})  # whatever can be read is worth labelling
+    only_embeds = cfg.predict.save == "embeddings" and not cfg.checkpoint
+    if only_embeds and not cfg.data.root:
+        raise UserError("Name a file or a folder to embed with data.root=PATH.")
+    trained = load_pretrained(cfg, recipe) if only_embeds else load_trained(cfg, recipe)
     cfg, classes = trained.cfg, trained.classes
     base, index = _find_images(cfg)
     source = trained.files(base, index)
     out = choose_run_dir(cfg.run_dir, "predict")
-    header = ["path", *_COLUMNS[trained.kind]]
+    header = ["path"] if only_embeds else ["path", *_COLUMNS[trained.kind]]
     if trained.kind != "classification":
         header += [f"{name} (predicted)" if name in header else name for name in classes]
     refuse_foreign(out, "predictions.csv", f"{cfg.predict.save}.npy")
@@ -54,7 +57,7 @@ def main(cfg: Config, recipe: Recipe, guard: Guard) -> None:
             if cfg.predict.save != "none":
                 vectors.add(embeddings() if embeddings else logits)
             for n, answers in zip(batch.indices, trained.answers(logits).numpy(), strict=True):
-                yield [index[n][0], *_cells(trained.kind, answers, classes)]
+                yield [index[n][0], *_cells(trained.kind, answers, classes)][: len(header)]
             labelled += batch.size
 
     write_csv(out / "predictions.csv", header, rows())
@@ -62,7 +65,8 @@ def main(cfg: Config, recipe: Recipe, guard: Guard) -> None:
     if not labelled:
         raise UserError(f"No image under {cfg.data.root} can be read. Fix the files named above.")
     left_out = f"; {len(index) - labelled:,} unreadable left out" if labelled < len(index) else ""
-    log.info(f"Labelled {labelled:,} images{left_out}: {out / 'predictions.csv'}")
+    done = "Listed" if only_embeds else "Labelled"
+    log.info(f"{done} {labelled:,} images{left_out}: {out / 'predictions.csv'}")
     vectors.save()
 
 

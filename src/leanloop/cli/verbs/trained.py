@@ -29,7 +29,13 @@ from leanloop.memory.tree import read_tree
 from leanloop.parts.data import open_loader
 from leanloop.parts.devices import on_mps
 from leanloop.parts.hardware import DTYPES, Hardware, best_precision, set_up_hardware
-from leanloop.parts.model import BUILT_IN, is_channels_last, normalizer
+from leanloop.parts.model import (
+    BUILT_IN,
+    input_statistics,
+    is_channels_last,
+    keeps_freed,
+    normalizer,
+)
 from leanloop.run.checkpoints import Checkpoint, read_checkpoint, state_in
 from leanloop.run.guard import Guard
 from leanloop.run.states import Stateful, load_state
@@ -43,7 +49,7 @@ from leanloop.training.fit.footprint import Footprint, Snapshot, loading_footpri
 from leanloop.training.fit.passes import fitted_pass
 from leanloop.training.metadata import PREPROCESSING
 from leanloop.training.recipe import Recipe, refuse_other_recipe
-from leanloop.training.resume import changed_secrets, refuse_own_loop
+from leanloop.training.resume import changed_secrets, fixed_settings, refuse_own_loop
 from leanloop.vision.images.colour import PixelRules
 from leanloop.vision.images.folder import ImageFiles, Index
 from leanloop.vision.images.normalize import Normalize
@@ -137,7 +143,7 @@ class Trained:
             closing(open_loader(cfg, data, device, 1, skipped_list, guard.workers)) as loader,
             progress_bar("Reading", total=len(source), unit=" images") as bar,
         ):
-            reuse_freed_memory(cfg.memory.keep_freed)
+            reuse_freed_memory(keeps_freed(cfg))
             if device.type != "cpu":
                 guard.stop_bounding()
             self.model.to(device)
@@ -190,6 +196,24 @@ def load_trained(cfg: Config, recipe: Recipe, any_task: bool = False) -> Trained
     model = recipe.build_model(cfg, len(saved["classes"]))
     load_state("model", model, saved["model"])
     return Trained(cfg, path, saved, model.eval(), recipe)
+
+
+def load_pretrained(cfg: Config, recipe: Recipe) -> Trained:
+    """The model that a run would start from, for its embeddings. Its head has learned nothing."""
+    if not (cfg.model.pretrained or cfg.model.weights or cfg.model.maker not in BUILT_IN):
+        raise UserError("Embeddings need weights. Give checkpoint=RUN or model.pretrained=true.")
+    cfg, classes = cfg.replace({"task.target": None, "task.name": "classification"}), ["0", "1"]
+    model = recipe.build_model(cfg, len(classes), classes)
+    as_if_saved = {
+        "classes": classes,
+        "task": {"logits": "plain", "kind": "classification"},
+        "preprocessing": input_statistics(model, cfg.data.channels),
+        "input": {"center_crop": True},
+        "precision": "bf16",  # where the hardware has it
+        "trained_on": None,
+        "training": {"settings": fixed_settings(cfg)},
+    }
+    return Trained(cfg, Path(), as_if_saved, model.eval(), recipe)
 
 
 def _architecture(cfg: Config, saved: Checkpoint, path: Path) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from leanloop.memory.budget import START, MemoryBudget
 from leanloop.memory.sizes import GIB, MIB
 from leanloop.parts.data import workers_for
 from leanloop.parts.hardware import DTYPES, Hardware
-from leanloop.parts.model import BUILT_IN, choose_activations, evaluating, normalizer
+from leanloop.parts.model import BUILT_IN, choose_activations, evaluating, keeps_freed, normalizer
 from leanloop.parts.task import split_loss
 from leanloop.run.peak import CPU_KERNELS, HOLES, USABLE_ON_DEVICE, autocast_bytes, heap_holes
 from leanloop.run.tracing import Work, activation_bytes, trace
@@ -76,7 +76,7 @@ class Footprint:
         step = self._step(cfg)
         live = step["activations"]
         holes = heap_holes(live)
-        if cfg.memory.keep_freed:  # then no block bypasses the heap
+        if keeps_freed(cfg):  # then no block bypasses the heap
             holes = int(HOLES * live)
         elif choose_activations(cfg) == "checkpoint":  # recomputing allocates ever other sizes
             holes *= 2

@@ -19,6 +19,8 @@ from leanloop.training.fit.remedies import BATCH, WORKERS, Changes
 @contextmanager
 def fitted_pass(cfg: Config, footprint: Footprint, guard: Guard, stage: str) -> Iterator[Config]:
     """The settings to use. A shortage in the block comes with advice."""
+    if remedies.is_tight(cfg, footprint):
+        cfg = cfg.replace(remedies.NOT_KEEPING)
     size, workers = cfg.loader.batch_size, footprint.workers(cfg).count
     options = [each for each in remedies.remedies(cfg, workers, False) if WORKERS in each]
     halves = [{BATCH: size >> n} for n in range(1, int(math.log2(size)) + 1)]

@@ -8,7 +8,7 @@ from leanloop.config.schema import Activations, Config
 from leanloop.memory.machine import usable_cores
 from leanloop.memory.sizes import format_size
 from leanloop.parts.devices import on_gpu
-from leanloop.parts.model import choose_activations
+from leanloop.parts.model import choose_activations, keeps_freed
 from leanloop.run.peak import CAUTION
 from leanloop.training.fit.footprint import Footprint
 
@@ -16,6 +16,8 @@ Changes = dict[str, Any]
 AMPLE_BATCH = 16  # below this, speed and BatchNorm suffer more than they do from fewer workers
 ACTIVATIONS, BATCH, WORKERS = "model.activations", "loader.batch_size", "loader.num_workers"
 EVAL_BATCH = "loader.max_eval_batch_size"
+NOT_KEEPING: Changes = {"memory.keep_freed": False}
+AMPLE_ROOM = 1.3  # over the prediction, for memory.keep_freed=auto, whose holes are hard to foresee
 # What relieves each `OutOfMemory.part`, for a shortage that the prediction did not foresee.
 _HOST = ("data.storage", "memory.keep_freed", "data.cache", ACTIVATIONS)
 HELPFUL_SETTINGS = {
@@ -40,8 +42,8 @@ def remedies(cfg: Config, workers: int, may_split: bool) -> list[Changes]:
         options.append({"data.storage": "mmap"})
     options += [{"loader.prefetch_factor": n} for n in range(cfg.loader.prefetch_factor - 1, 0, -1)]
     options += fewer[:idle]
-    if cfg.memory.keep_freed:
-        options.append({"memory.keep_freed": False})
+    if keeps_freed(cfg):
+        options.append(NOT_KEEPING)
     if cfg.data.cache == "ram":
         options.append({"data.cache": "disk"})
     options += [{ACTIVATIONS: mode} for mode in _leaner_modes(cfg)]
@@ -60,6 +62,11 @@ def leaner_auto(cfg: Config) -> Changes:
     """What `model.activations=auto` comes to where standard would not fit, if that differs."""
     is_standard = cfg.model.activations == "auto" and choose_activations(cfg) == "standard"
     return {ACTIVATIONS: "lean"} if is_standard and supported_activation_modes(cfg, "lean") else {}
+
+
+def is_tight(cfg: Config, footprint: Footprint) -> bool:
+    """Whether `memory.keep_freed=auto` has to give up the speed that it would gain."""
+    return cfg.memory.keep_freed == "auto" and footprint.excess(cfg, AMPLE_ROOM)[0] > 0
 
 
 def splits(cfg: Config) -> Iterator[Changes]:

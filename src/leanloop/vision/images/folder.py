@@ -3,7 +3,8 @@
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import count, islice
@@ -38,8 +39,10 @@ from leanloop.vision.images.twins import marks, step_for
 _NOT_READING = (  # the settings that do not bear on the list of files
     *("source", "function", "options", "datasets", "fields", "num_classes", "image_size"),
     *("train_samples", "val_samples", "cache", "cache_dir", "on_error", "max_skipped"),
+    *("storage", "repeat_to"),
 )
 Index = PackedList[tuple[str, Target]]  # with paths below the base
+_readings: ContextVar[dict[str, Any]] = ContextVar("readings")  # see `indexing_once`
 
 
 @dataclass
@@ -78,7 +81,7 @@ class ImageFiles:
         return self.targets()
 
     def targets(self) -> Iterator[Any]:
-        return (self._as_loaded(target) for _, target in self.index)
+        return (self.as_loaded(target) for _, target in self.index)
 
     @cached_property
     def marks(self) -> np.ndarray:
@@ -105,7 +108,7 @@ class ImageFiles:
     def load(self, index: int, rng: np.random.Generator) -> tuple[torch.Tensor, Any]:
         name, target = self.index[index]
         try:
-            return self._image(index, f"{self.base}/{name}", rng), self._as_loaded(target)
+            return self._image(index, f"{self.base}/{name}", rng), self.as_loaded(target)
         except Unreadable as problem:  # the relative path stays true if the folder moves
             raise Unreadable(name, problem.reason) from None
 
@@ -124,7 +127,7 @@ class ImageFiles:
     def _crops(self) -> bool:
         return self.augment is not None and self.framing.crops
 
-    def _as_loaded(self, target: Target) -> Any:
+    def as_loaded(self, target: Target) -> Any:
         if isinstance(target, int):
             return target
         if self.kind == "regression":
@@ -184,15 +187,35 @@ def cache_size(sources: Sequence[ImageFiles]) -> int:
     return sum(PixelCache.bytes_for(s.distinct, s.cached_area, s.framing.channels) for s in sources)
 
 
+@contextmanager
+def indexing_once() -> Iterator[None]:
+    """For a set-up that may start again. What is kept is in mapped files, so it holds no memory."""
+    token = _readings.set({})
+    try:
+        yield
+    finally:
+        _readings.reset(token)
+
+
 def _index(data: DataConfig, kind: TaskKind) -> tuple[Any, Path, FileCounts, dict[str, Index]]:
-    read, root = partial(_read, data, kind), root_of(data).path
-    if tree := storage.tree_of(root):
-        settings = {name: getattr(data, name) for name in vars(data) if name not in _NOT_READING}
-        key = kind, settings, [_status_if_any(path) for _, path in data.tables]
-        read = partial(remembered, root, data.cache_dir, key, read)
-    notes, inside, counted, indexes = read()
-    notes.log()
-    return tree, root.joinpath(*inside), counted, indexes
+    settings = {name: getattr(data, name) for name in vars(data) if name not in _NOT_READING}
+    key, earlier = (kind, settings, [_status_if_any(p) for _, p in data.tables]), _readings.get({})
+    if ascii(key) not in earlier:
+        root = root_of(data).path
+        notes, *found = remembered(root, data.cache_dir, key, partial(_read, data, kind))
+        notes.log()
+        earlier[ascii(key)] = root, storage.tree_of(root), *found
+    root, tree, inside, counted, indexes = earlier[ascii(key)]
+    stored = {split: _as_stored(data, split, index) for split, index in indexes.items()}
+    return tree, root.joinpath(*inside), counted, stored
+
+
+def _as_stored(data: DataConfig, split: str, index: Index) -> Index:
+    if split == "train" and data.repeat_to:
+        # Each repeat unpacks new objects, so a list costs what that many real files would.
+        items = islice((item for _ in count() for item in index), data.repeat_to)
+        return PackedList(items, data.storage)
+    return index if index.storage == data.storage else PackedList(index, data.storage)
 
 
 def _status_if_any(path: str) -> object:
@@ -214,14 +237,7 @@ def _read(
             targets = {label: target_of(kind, label, numbers) for label in set(labels)}
             yield from zip(paths, map(targets.__getitem__, labels), strict=True)
 
-    indexes = {}
-    for split in counted.sizes:
-        items = entries(split)
-        if split == "train" and data.repeat_to:
-            # Each repeat unpacks new objects, so a list costs what that many real files would.
-            once = PackedList(items)
-            items = islice((item for _ in count() for item in once), data.repeat_to)
-        indexes[split] = PackedList(items, data.storage)
+    indexes = {split: PackedList(entries(split)) for split in counted.sizes}
     return notes, listing.base.relative_to(listing.root.path).parts, counted, indexes
 
 

@@ -98,4 +98,6 @@ def _fold(conv: Any, norm: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 def _images_at_once(x: Tensor, channels: int) -> int:
     """For a buffer of x's height and width. Accelerators do best with the whole batch."""
     each = channels * x.shape[2] * x.shape[3] * x.element_size()
-    return max(1, BUFFER_BYTES * torch.get_num_threads() // each if x.is_cpu else len(x))
+    fitting = max(1, BUFFER_BYTES * torch.get_num_threads() // each)
+    # A power of two divides a usual batch evenly, so each image meets the same kernels.
+    return 1 << (fitting.bit_length() - 1) if x.is_cpu else max(1, len(x))
