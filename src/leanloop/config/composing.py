@@ -125,7 +125,7 @@ class Arguments:
 
 
 def _load_once(load: Callable[[Any], Any], file: Any) -> Any:
-    """Parsing the files is half the cost of composing, and a command composes several times."""
+    """Parsing the files is half the cost of composing, which a resume and a script do repeatedly."""
     if not isinstance(file, io.TextIOWrapper):
         return load(file)
     text = file.read()
@@ -161,11 +161,12 @@ def lenient_argparse() -> Iterator[None]:
 
 
 @contextmanager
-def resolving(composed: DictConfig) -> Iterator[None]:
-    """In this block, `${hydra:...}` refers to this config's `hydra` node as it is now."""
+def resolving(composed: DictConfig | None) -> Iterator[None]:
+    """In this block, `${hydra:...}` refers to this config's `hydra` node as it is now, or to none."""
     with _LOCK, patched(HydraConfig.instance(), "cfg", None):
-        HydraConfig.instance().set_config(composed)
-        OmegaConf.set_readonly(composed.hydra, False)
+        if composed is not None:
+            HydraConfig.instance().set_config(composed)
+            OmegaConf.set_readonly(composed.hydra, False)
         yield
 
 

@@ -83,8 +83,10 @@ def defaults_for(cfg: Config) -> dict[str, Any]:
 
 @cache
 def default_settings() -> dict[str, Any]:
-    with resolving(composed := Arguments([]).composed):
-        return dict(as_dict(composed))
+    """The default choice of each group only repeats config.yaml, so nothing needs composing."""
+    values = {key: value for key, value in shipped_config().items() if key != "defaults"}
+    with resolving(None):  # or the choices of a job that is under way would count
+        return dict(as_dict(OmegaConf.create(values)))
 
 
 def from_hydra(job: DictConfig) -> Config:

@@ -18,7 +18,7 @@ from leanloop.cli.sweep.ledger import Ledger
 from leanloop.config.composing import Arguments, as_dict, quoted, resolving
 from leanloop.config.explaining import explaining_settings
 from leanloop.config.hydra_record import masked_hydra_node
-from leanloop.config.overrides import load_config, sweep_choices
+from leanloop.config.overrides import config_from, sweep_choices
 from leanloop.config.plugins import search_working_folder
 from leanloop.store.files import make_folder, write_text
 from leanloop.store.outputs import refuse_foreign
@@ -87,13 +87,13 @@ def _folder(arguments: Arguments, first_job: list[str]) -> Path:
     """Loading the first job's settings also finds a typo before anything starts."""
     job = Arguments.parse([*arguments.flags, *first_job, "++hydra.job.num=0", "++hydra.job.id=0"])
     with explaining_settings(), resolving(composed := job.composed):
-        # A ??? is for the sweeper to fill in, so such a job cannot be checked yet.
-        if "???" not in OmegaConf.to_yaml(as_dict(composed, resolve=False)):
-            load_config(*job.words)
         if OmegaConf.select(composed, "resume"):
             raise UserError("resume names one run. Repeat the sweep with the same run_dir instead.")
         named = (OmegaConf.select(composed, key) for key in ("run_dir", "hydra.sweep.dir"))
         folder, *others = (absolute(str(n)) for n in named if n)
+    # A ??? is for the sweeper to fill in, so such a job cannot be checked yet.
+    if "???" not in str(as_dict(composed, resolve=False)):
+        config_from(job)
     if "hydra.sweep.dir" in job.keys and others not in ([], [folder]):
         raise UserError("run_dir and hydra.sweep.dir name different folders. Leave one out.")
     return make_folder(Path(folder), "run_dir")
