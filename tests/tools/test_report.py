@@ -58,7 +58,7 @@ def test_a_long_log_is_thinned_and_keeps_its_peak_and_its_end(reference, tmp_pat
     row = next(row for row in reference.rows("memory.jsonl") if row["stage"] == "train")
     rows = (row | {"step": n, "peak_bytes": 2**40 if n == 4001 else 1} for n in range(9001))
     (tmp_path / "log").write_text("".join(json.dumps(each) + "\n" for each in rows))
-    kept = list(report._thinned(tmp_path / "log", "stage"))
+    kept = list(report.thinned(tmp_path / "log", "stage"))
     assert len(kept) <= report.MOST_ROWS
     assert (kept[-1]["step"], [each["peak_bytes"] for each in kept].count(2**40)) == (9000, 1)
 

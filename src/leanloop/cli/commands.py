@@ -8,7 +8,7 @@ export     write checkpoint=RUN as safetensors and ONNX
 check      read every image under data.root and report what is wrong
 plan       predict a training run's peak memory without doing it
 compare    run KEY=a,b side by side, each in a fresh process
-report     rebuild report.html for run_dir=RUN
+report     rebuild report.html for a RUN, or compare several RUNs or a SWEEP
 watch      run any command after --, and say what took its memory
 
 VERB --help        list every setting as well
@@ -29,6 +29,7 @@ from importlib import import_module
 from leanloop import __version__
 from leanloop.cli import showing
 from leanloop.cli.project import Project
+from leanloop.cli.run_names import take_run_names
 from leanloop.cli.starting import exiting_at_the_limit
 from leanloop.cli.sweep.launch import sweep
 from leanloop.cli.verbs import run_guarded
@@ -110,6 +111,9 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     options = parser.parse_intermixed_args(words)
     first = next(iter(options.overrides), None)
     options.verb = options.overrides.pop(0) if first in VERBS else None
+    options.runs = []
+    if options.verb == "report":
+        options.runs, options.overrides = take_run_names(options.overrides)
     if first and not (options.verb or showing.is_asked(options)):
         parser.error(f"{first} is not a verb. Start with one of {', '.join(VERBS)}, watch, new.")
     return options
@@ -138,7 +142,7 @@ def _dispatch(options: argparse.Namespace, project: Project) -> int:
         if options.verb == "train":
             _train(arguments, project)
         else:
-            _run_tool(options.verb, arguments, project)
+            _run_tool(options.verb, arguments, project, options.runs)
     return 0
 
 
@@ -152,7 +156,7 @@ def _train(arguments: Arguments, project: Project) -> None:
     train_as_hydra_job(cfg, arguments, recipe)
 
 
-def _run_tool(verb: str, arguments: Arguments, project: Project) -> None:
+def _run_tool(verb: str, arguments: Arguments, project: Project, runs: list[str]) -> None:
     _refuse(arguments, _IN_TRAINING, f"on {verb}. Leave it out")
     if verb == "compare":  # it takes lists of values, and each of its trials has a guard
         project.announce()
@@ -160,6 +164,11 @@ def _run_tool(verb: str, arguments: Arguments, project: Project) -> None:
             import_module("leanloop.cli.verbs.compare").main(arguments.words, project.package)
         return
     cfg = _load(arguments)
+    if runs:
+        with importing():
+            from leanloop.cli.verbs.report import report_on_named
+        report_on_named(runs, cfg)
+        return
     project.announce()
     with importing():
         import_module(f"leanloop.cli.verbs.{verb}")

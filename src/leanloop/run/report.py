@@ -30,15 +30,15 @@ _SETUP = ("start", "index", "model", "workers", "buffers", "first_batch", "forwa
 _LOOPS = ("train", "watch")
 _SPLIT_STYLES = {"train": "-", "val": "o-", "test": "s", "extra": "o-"}
 _SPEEDS = ("samples_per_second", "data_wait")
-_NOT_SCORES = {"step", "split", "loss", "lr", "samples", "skipped", *_SPEEDS}
-_NOT_SCORES |= {"non_finite_steps", "skipped_steps"}
+NOT_SCORES = {"step", "split", "loss", "lr", "samples", "skipped", *_SPEEDS}
+NOT_SCORES |= {"non_finite_steps", "skipped_steps"}
 
 
 @matplotlib.rc_context()  # leanloop.train() must not restyle its caller's plots
 def write_report(folder: Path, is_live: bool = False) -> None:
     refuse_foreign(folder, "report.html")
-    memory = list(_thinned(folder / "memory.jsonl", "stage"))
-    metrics = list(_thinned(folder / "metrics.jsonl", "split"))
+    memory = list(thinned(folder / "memory.jsonl", "stage"))
+    metrics = list(thinned(folder / "metrics.jsonl", "split"))
     summary = _read_summary(folder / "summary.json")
     latest = _since_last_start(memory)
     highest = summary.get("peak") if summary else read_json(folder / PEAK)
@@ -48,7 +48,7 @@ def write_report(folder: Path, is_live: bool = False) -> None:
     if any(row["device"] for row in memory):
         pictures["device"] = _device_plot(memory)
     if metrics:
-        scores = sorted({key for row in metrics for key in row} - _NOT_SCORES)
+        scores = sorted({key for row in metrics for key in row} - NOT_SCORES)
         pictures["learning"] = _metrics_plot(metrics, ["loss", *scores, "lr"])
         pictures["throughput"] = _metrics_plot(metrics, list(_SPEEDS))
     evaluation = read_json(folder / "evaluation.json")
@@ -57,12 +57,11 @@ def write_report(folder: Path, is_live: bool = False) -> None:
         with suppress(OSError):
             pictures[key] = (folder / f"{name}.png").read_bytes()
 
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"size": format_size, "plain": plain}
-    template = environment.from_string(
-        Path(__file__).with_name("report.html.jinja").read_text("utf-8")
-    )
-    page = template.render(
+    settings = read_settings(folder)
+    write_page(
+        folder,
+        "report.html.jinja",
+        pictures,
         name=folder.name,
         summary=summary,
         last=memory[-1] if memory else None,
@@ -74,24 +73,33 @@ def write_report(folder: Path, is_live: bool = False) -> None:
         resumed_at=latest[0]["step"] if len(latest) < len(memory) else None,
         evaluation=evaluation,
         is_outdated=_is_of_older_weights(evaluation, summary, memory),
-        settings=_settings(folder),
-        pictures={name: base64.b64encode(content).decode() for name, content in pictures.items()},
+        settings=settings and yaml.safe_dump(settings, sort_keys=False, allow_unicode=True),
     )
+
+
+def write_page(folder: Path, template: str, pictures: dict[str, bytes], **values: Any) -> None:
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"size": format_size, "plain": plain}
+    encoded = {name: base64.b64encode(content).decode() for name, content in pictures.items()}
+    page = environment.get_template(template).render(pictures=encoded, **values)
     write_text(folder / "report.html", page)
     log.info(f"Report: {folder / 'report.html'}")
 
 
-def _settings(folder: Path) -> str:
+def read_settings(folder: Path) -> dict[str, Any]:
     """The page gets published, so it shows no config of anyone else's, and no added secret."""
-    with suppress(OSError, ValueError, yaml.YAMLError):
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    with suppress(OSError, TypeError, ValueError, yaml.YAMLError):
         if "config.yaml" in own_names(folder):
-            values = yaml.safe_load((folder / "config.yaml").read_text("utf-8"))
-            return yaml.safe_dump(masked(values), sort_keys=False, allow_unicode=True)
-    return ""
+            return dict(masked(yaml.load((folder / "config.yaml").read_text("utf-8"), loader)))
+    return {}
 
 
-def _thinned(path: Path, kind: str) -> Iterator[Row]:
-    """Rank 0's rows, at most `MOST_ROWS` of each kind, with the peaks of those left out."""
+def thinned(path: Path, kind: str, most: int = MOST_ROWS) -> Iterator[Row]:
+    """Rank 0's rows, at most `most` of each kind, with the peaks of those left out."""
 
     read = memory_rows if kind == "stage" else metrics_rows
     if sum(1 for _ in read_rows(path)) > sum(1 for _ in read(path)):
@@ -107,7 +115,7 @@ def _thinned(path: Path, kind: str) -> Iterator[Row]:
         name = row[kind]
         left[name] -= 1
         waiting[name] = with_peaks_of(waiting.get(name, row), row) if kind == "stage" else row
-        if left[name] % max(1, math.ceil(total[name] / MOST_ROWS)) == 0:
+        if left[name] % max(1, math.ceil(total[name] / most)) == 0:
             yield waiting.pop(name)
 
 
@@ -155,7 +163,7 @@ def _findings(folder: Path, memory: Sequence[Row], metrics: Sequence[Row]) -> li
 @styled
 def memory_plot(rows: Sequence[Row]) -> bytes:
     """Setting up takes seconds and training hours, so each gets a panel of its own."""
-    seconds, drawing = _seconds(rows), figure(10, 3.8)
+    seconds, drawing = running_seconds(rows), figure(10, 3.8)
     if rows[0]["stage"] == "watch":
         whole = drawing.subplots(subplot_kw={"ylabel": "held MiB"})
     else:
@@ -182,7 +190,7 @@ def _plot_set_up(axes: Any, rows: Sequence[Row]) -> None:
 
 @styled
 def _device_plot(rows: Sequence[Row]) -> bytes:
-    seconds, drawing = _seconds(rows), figure(10, 3)
+    seconds, drawing = running_seconds(rows), figure(10, 3)
     axes, peaks = drawing.subplots(), [device_peak(row) / MIB for row in rows]
     for key, colour in (("reserved", COLOURS[1]), ("allocated", COLOURS[0])):
         sizes = [row["device"].get(f"{key}_bytes", 0) / MIB for row in rows]
@@ -196,7 +204,7 @@ def _device_plot(rows: Sequence[Row]) -> bytes:
     return png(drawing)
 
 
-def _seconds(rows: Sequence[Row]) -> list[float]:
+def running_seconds(rows: Sequence[Row]) -> list[float]:
     """Since the first row, without the pauses between starts."""
     gaps = (0 if b["stage"] == "start" else b["time"] - a["time"] for a, b in pairwise(rows))
     return list(accumulate(gaps, initial=0.0))

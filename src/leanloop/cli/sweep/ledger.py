@@ -14,7 +14,7 @@ from tabulate import tabulate
 
 from leanloop.memory.sizes import MIB
 from leanloop.store.files import read_json, write_csv, write_json
-from leanloop.system.console import first_few, log, plain
+from leanloop.system.console import first_few, for_shell, log, plain
 
 COLUMNS = ("job", "overrides", "status", "exit_status", "metric", "peak_bytes", "run_dir")
 FOLD_COLUMNS = ("overrides", "folds", "metric", "mean", "std", "min", "max")
@@ -126,6 +126,7 @@ class Ledger:
             best = (max if summary["higher_is_better"] else min)(scored, key=lambda r: r["metric"])
             log.info(f"\nThe best is job {best['job']}, in {best['run_dir']}")
         log.info(f"The table is in {self.folder / 'sweep.csv'}")
+        log.info(f"To compare the curves: leanloop report {for_shell(str(self.folder))}")
 
     def _report_folds(self, rows: list[dict[str, Any]], metric: str) -> None:
         """The best fold means nothing, so jobs that differ only in their fold are averaged."""
