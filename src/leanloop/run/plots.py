@@ -83,6 +83,8 @@ def overlay(lines: Sequence[Line], titles: Sequence[str], x_label: str) -> bytes
         if "loss" in title and 0 < 50 * axes.dataLim.ymin < axes.dataLim.ymax:
             axes.set_yscale("log")
             axes.yaxis.set_major_formatter("{x:g}")  # the default is mathtext, which is off
+        elif "MiB" in title or "per_second" in title:  # without zero, noise looks like a difference
+            axes.set_ylim(0, 1.1 * axes.dataLim.ymax or None)
     handles = [Line2D([], [], color=colours[n]) for n in named]
     labels = [" " + short(lines[n].label, 70) for n in named]  # a leading _ would hide a label
     drawing.legend(handles, labels, loc="outside lower center", ncols=2)

@@ -19,7 +19,7 @@ from leanloop.system.console import log, plain, progress_bar
 
 MOST_SCORES, MOST_PANELS = 8, 9
 MOST_PRINTED, MOST_PRINTED_SETTINGS = 12, 3
-_FOLD = "data.fold"
+_FOLD, _FOLDS = "data.fold", "data.folds"
 
 Group = list[ComparedRun]  # the folds of one cross-validation, or else one run
 Table = list[list[str]]  # the first row has the headings
@@ -34,10 +34,12 @@ def write_comparison(folders: Sequence[Path], out: Path) -> None:
     runs = [run for group in groups for run in group]
     verdict, folds = _verdict(groups, keys), _fold_table(groups, keys)
     _print(runs, keys, folds, verdict)
+    # The folds of one cross-validation share a colour only where there are others to tell apart.
+    coloured = groups if len(groups) > 1 else [[run] for run in runs]
     write_page(
         out,
         "report_comparison.html.jinja",
-        _pictures(groups, keys),
+        _pictures(coloured, keys),
         name=f"{len(runs):,} run{'s' * (len(runs) > 1)} in {Path(base).name or base}",
         runs=runs,
         statuses=Counter(run.status.replace("_", " ") for run in runs),
@@ -45,7 +47,7 @@ def write_comparison(folders: Sequence[Path], out: Path) -> None:
         folds=folds,
         scores=_score_table(runs, _most_common((run.scores for run in runs), MOST_SCORES)),
         settings=_settings_table(runs, keys),
-        grey=sum(map(len, groups[len(PALETTE) :])),
+        grey=sum(map(len, coloured[len(PALETTE) :])),
     )
 
 
@@ -59,7 +61,7 @@ def _grouped(runs: Sequence[ComparedRun]) -> list[Group]:
     """The best fold means nothing, so runs that differ only in their fold go together."""
     groups: dict[Any, Group] = {}
     for run in runs:
-        is_fold = run.settings.get("data.folds", "null") != "null"
+        is_fold = run.settings.get(_FOLDS, "null") != "null"
         others = frozenset(item for item in run.settings.items() if item[0] != _FOLD)
         groups.setdefault(others if is_fold else id(run), []).append(run)
     return list(groups.values())
@@ -114,9 +116,9 @@ def _verdict(groups: list[Group], keys: list[str]) -> str:
     )
 
 
-def _folds_of(group: Group) -> set[str]:
+def _folds_of(group: Group) -> set[tuple[str, str]]:
     finished = (run for run in group if run.status == "finished")
-    return {run.settings.get(_FOLD, "0") for run in finished}
+    return {(run.settings.get(_FOLD, "0"), run.settings.get(_FOLDS, "null")) for run in finished}
 
 
 def _label(group: Group, keys: list[str]) -> str:
@@ -135,7 +137,7 @@ def _fold_table(groups: list[Group], keys: list[str]) -> Table:
         if len(group) > 1 and (scores := _final_scores(group)):
             run, spread = _leader(group), stdev(scores) if len(scores) > 1 else None
             figures = map(_figure, (mean(scores), spread, min(scores), max(scores)))
-            count = f"{len(scores)} of {run.settings['data.folds']}"
+            count = f"{len(scores)} of {run.settings[_FOLDS]}"
             rows.append([_label(group, keys), count, f"val {run.metric}", *figures])
     return rows and [["runs", "folds finished", "metric", "mean", "std", "min", "max"], *rows]
 
