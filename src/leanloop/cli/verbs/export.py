@@ -15,7 +15,8 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from leanloop.cli.verbs.trained import Trained, load_trained
-from leanloop.config.overrides import load_config
+from leanloop.config.schema import Config
+from leanloop.run.guard import Guard
 from leanloop.parts.model import BUILT_IN, normalizer
 from leanloop.run.run_dir import choose_run_dir
 from leanloop.store.files import write_copy, write_json
@@ -41,8 +42,8 @@ _OUTPUTS = {
 }
 
 
-def main(overrides: list[str], recipe: Recipe) -> None:
-    trained = load_trained(load_config(*overrides), recipe, any_task=True)
+def main(cfg: Config, recipe: Recipe, guard: Guard) -> None:
+    trained = load_trained(cfg, recipe, any_task=True)
     wanted, can = trained.cfg.export.onnx, all(map(find_spec, ("onnx", "onnxscript")))
     if wanted is True and not can:
         raise UserError("ONNX needs the onnx extra: pip install onnx onnxscript")
