@@ -220,7 +220,7 @@ def _first_half_backward(
         grad_active, part = _conv_backward(grad_out, active, kernel)
         grad_kernel += part
         _relu_backward_(grad_active, active)
-        _affine_backward_(_rows(grad_active), _rows(tile), scale, _rows(grad_tile), norm_grads)
+        _affine_backward_(grad_active, tile, scale, grad_tile, norm_grads)
     return [*norm_grads, grad_kernel]
 
 
@@ -234,9 +234,7 @@ def _closing_backward(
             active = _affine(tile, scale, shift).relu_()
             grad = aten.avg_pool2d_backward(grad, active, [2, 2], [2, 2], [0, 0], False, True, None)
             _relu_backward_(grad, active)
-        else:
-            grad = grad.clone()  # autograd's own tensor must not be overwritten
-        _affine_backward_(_rows(grad), _rows(tile), scale, _rows(grad_tile), norm_grads)
+        _affine_backward_(grad, tile, scale, grad_tile, norm_grads)
     return norm_grads
 
 
@@ -249,31 +247,35 @@ def _affine(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
 
 
 def _affine_backward_(
-    grad: Tensor, rows: Tensor, scale: Tensor, grad_rows: Tensor, norm_grads: Tensor
+    grad: Tensor, x: Tensor, scale: Tensor, grad_x: Tensor, norm_grads: Tensor
 ) -> None:
-    """Add to `grad_rows` and to the scale's and shift's gradients, using up `grad`."""
-    grad_rows.addcmul_(grad, scale)
-    norm_grads[1].add_(grad.sum(0))
-    norm_grads[0].add_(grad.mul_(rows).sum(0))
+    """Add to `grad_x`, and to the scale's and the shift's gradients."""
+    _rows(grad_x).addcmul_(_rows(grad), scale)
+    # BatchNorm's kernel takes both sums in one pass, but is slow on a slice.
+    zero, one = torch.zeros_like(norm_grads[0]), torch.ones_like(norm_grads[0])
+    _, *sums = aten.native_batch_norm_backward(
+        *(_rows(grad).contiguous(), _rows(x).contiguous(), one, None, None, zero, one),
+        *(True, 0.0, [False, True, True]),
+    )
+    norm_grads += torch.stack(sums)
 
 
 def _is_product(kernel: Tensor) -> bool:
     """Whether to run a convolution as the matrix product that it is, with a row for each pixel.
 
-    In bf16, the threads of oneDNN's backward convolution spin until they meet after every image,
-    which stalls on cores that are shared. In fp32, MKL's 1x1 product is faster only on Intel's CPUs.
+    That is faster for a 1x1 kernel in bf16, and in fp32 only with MKL on Intel's CPUs.
     """
-    is_faster = IS_INTEL and kernel.shape[2:] == (1, 1)
-    return kernel.is_cpu and (kernel.dtype == torch.bfloat16 or is_faster)
+    return (
+        kernel.is_cpu
+        and kernel.shape[2:] == (1, 1)
+        and (IS_INTEL or kernel.dtype == torch.bfloat16)
+    )
 
 
 def _conv_backward(grad: Tensor, x: Tensor, kernel: Tensor) -> tuple[Tensor, Tensor]:
     if _is_product(kernel):
-        # A pixel's gradient comes from the patch of outputs around it, through the flipped kernel.
-        patches, flipped = _patches(grad, kernel.shape[2]), kernel.flip(2, 3).permute(2, 3, 0, 1)
-        grad_x = patches @ flipped.flatten(0, 2)
-        grad_flipped = (patches.flatten(0, 2).T @ _rows(x)).view_as(flipped)
-        return grad_x.movedim(-1, 1), grad_flipped.permute(2, 3, 0, 1).flip(2, 3)
+        grad_x = grad.movedim(1, -1) @ kernel.flatten(1)
+        return grad_x.movedim(-1, 1), (_rows(grad).T @ _rows(x)).view_as(kernel)
     stride, dilation, padding = [1, 1], [1, 1], [side // 2 for side in kernel.shape[2:]]
     grad_x, grad_kernel, _ = aten.convolution_backward(
         grad, x, kernel, None, stride, padding, dilation, False, [0, 0], 1, [True, True, False]
@@ -306,15 +308,6 @@ def _track(norm: Any, mean: Tensor, variance: Tensor) -> None:
 def _rows(maps: Tensor) -> Tensor:
     """Pixels by channels; a view of anything channels-last, also of a slice of the buffer."""
     return maps.permute(0, 2, 3, 1).flatten(0, 2)
-
-
-def _patches(maps: Tensor, side: int) -> Tensor:
-    """Images by height by width by all the channels of the square around that pixel."""
-    pixels = maps.movedim(1, -1)
-    if side > 1:
-        padded = F.pad(pixels, [0, 0] + [side // 2] * 4)
-        pixels = padded.unfold(1, side, 1).unfold(2, side, 1).movedim(3, -1).flatten(3)
-    return pixels
 
 
 def _tiles(first: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
