@@ -158,11 +158,14 @@ def test_the_address_is_the_recorded_one_without_credentials(
 
 
 def test_an_address_may_be_given_but_never_a_bare_name():
-    assert library.main(["new", "a", "--leanloop", "leanloop"]) == 2
-    assert library.main(["new", "a", "--leanloop", "git+https://me:pw@host.invalid/a@v1"]) == 0
-    assert dependencies("a") == ["leanloop @ git+https://host.invalid/a@v1"]
-    assert library.main(["new", "b", "--leanloop", os.path.relpath(ROOT)]) == 0
-    assert dependencies("b") == [f"leanloop @ {ROOT.as_uri()}"]
+    assert library.main(["new", "by-address", "--leanloop", "leanloop"]) == 2
+    assert (
+        library.main(["new", "by-address", "--leanloop", "git+https://me:pw@host.invalid/a@v1"])
+        == 0
+    )
+    assert dependencies("by-address") == ["leanloop @ git+https://host.invalid/a@v1"]
+    assert library.main(["new", "by-path", "--leanloop", os.path.relpath(ROOT)]) == 0
+    assert dependencies("by-path") == [f"leanloop @ {ROOT.as_uri()}"]
 
 
 @pytest.mark.parametrize("has_leanloop", [True, False])

@@ -2,11 +2,10 @@
 # A good model in a few minutes: a linear head on DINOv2's features. It needs the timm extra.
 # docs/quick.md says when to use it, and docs/benchmarks.md has its scores.
 defaults:
-  - override /model: timm
+  - override /model: dinov2_small
 
 model:
-  name: vit_small_patch14_dinov2.lvd142m
-  pretrained: true
+  pretrained: ${if_own:model,null,true}
   freeze: true
 data:
   image_size: 224 # its own 518 takes seven times as long

@@ -74,6 +74,6 @@ def test_a_pretrained_vit_loads(monkeypatch, tmp_path):
     name = "vit_tiny_patch16_224"
     state = timm.create_model(name).state_dict()
     save_file(state, tmp_path / "model.safetensors")
-    monkeypatch.setattr(zoo, "fetch_pretrained", lambda _: tmp_path / "model.safetensors")
+    monkeypatch.setattr(zoo, "fetch_pretrained", lambda *_: tmp_path / "model.safetensors")
     model = build_model(load_config("data.root=.", "model=timm", f"model.name={name}"), 3)
     assert model.pos_embed.equal(state["pos_embed"])
