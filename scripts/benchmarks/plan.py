@@ -12,18 +12,18 @@ from leanloop.store.files import read_rows
 
 SMALL, TIMM = "model=densenet_small", "model=timm model.name"
 SETTINGS = (
-    "data.image_size=176 loader.batch_size=10",
-    "data.image_size=128 loader.batch_size=8 model.activations=standard",
-    "model=densenet169 data.image_size=96 loader.batch_size=16 loader.num_workers=6",
-    f"{SMALL} data.image_size=144 loader.batch_size=80 data.cache=ram trainer.ema=0.99",
-    f"{SMALL} data.image_size=48 loader.batch_size=192 loader.start_method=forkserver",
-    f"{TIMM}=resnet26 data.image_size=112 loader.batch_size=24",
-    f"{TIMM}=regnetx_004 data.image_size=144 loader.batch_size=32 model.activations=checkpoint",
-    f"{TIMM}=mobilenetv2_100 data.image_size=128 loader.batch_size=24",
-    f"{TIMM}=convnext_femto data.image_size=160 loader.batch_size=20",
-    f"{TIMM}=vit_tiny_patch16_224 data.image_size=256 loader.batch_size=10",
-    f"{SMALL} data.root={{png}} data.image_size=128 loader.batch_size=5 loader.num_workers=4",
-    f"{TIMM}=resnet10t data.root={{webp}} data.image_size=80 loader.batch_size=4",
+    "model=densenet201 data.image_size=128 loader.batch_size=12 loader.num_workers=3",
+    "data.image_size=208 loader.batch_size=18 loader.num_workers=4",
+    "data.image_size=144 loader.batch_size=14 model.activations=standard",
+    f"{SMALL} data.image_size=192 loader.batch_size=48 data.cache=ram",
+    f"{SMALL} data.image_size=72 loader.batch_size=96 loader.start_method=spawn",
+    f"{TIMM}=resnet34 data.image_size=160 loader.batch_size=20 trainer.ema=0.99",
+    f"{TIMM}=regnety_008 data.image_size=128 loader.batch_size=24 model.activations=checkpoint",
+    f"{TIMM}=efficientnet_b0 data.image_size=112 loader.batch_size=16",
+    "model=torchvision model.name=resnet50 data.image_size=128 loader.batch_size=12",
+    f"{TIMM}=deit_tiny_patch16_224 data.image_size=192 loader.batch_size=24",
+    f"{SMALL} data.root={{png}} data.image_size=96 loader.batch_size=6 loader.num_workers=3",
+    f"{TIMM}=resnet14t data.root={{webp}} data.image_size=112 loader.batch_size=6",
 )
 COMMON = "trainer.max_steps=5 data.val_fraction=0.04 model.pretrained=false"
 

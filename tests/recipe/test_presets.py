@@ -46,7 +46,7 @@ def test_an_optimizer_of_ones_own_keeps_its_defaults(preset):
 
 
 def named(num_classes, name="mine"):
-    model = nn.Linear(2, num_classes)
+    model = nn.Sequential(nn.Linear(2, num_classes))
     model.name = name
     return model
 

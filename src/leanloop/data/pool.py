@@ -32,6 +32,7 @@ from leanloop.system.patching import patched
 from leanloop.system.signals import STOP_SIGNALS, outlast_stop_signals, postponing_stop_signals
 
 POLL_SECONDS = 0.2
+_PRELOADED = ("leanloop.data.", "leanloop.vision.images.")
 
 
 class WorkerKilled(OutOfMemory):
@@ -224,7 +225,8 @@ class _RecordingContext(BaseContext):
         self.queues: list[Any] = []
         self.has_ended = False
         if start_method == "forkserver":  # workers then share one import of torch
-            self._real.set_forkserver_preload(["leanloop.data.loader", "torchvision"])
+            ours = [name for name in [*sys.modules] if name.startswith(_PRELOADED)]
+            self._real.set_forkserver_preload([*ours, "torchvision"])
 
     def kill(self) -> None:
         for process in self.processes:

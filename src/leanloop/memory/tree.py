@@ -58,13 +58,15 @@ class Tree:
         self.has_changed = False  # whether a process has come or gone since the PSS sample
         self.left_out: set[int] = set()  # helpers of the monitor's own
         self._at_fork: dict[int, int] = {}  # see `_without_inherited`
-        self._pss = self._without_inherited(_read_pss(self._main, _members(self._main)))
+        self._pss = self._steady_pss() or _read_pss(self._main, _members(self._main))
         # A main process that was itself forked shares some pages with its parent.
         self._outside = max(0, self._pss.uncounted(self._main, self._pss.processes))
 
     def sample_pss(self) -> None:
-        if self._is_rss_enough():
-            return
+        if not self._is_rss_enough():
+            self._pss = self._steady_pss() or self._pss
+
+    def _steady_pss(self) -> PssSample | None:
         # A process that comes or goes meanwhile changes the others' shares of their common pages.
         # So does a probe's snapshot, which would otherwise pass for a worker.
         for _ in range(4):
@@ -72,9 +74,9 @@ class Tree:
             if not any(map(is_snapshot, before.keys() - {self._main})):
                 pss = _read_pss(self._main, before.keys() - self.left_out)
                 if before == _members(self._main):
-                    self._pss = self._without_inherited(pss)
-                    return
+                    return self._without_inherited(pss)
             time.sleep(0.05)
+        return None
 
     def estimate(self, with_shared: bool = True) -> Reading:
         """The PSS sample, plus what each process has gained since. It misses copy-on-write."""

@@ -23,7 +23,7 @@ from leanloop.system.errors import UserError
 
 AUTOCAST = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 CPU_KERNELS = 16 * MIB  # the libraries that a first step loads
-REDUCED_CONVOLUTION = 3 * MIB // 4  # on a CPU, the kernels that oneDNN builds for one in 16 bits
+REDUCED_CONVOLUTION = MIB // 5  # on a CPU, the kernels that oneDNN builds for one in 16 bits
 # The heap has holes between its blocks, which grow over the first batches. They are a share of the
 # activations, which is smaller above a certain size, since large blocks bypass the heap.
 HOLES, USUAL_HOLES, FURTHER_HOLES = 0.6, 80 * MIB, 0.1

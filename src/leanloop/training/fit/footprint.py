@@ -29,6 +29,7 @@ from leanloop.vision.models.recompute import recompute_blocks
 GPU_KERNELS = GIB  # on the host: the libraries that a first step loads
 FORKED_WORKER = 11 * MIB  # the pages of the interpreter that it comes to write
 WITHOUT_TORCHVISION = 0.8  # of the imports, for a spawned worker that needs no further transforms
+LEAN_CONVOLUTION = MIB // 2  # in 16 bits on a CPU: further kernels, for its products and tiles
 PINNED_BATCHES = 3  # one being received, one in use, and one whose copy is still under mode
 
 
@@ -45,6 +46,8 @@ class Footprint:
     device: torch.device = CPU
     device_room: int = 0  # for tensors and workspaces, beside CUDA's own context
     weights: int = 0
+    gradients: int = 0
+    lean_kernels: int = 0
     training_state: int = 0  # gradients, the optimizer's moments, and copies of the weights
     index: int = 0
     index_copy: int = 0  # in each worker
@@ -80,6 +83,9 @@ class Footprint:
             holes = int(HOLES * live)
         elif choose_activations(cfg) == "checkpoint":  # recomputing allocates ever other sizes
             holes *= 2
+        if choose_activations(cfg) == "lean":
+            parts["runtime"] += self.lean_kernels
+        holes -= min(holes, self.gradients // 2)  # which fill some of those that backward leaves
         parts["batches_in_flight"] += step.pop("float_batch")
         return parts | step | {"activations": live + holes}
 
@@ -171,10 +177,13 @@ def training_footprint(
 ) -> Footprint:
     footprint = loading_footprint(cfg, data, model, now)
     trained = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
+    footprint.gradients = trained
     moments = 1 if (cfg.optimizer.target or cfg.optimizer.name).lower().endswith("sgd") else 2
     footprint.training_state = (1 + moments) * trained + bool(cfg.trainer.ema) * footprint.weights
     if now.hardware.precision != "fp32":
         footprint.training_state += autocast_bytes(model, now.hardware.device.type == "cpu")
+        convolutions = sum(isinstance(each, nn.Conv2d) for each in model.modules())
+        footprint.lean_kernels = convolutions * LEAN_CONVOLUTION
 
     @cache
     def activations(mode: Activations) -> int:
