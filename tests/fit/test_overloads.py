@@ -4,11 +4,12 @@ import re
 import subprocess
 import threading
 
+import numpy as np
 import overloads
 import pytest
 import torch
 from PIL import Image
-from running import exhaustive, python, slow
+from running import exhaustive, python, settings, slow
 
 import leanloop
 from leanloop.system.errors import OutOfMemory
@@ -103,3 +104,44 @@ print(read_process(os.getpid())[0].private - before)
 os.kill(worker, 9)
 """
     assert int(python("-c", script)) < 5 * 2**20
+
+
+@pytest.mark.slow
+def test_no_bound_has_a_good_image_taken_for_a_damaged_one():
+    noise = np.random.default_rng(0).integers(0, 256, (30, 40, 3), np.uint8)
+    image = Image.fromarray(noise).resize((4000, 3000))
+    image.save("a.tif", compression="tiff_lzw", strip_size=2**30)
+    script = """
+import os
+from leanloop.memory import bounds
+from leanloop.vision.images.decode import Picture
+Picture("a.tif")
+for room in range(40, 200, 10):
+    bounds.Bound(os.getpid(), 1).allow(room * 2**20)
+    try:
+        print(Picture("a.tif").size[0])
+    except MemoryError:
+        print("refused")
+"""
+    assert set(python("-c", script).split()) == {"refused", "3000"}
+
+
+@pytest.mark.slow
+def test_a_run_from_python_leaves_no_bound_and_no_kept_blocks_behind(photos):
+    words = settings(photos, "model.activations=standard", "trainer.max_steps=1", "run_dir=run")
+    script = f"""
+import os, resource, subprocess, numpy, leanloop
+from leanloop.memory.measure import read_rss
+from leanloop.recipe import loop
+started, build = [], loop.build_optimizer
+loop.build_optimizer = lambda *a: started.append(subprocess.Popen(["sleep", "60"])) or build(*a)
+before = resource.getrlimit(resource.RLIMIT_DATA)
+result = leanloop.train(leanloop.load_config(*{words}))
+limits = [resource.prlimit(pid, resource.RLIMIT_DATA) for pid in (0, started[0].pid)]
+started[0].kill()
+assert result.summary["resolved"]["memory.keep_freed"] and limits == [before] * 2
+held = read_rss(os.getpid()).anonymous
+numpy.ones(300 * 2**20, "uint8")
+assert read_rss(os.getpid()).anonymous - held < 100 * 2**20
+"""
+    python("-c", script)

@@ -9,6 +9,7 @@ from .sizes import MIB
 
 LARGE_BLOCK = 8 * MIB
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_USUAL_MMAP_MAX = 2**16
 
 
 def prefer_huge_pages() -> None:
@@ -26,7 +27,13 @@ def reuse_freed_memory(large_blocks_too: bool) -> None:
     if libc := _glibc():
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         libc.mallopt(_M_MMAP_THRESHOLD, LARGE_BLOCK)
-        libc.mallopt(_M_MMAP_MAX, 0 if large_blocks_too else 2**16)
+        libc.mallopt(_M_MMAP_MAX, 0 if large_blocks_too else _USUAL_MMAP_MAX)
+
+
+def stop_keeping_large_blocks() -> None:
+    """For the program around a run, whose large arrays would otherwise never go back."""
+    if libc := _glibc():
+        libc.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
 
 
 def release_freed_memory() -> None:

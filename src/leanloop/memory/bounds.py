@@ -8,6 +8,7 @@ import errno
 import os
 import re
 import sys
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ from typing import TypeVar
 import psutil
 
 from .machine import memory_room
-from .measure import RssSample, read_rss
+from .measure import RssSample, descendants, read_rss
 from .sizes import MIB
 
 T = TypeVar("T")
@@ -28,6 +29,7 @@ _FAILURE = re.compile(
     "|could not create a primitive$|failed to map segment"
 )
 _RESERVATION = re.compile("unable to mmap.*Cannot allocate memory|can't start new thread")
+_lock = threading.RLock()  # or the monitor's thread could put back a bound that is being lifted
 
 
 class Bound:
@@ -58,7 +60,8 @@ class Bound:
 
     def move(self, size: int, is_at_rest: bool = False) -> bool:
         """The same, unless the process has lifted its bound."""
-        return self.allow(size, is_at_rest) if is_bounded(self._pid) else True
+        with _lock:
+            return self.allow(size, is_at_rest) if is_bounded(self._pid) else True
 
 
 def is_bounded(pid: int | None = None) -> bool:
@@ -78,7 +81,15 @@ def memory_left() -> int:
 
 
 def lift() -> None:
-    _set_limit(os.getpid(), None)
+    with _lock:
+        _set_limit(os.getpid(), None)
+
+
+def free_descendants() -> None:
+    """A process that the user's code has started would keep the bound that it inherited."""
+    for pid in filter(is_bounded, descendants(os.getpid())):
+        with suppress(OSError):
+            _set_limit(pid, _limit(os.getpid()))
 
 
 @contextmanager
@@ -108,12 +119,13 @@ def lifted() -> Iterator[None]:
 
 def despite_the_bound(work: Callable[[], T]) -> T:
     """If the bound refuses what would have taken no memory, `work` runs again without it."""
-    try:
-        return work()
-    except Exception as error:
-        if not has_only_reserved(error):
-            raise
-    lift()
+    for _ in range(2):  # the guard may bound a worker again, just as it lifts its bound
+        try:
+            return work()
+        except Exception as error:
+            if not has_only_reserved(error):
+                raise
+        lift()
     return work()
 
 
@@ -154,6 +166,12 @@ def _untouched(now: RssSample) -> int:
 
 if sys.platform == "linux":
     import resource
+
+    def _renew_lock() -> None:
+        global _lock
+        _lock = threading.RLock()
+
+    os.register_at_fork(after_in_child=_renew_lock)
 
     def _limit(pid: int) -> int | None:
         with suppress(OSError):

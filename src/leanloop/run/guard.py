@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from leanloop.memory import bounds, gpu
+from leanloop.memory.allocator import stop_keeping_large_blocks
 from leanloop.memory.budget import INTERRUPT, STOP, MemoryBudget
 from leanloop.memory.buffers import InputTooLarge, OverBudget
 from leanloop.memory.findings import PARTS
@@ -50,7 +51,7 @@ class Guard:
         self._warm: dict[str, int] = {}  # the parts at the first check
         self._between: dict[str, int] = {}  # and at the latest
         self._bound: bounds.Bound | None = None
-        self._undo = ExitStack()
+        self._undo, self._has_bounded = ExitStack(), False
         monitor.room = self.room
 
     def announce(self) -> None:
@@ -68,6 +69,7 @@ class Guard:
         self._may_abort, self.monitor.on_tick = True, self._watch
         self.monitor.diagnosis.set_setting_up(True)
         if bounds_allocations and not self._bound:
+            self._has_bounded = True
             self._undo.enter_context(bounds.keeping_the_limit())
             self._bound = bounds.Bound(os.getpid(), THREAD_POOLS * torch.get_num_threads())
             self._bound.allow(self._share(self.room(self.monitor.held_now())))
@@ -77,6 +79,8 @@ class Guard:
             self._may_abort, self.monitor.on_tick = False, lambda: None
             self._stop.withdraw_abort()
         self.stop_bounding()
+        if self._has_bounded:
+            bounds.free_descendants()
 
     def stop_bounding(self) -> None:
         """For a GPU's driver or a compiler, which reserve far more than they use."""
@@ -246,3 +250,4 @@ def guarded(
             raise guard.explain(error) or error from None
         finally:
             guard.stop_watching()
+            stop_keeping_large_blocks()

@@ -75,7 +75,7 @@ class Attempt:
         """Return to have the run start over, or raise."""
         run, has_only_reserved = self._run, bounds.has_only_reserved(error)
         run.guard.stop_watching()
-        if has_only_reserved and run.world.size == 1:
+        if has_only_reserved and run.bounds_allocations and run.world.size == 1:
             run.bounds_allocations = False
             return
         if not (shortage := run.guard.explain(error)):

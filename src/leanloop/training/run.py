@@ -18,7 +18,7 @@ from leanloop.data.loader import Loader
 from leanloop.data.source import Data
 from leanloop.data.streams.numbered import Bookmark
 from leanloop.memory import gpu
-from leanloop.memory.allocator import release_freed_memory
+from leanloop.memory.allocator import release_freed_memory, stop_keeping_large_blocks
 from leanloop.memory.terms import using_terms
 from leanloop.parts.data import open_loader, plan_steps
 from leanloop.parts.hardware import set_up_hardware
@@ -104,6 +104,7 @@ class TrainingRun(Run):
     def open_loader(self) -> Loader:
         """Its workers start now. The guard watches them, and the run ends them."""
         ranks, skipped = self.world.machine.ranks, self.folder / "skipped.csv"
+        self.guard.start_watching(self.bounds_allocations)
         loader = open_loader(self.cfg, self._data, self.device, ranks, skipped, self.guard.workers)
         self.resources.callback(loader.close)
         if self.device.type != "cpu" or self.cfg.trainer.compile:
@@ -181,7 +182,11 @@ class TrainingRun(Run):
             self._start_writing(self._write_settings)
         self.restore(scaler=self.scaler)
         self._count_skipped()
-        self.guard.start_watching(self.bounds_allocations)
+        self.resources.callback(stop_keeping_large_blocks)
+        # Ranks cannot start over if the bound refuses a mapped file, so by default it comes
+        # only after their data and their model.
+        may_bound = self.world.size == 1 or self.memory_limit != "auto"
+        self.guard.start_watching(self.bounds_allocations and may_bound)
 
     def start_over(self, changes: Mapping[str, Any] | None = None) -> None:
         """Go back to the last checkpoint, so that the recipe can run again from its top."""

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from leanloop.cli.verbs.trained import Trained, load_trained
 from leanloop.config.schema import Config
-from leanloop.run.guard import Guard
 from leanloop.parts.model import BUILT_IN, normalizer
+from leanloop.run.guard import Guard
 from leanloop.run.run_dir import choose_run_dir
 from leanloop.store.files import write_copy, write_json
 from leanloop.store.outputs import digest_of, is_foreign, refuse_foreign, remove_own

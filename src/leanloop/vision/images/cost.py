@@ -48,6 +48,11 @@ def check_room(height: int, width: int, each_pixel: float) -> None:
         )
 
 
+def is_short_of_room(pixels: int) -> bool:
+    """Whether a decoder may have failed for lack of memory. Most report that as damage."""
+    return (size := pixels * DEEP_COLOUR) > SMALL and size > memory_left()
+
+
 def check_canvas(head: bytes) -> None:
     """Pillow allocates a WebP's or a GIF's canvas as it opens the file, before it tells the size."""
     with suppress(struct.error):  # the file is cut short, which the decoder will say

@@ -18,7 +18,7 @@ from leanloop.data import storage
 from leanloop.data.source import Unreadable
 from leanloop.data.storage.files import MAX_FILE_BYTES, too_large
 from leanloop.memory.buffers import InputTooLarge
-from leanloop.system.errors import Failure, UserError
+from leanloop.system.errors import Failure, UserError, raise_if_out_of_memory
 from leanloop.system.patching import patched
 from leanloop.vision.images import avif, cost, tiff
 from leanloop.vision.images.colour import (
@@ -41,6 +41,7 @@ SIGNATURE = re.compile(
     rb"|II[*+]\0|MM\0[*+]|\0\0\0\x0cjP  |\xff\x4f\xff\x51|P[56]\s+(#|\d+\s+\d+\s)|" + _HEIC,
     re.DOTALL,
 )
+_NO_ROOM = "too little memory is left to decode it. Shrink or remove the file."
 _END_MARKER = b"\xff\xd9"
 # What decoders say of a kind of file that they do not know, as opposed to a broken one.
 _UNSUPPORTED = re.compile(
@@ -66,6 +67,7 @@ class Picture:
     """A file whose upright `size` is known, so that a crop can be chosen before decoding."""
 
     size: tuple[int, int]  # height, width
+    _pixels = 0  # as the header has told Pillow
 
     def __init__(self, path: str, rules: PixelRules = DEFAULT_RULES) -> None:
         self._path, self._rules = path, rules
@@ -164,7 +166,9 @@ class Picture:
     def _decode_with_pillow(self, factor: int = 1) -> Image.Image:
         with open_with_pillow(io.BytesIO(self.content)) as image:
             each_pixel = cost.bytes_a_pixel(image, factor if factor > 1 else None)
-            cost.check_room(image.height, image.width, each_pixel)
+            self._pixels = image.height * image.width
+            if image.format != "WEBP":  # which was checked before it took half of that
+                cost.check_room(image.height, image.width, each_pixel)
             if image.format == "TIFF" and getattr(image, "is_animated", False):
                 self._refuse_stack()
             if factor > 1:
@@ -192,7 +196,7 @@ class Picture:
         except Failure:
             raise
         except MemoryError as error:
-            why = error if isinstance(error, InputTooLarge) else "too little memory is left for it."
+            why = error if isinstance(error, InputTooLarge) else _NO_ROOM
             raise InputTooLarge(f"{self._path}: {why}") from None
         except Ambiguous as error:
             raise UserError(f"{self._path} {error}") from None
@@ -201,6 +205,8 @@ class Picture:
         except Unsupported as error:
             raise Unreadable(self._path, str(error)) from None
         except Exception as error:  # decoders raise almost anything on damaged input
+            if cost.is_short_of_room(self._pixels):
+                raise InputTooLarge(f"{self._path}: {_NO_ROOM}") from None
             fault = "unsupported" if _UNSUPPORTED.search(str(error)) else "damaged or cut short"
             raise Unreadable(self._path, f"{fault} ({error})") from None
 
@@ -227,6 +233,7 @@ def as_unreadable(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        raise_if_out_of_memory(error)
         raise Unreadable(path, str(error.strerror)) from None
 
 
