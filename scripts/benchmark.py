@@ -13,7 +13,7 @@ from benchmarks.harness import Options, describe_hardware, fresh
 
 DEFAULT = ("model", "inference", "loader")
 SECTIONS = (*DEFAULT, "compiled", "recompute", "index", "monitor", "diagnosis", "predict")
-SECTIONS += ("archives", "plan", "device_plan", "leaks", "cores", "accuracy")
+SECTIONS += ("archives", "plan", "device_plan", "leaks", "cores", "accuracy", "frozen")
 
 
 def main() -> None:

@@ -50,7 +50,7 @@ def step(contender: str, batch: int, precision: str, keep_freed: bool) -> Step:
     images = torch.empty(batch, 3, 224, 224, device=device, memory_format=layout).normal_()
     labels = torch.arange(batch, device=device) % 6
     times = []
-    for _ in range(12 if on_gpu else 2):
+    for _ in range(12 if on_gpu else 4):
         began = time.perf_counter()
         with hardware.autocast():
             loss = torch.nn.functional.cross_entropy(model(images), labels)
@@ -67,6 +67,10 @@ def step(contender: str, batch: int, precision: str, keep_freed: bool) -> Step:
     )
 
 
+def _as_by_default(contender: str, precision: str) -> Step:
+    return step(contender, 32, precision, keep_freed=contender != "lean")
+
+
 def run(options: Options) -> None:
     print("Peak for each extra image, bf16, batch 16 to 32, large blocks returned:")
     slopes = {}
@@ -76,13 +80,11 @@ def run(options: Options) -> None:
         share = slopes[name] / slopes["torchvision"]
         print(f"  {name}: {slopes[name] / MIB:.1f} MiB, {share:.2f} of torchvision's", flush=True)
 
-    for precision, keep in (("bf16", True), ("fp32", True), ("fp32", False)):
-        steps = in_turn(options.rounds, step, ["torchvision", "lean"], 16, precision, keep)
+    # Each has what memory.keep_freed=auto gives it.
+    for precision in ("auto", "fp32"):
+        steps = in_turn(options.rounds, _as_by_default, ["torchvision", "lean"], precision)
         theirs, ours = ([s.seconds for s in results] for results in steps.values())
-        print(
-            f"Over torchvision, {precision}, batch 16, keep_freed={keep}: {ratio(theirs, ours)}",
-            flush=True,
-        )
+        print(f"Over torchvision, {precision}, batch 32: {ratio(theirs, ours)}", flush=True)
 
     tutorial, defaults = in_turn(
         options.rounds, step, ["tutorial", "lean"], 32, "auto", False
