@@ -17,6 +17,7 @@ from typing import TypeVar
 
 import psutil
 
+from . import gpu
 from .machine import memory_room
 from .measure import RssSample, descendants, read_rss
 from .sizes import MIB
@@ -137,6 +138,8 @@ def has_only_reserved(error: BaseException) -> bool:
 def failed_allocation(error: BaseException) -> BaseException | None:
     """The error or one of its causes, since a library may report it as something else."""
     for each in _with_causes(error):
+        if gpu.is_shortage(each):  # which has the same words
+            return None
         # torch, the loader of libraries and the XML parser each have their own class and words.
         is_worded = isinstance(each, RuntimeError | ImportError | SyntaxError) and _FAILURE.search(
             str(each)

@@ -206,9 +206,10 @@ def _secrets(settings: Stored) -> Stored:
 
 def _former_defaults(settings: Stored, new: Stored, training: Stored) -> Stored:
     """The settings that the run's command would now give other values, unless it names them."""
-    keys = [key for key in new if key.startswith(("data.", "augment.", "optimizer."))]
+    keys = [
+        key for key in new if key.startswith(("data.", "augment.", "optimizer.", "model.cache"))
+    ]
     keys += [key for key in ("schedule.interval", "task.higher_is_better") if key in new]
-    keys += ["model.cache_features"] * settings["model.freeze"]
     is_own_source = settings["data.source"] not in ("folder", "stream")
     has_own_data = is_own_source or settings["data.function"] != "demo" or settings["data.datasets"]
     rates = ["optimizer.lr", "optimizer.head_lr_factor"]
