@@ -145,3 +145,10 @@ numpy.ones(300 * 2**20, "uint8")
 assert read_rss(os.getpid()).anonymous - held < 100 * 2**20
 """
     python("-c", script)
+
+
+def test_a_broken_file_that_is_met_after_a_shortage_is_no_shortage(photos):
+    try:
+        raise MemoryError
+    except MemoryError:
+        assert sample_decoding(str(photos), [["train/red/3.jpg"]], side=None).largest < 100

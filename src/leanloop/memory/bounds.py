@@ -137,17 +137,15 @@ def has_only_reserved(error: BaseException) -> bool:
 
 def failed_allocation(error: BaseException) -> BaseException | None:
     """The error or one of its causes, since a library may report it as something else."""
-    for each in _with_causes(error):
-        if gpu.is_shortage(each):  # which has the same words
-            return None
-        # torch, the loader of libraries and the XML parser each have their own class and words.
-        is_worded = isinstance(each, RuntimeError | ImportError | SyntaxError) and _FAILURE.search(
-            str(each)
-        )
-        is_numbered = isinstance(each, OSError) and each.errno == errno.ENOMEM
-        if isinstance(each, MemoryError) or is_worded or is_numbered:
-            return each
-    return None
+    return next(filter(is_failed_allocation, _with_causes(error)), None)
+
+
+def is_failed_allocation(error: BaseException) -> bool:
+    """On the host. torch, the XML parser and the loader of libraries each have their own words."""
+    if isinstance(error, RuntimeError | ImportError | SyntaxError):
+        return bool(_FAILURE.search(str(error))) and not gpu.is_shortage(error)
+    is_numbered = isinstance(error, OSError) and error.errno == errno.ENOMEM
+    return is_numbered or isinstance(error, MemoryError)
 
 
 def _is_reservation(error: BaseException) -> bool:

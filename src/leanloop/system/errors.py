@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from leanloop.memory import gpu
-from leanloop.memory.bounds import failed_allocation
+from leanloop.memory.bounds import is_failed_allocation
 from leanloop.memory.terms import term
 
 _LIBRARIES = (
@@ -89,7 +89,7 @@ def raise_if_out_of_memory(error: BaseException) -> None:
     """For a broad `except`, which must not take a lack of memory for a fault in the input."""
     if isinstance(error, MemoryError):
         raise error
-    if failed_allocation(error):
+    if is_failed_allocation(error):
         raise MemoryError(first_line(error)) from error
 
 
