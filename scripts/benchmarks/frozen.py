@@ -1,6 +1,5 @@
 """Whole commands with a frozen body, against one plain inference pass over the same photos."""
 
-import json
 import time
 from pathlib import Path
 
@@ -40,13 +39,13 @@ def run(options: Options) -> None:
             flush=True,
         )
 
-    began, sweep = time.perf_counter(), options.scratch / "folds"
-    words = f"--multirun {folds} data.fold=0,1,2,3,4 {_data(options, 'folds')}"
-    assert start("train", words, sweep).wait() == 0
-    five = time.perf_counter() - began
-    first = min(sweep.glob("*/summary.json"), key=lambda path: path.stat().st_mtime)
-    one = json.loads(first.read_text())["seconds"]
-    print(f"Five folds: {five:.0f} s, {five / one:.2f} times the first one's run", flush=True)
+    seconds = {}
+    for name, words in (("one", "data.fold=0"), ("five", "--multirun data.fold=0,1,2,3,4")):
+        began, folder = time.perf_counter(), options.scratch / name
+        assert start("train", f"{words} {folds} {_data(options, name)}", folder).wait() == 0
+        seconds[name] = time.perf_counter() - began
+    one, five = seconds.values()
+    print(f"Five folds: {five:.0f} s, {five / one:.2f} times one fold's {one:.0f} s", flush=True)
 
     for count in (10_000, 100_000):
         words = "model=densenet_small model.pretrained=false model.freeze=true data.image_size=16"

@@ -14,6 +14,7 @@ from running import exhaustive, python, settings, slow
 import leanloop
 from leanloop.system.errors import OutOfMemory
 from leanloop.system.signals import StopRequests
+from leanloop.training.fit.decoding import sample_decoding
 from leanloop.vision.images import cost, decode
 
 ALWAYS = (

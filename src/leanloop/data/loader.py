@@ -33,7 +33,7 @@ class Loader:
         pinner: Pinner | None,
         supervisor: Supervisor | None,
     ) -> None:
-        self._data, self._skips, self.workers, self._pinner = data, skips, workers, pinner
+        self.data, self._skips, self.workers, self._pinner = data, skips, workers, pinner
         self.example = first_sample(data, seed)
         maker = BatchMaker(data, seed, _choose_order(data, seed, balanced))
         self.pool = RenewablePool(maker, workers, timeout, pinner, supervisor)
@@ -46,7 +46,7 @@ class Loader:
         self, split: str, positions: Iterable[range], on_wait: Callable[[], None] = lambda: None
     ) -> Iterator[Batch]:
         """A batch for each range. Unreadable samples make it shorter; none takes their place."""
-        source, requests = self._data.splits[split], (Request(split, span) for span in positions)
+        source, requests = self.data.splits[split], (Request(split, span) for span in positions)
         # Sending a finished sample from a worker costs several times what copying it here does.
         is_ready = isinstance(source, SupportsIsReady) and source.is_ready
         pool = self.pool
@@ -54,7 +54,7 @@ class Loader:
             if batch.error:
                 raise batch.error
             if batch.bookmark:  # for the checkpoint, and for workers that replace these
-                self._data.streams[split].bookmark = batch.bookmark
+                self.data.streams[split].bookmark = batch.bookmark
             self._skips.review(batch, split, len(source))
             yield batch
 

@@ -86,8 +86,7 @@ class Trainer:
 
         # A frozen body need see each image only once. The head then stands for the model, and the
         # task gets features in place of images.
-        if features := open_features(run, self.data, self.model, self.normalize, self.optimizer):
-            self.loader.close()
+        if features := open_features(run, self.loader, self.model, self.normalize, self.optimizer):
             self.loader, head = features, head_names(self.model)[0]
             self.model = self.model.get_submodule(head)
             self.eval_model = self.eval_model.get_submodule(head)

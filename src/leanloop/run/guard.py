@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,6 +20,7 @@ from leanloop.memory.highest import listed
 from leanloop.memory.launchers import launchers_bytes
 from leanloop.memory.monitor import MemoryMonitor
 from leanloop.memory.rows import added_parts, breakdown
+from leanloop.memory.sampler import TICK_SECONDS
 from leanloop.memory.sizes import format_size
 from leanloop.memory.terms import term
 from leanloop.memory.tree import Reading
@@ -51,6 +53,7 @@ class Guard:
         self._warm: dict[str, int] = {}  # the parts at the first check
         self._between: dict[str, int] = {}  # and at the latest
         self._bound: bounds.Bound | None = None
+        self._stages, self._next_move = set[str](), 0.0
         self._undo, self._has_bounded = ExitStack(), False
         monitor.room = self.room
 
@@ -89,8 +92,11 @@ class Guard:
             self._undo.close()
 
     def enter_stage(self, name: str) -> None:
+        """What the last stage has reserved and not filled by now, it will not fill soon."""
         self.stage = name
-        if self._bound:
+        if self._bound and (name not in self._stages or time.monotonic() > self._next_move):
+            self._stages.add(name)
+            self._next_move = time.monotonic() + TICK_SECONDS  # a tiny step must not wait for it
             share = self._share(self.room(self.monitor.held_now()))
             with self._lock:
                 self._bound.move(share, is_at_rest=True)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from leanloop.config.schema import Config, TaskKind
 from leanloop.data.loader import Loader
-from leanloop.data.source import Data, Unreadable
+from leanloop.data.source import Unreadable
 from leanloop.parts.data import open_loader
 from leanloop.system.console import log
 from leanloop.training.features.body import Body
@@ -45,10 +45,10 @@ class FeatureRows:
 
 
 def open_features(
-    run: TrainingRun, data: Data, model: nn.Module, normalize: Normalize, optimizer: Any
+    run: TrainingRun, loader: Loader, model: nn.Module, normalize: Normalize, optimizer: Any
 ) -> Loader | None:
-    """A loader of features for the model's head. None if the whole model has to run in each step."""
-    cfg = run.cfg
+    """A loader of features for the head, in place of `loader`. None if the whole model must run."""
+    cfg, data = run.cfg, loader.data
     if not (cfg.model.freeze and cfg.model.cache_features):
         return None
     splits = {name: each for name, each in data.splits.items() if type(each) is ImageFiles}
@@ -62,6 +62,7 @@ def open_features(
         "The frozen body sees each image once, so there is no augmentation. "
         "model.cache_features=false has it, and runs the body in every step."
     )
+    loader.close()  # its idle workers would keep an old copy of each page that is written
     with run.stage("features"):
         rows = {name: FeatureRows(each, extract(run, body, each)) for name, each in splits.items()}
     if isinstance(body.head, nn.Linear) and body.head.bias is not None:
