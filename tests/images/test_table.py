@@ -9,8 +9,10 @@ import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from running import put_files
 
 from leanloop import load_config
+from leanloop.recipe import build_data
 from leanloop.vision.images.index import list_files
 from leanloop.vision.images.notes import Notes
 from leanloop.vision.images.reading import Reader
@@ -261,3 +263,11 @@ def test_a_remark_beside_a_sheets_numbers_is_named_and_not_refused(tmp_path):
 def test_a_heading_that_is_not_there(tmp_path, setting):
     with pytest.raises(ValueError, match=f"data.{setting}: .* no column 'nope'. It has f, label"):
         read(tmp_path, AB, "f,label\na.jpg,x\n", **{setting: "nope"})
+
+
+def test_a_long_table_whose_numbers_match_by_chance_is_dropped(tmp_path, monkeypatch):
+    monkeypatch.setattr("leanloop.vision.images.tables.table.SPARE_ROWS", 100)
+    root = put_files(tmp_path / "d", *(f"{'ab'[n % 2]}/{n}.png" for n in range(24)))
+    rows = (f"sensor{n},{n / 7},{n % 13}\n" for n in range(1000))
+    (root / "readings.csv").write_text("".join(rows))
+    assert build_data(load_config(f"data.root={root}")).classes == ["a", "b"]

@@ -24,6 +24,7 @@ from leanloop.vision.images.tables.rows import Dialect, Row, dialects, shortened
 from leanloop.vision.images.words import LABEL_WORDS, any_split_named, bare, split_named
 
 FEW_VALUES = 12
+ROWS_AN_IMAGE, SPARE_ROWS = 10, 100_000  # see `_matches_by_chance`
 _CHUNK_BYTES = 2**23
 _FILE_HEADINGS = (r"(?i)file|im(age|g)|path|\bname", r"(?i)id\b")
 
@@ -167,6 +168,11 @@ def open_table(
         table = _best_reading(path, first_look, files, data, split, folder)
     except PastLimit as error:
         raise TooLargeToTell(str(error)) from None
+    if not data.tables and data.file_column is None and _matches_by_chance(table):
+        raise NamesNoImages(
+            f"{path.name} has far more rows than there are images, and only its bare numbers match "
+            "their names. If it does label them, set data.file_column."
+        )
     if table.dialect.is_partial:
         whole = dialects(path, data.encoding, is_first_look=False)
         table = _best_reading(path, whole, files, data, split, folder)
@@ -180,6 +186,15 @@ def open_table(
     if "first_rows" not in data.as_is and table.is_cut and has_choice:
         _look_through(table)
     return table
+
+
+def _matches_by_chance(table: Table) -> bool:
+    """Almost any long table has numbers that match files named 1.jpg, 2.jpg and so on."""
+    has_only_numbers = all(text.isdecimal() for text in table.cells(table.file) if table.find(text))
+    if not has_only_numbers or re.search(_FILE_HEADINGS[0], table.title(table.file)):
+        return False
+    most = ROWS_AN_IMAGE * len(table.files.paths) + SPARE_ROWS
+    return any(islice(table.rows(), most, None))
 
 
 def _best_reading(
