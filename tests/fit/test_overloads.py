@@ -19,7 +19,7 @@ from leanloop.vision.images import cost, decode
 
 ALWAYS = (
     *("array in a Dataset", "mapped file in a Dataset", "sample in a worker", "two ranks"),
-    "plan a model",
+    *("plan a model", "webp"),
 )
 
 

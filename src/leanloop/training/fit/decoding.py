@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from leanloop.data import storage
 from leanloop.system.errors import ignoring_errors
-from leanloop.vision.images.cost import bytes_a_pixel
+from leanloop.vision.images.cost import bytes_a_pixel, naming
 from leanloop.vision.images.decode import open_with_pillow
 from leanloop.vision.images.faults import MAX_PIXELS
 
@@ -60,7 +60,7 @@ def sample_decoding(base: str, entries: Sequence[Sequence[object]], side: int | 
 
 
 def _pixel_bytes(path: str, side: int | None) -> int:
-    with ignoring_errors(), open_with_pillow(path) as image:  # a broken file is skipped later
+    with naming(path), ignoring_errors(), open_with_pillow(path) as image:  # it is skipped later
         if (pixels := image.width * image.height) <= MAX_PIXELS:
             shrink = TYPICAL_CROP * min(image.size) / side if side else None
             return int(pixels * bytes_a_pixel(image, shrink))

@@ -2,7 +2,8 @@
 
 import re
 import struct
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from PIL import Image
 
@@ -18,6 +19,7 @@ OTHER_MODES, DEEP_COLOUR, PROGRESSIVE_JPEG = 8, 30, 3
 WHOLE_JPEG = 7.5  # libjpeg's array and Pillow's copy take 7, and turning it upright takes 8
 SMALL = 16 * MIB  # the guard's margin covers this, and asking what is left takes time
 HEAD_BYTES = 30
+_NO_ROOM = "too little memory is left to decode it. Shrink or remove the file."
 
 
 def bytes_a_pixel(image: Image.Image, shrink: float | None) -> float:
@@ -46,6 +48,16 @@ def check_room(height: int, width: int, each_pixel: float) -> None:
             f"{width}x{height} pixels take {format_size(size)} to decode, but only "
             f"{format_size(left)} are left. Shrink or remove the file."
         )
+
+
+@contextmanager
+def naming(path: str) -> Iterator[None]:
+    """Any shortage in this block is put down to that file."""
+    try:
+        yield
+    except MemoryError as error:
+        why = str(error) if isinstance(error, InputTooLarge) else _NO_ROOM
+        raise InputTooLarge(f"{path}: {why.removeprefix(f'{path}: ')}") from None
 
 
 def is_short_of_room(pixels: int) -> bool:

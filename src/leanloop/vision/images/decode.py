@@ -17,7 +17,6 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, PngImagePlugin, Unidentifi
 from leanloop.data import storage
 from leanloop.data.source import Unreadable
 from leanloop.data.storage.files import MAX_FILE_BYTES, too_large
-from leanloop.memory.buffers import InputTooLarge
 from leanloop.system.errors import Failure, UserError, raise_if_out_of_memory
 from leanloop.system.patching import patched
 from leanloop.vision.images import avif, cost, tiff
@@ -41,7 +40,6 @@ SIGNATURE = re.compile(
     rb"|II[*+]\0|MM\0[*+]|\0\0\0\x0cjP  |\xff\x4f\xff\x51|P[56]\s+(#|\d+\s+\d+\s)|" + _HEIC,
     re.DOTALL,
 )
-_NO_ROOM = "too little memory is left to decode it. Shrink or remove the file."
 _END_MARKER = b"\xff\xd9"
 # What decoders say of a kind of file that they do not know, as opposed to a broken one.
 _UNSUPPORTED = re.compile(
@@ -191,13 +189,15 @@ class Picture:
 
     @contextmanager
     def _as_unreadable(self) -> Iterator[None]:
+        with cost.naming(self._path), self._explaining_faults():
+            yield
+
+    @contextmanager
+    def _explaining_faults(self) -> Iterator[None]:
         try:
             yield
-        except Failure:
+        except (MemoryError, Failure):
             raise
-        except MemoryError as error:
-            why = error if isinstance(error, InputTooLarge) else _NO_ROOM
-            raise InputTooLarge(f"{self._path}: {why}") from None
         except Ambiguous as error:
             raise UserError(f"{self._path} {error}") from None
         except UnidentifiedImageError:
@@ -206,7 +206,7 @@ class Picture:
             raise Unreadable(self._path, str(error)) from None
         except Exception as error:  # decoders raise almost anything on damaged input
             if cost.is_short_of_room(self._pixels):
-                raise InputTooLarge(f"{self._path}: {_NO_ROOM}") from None
+                raise MemoryError from None
             fault = "unsupported" if _UNSUPPORTED.search(str(error)) else "damaged or cut short"
             raise Unreadable(self._path, f"{fault} ({error})") from None
 

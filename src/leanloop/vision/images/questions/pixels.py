@@ -19,7 +19,7 @@ from leanloop.data import storage
 from leanloop.system.errors import ignoring_errors
 from leanloop.vision.images import tiff
 from leanloop.vision.images.colour import Extent, deep_values, is_deep_colour, is_deep_grey
-from leanloop.vision.images.cost import bytes_a_pixel, check_room
+from leanloop.vision.images.cost import bytes_a_pixel, check_room, naming
 from leanloop.vision.images.decode import content_behind, open_with_pillow, read_file
 from leanloop.vision.images.notes import Reading, Unclear, as_is
 from leanloop.vision.images.overlap import overlapped
@@ -120,7 +120,7 @@ def _begins_with(path: str, signature: re.Pattern[bytes]) -> bool:
 def _read_if_deep(path: str) -> NDArray[Any] | None:
     if not _begins_with(path, _MAY_BE_DEEP):
         return None
-    with ignoring_errors():  # a broken file is reported when it is loaded
+    with naming(path), ignoring_errors():  # a broken file is reported when it is loaded
         try:
             with open_with_pillow(path) as image:
                 is_deep = is_deep_grey(image) or is_deep_colour(image)
