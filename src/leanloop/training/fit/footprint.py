@@ -30,7 +30,7 @@ GPU_KERNELS = GIB  # on the host: the libraries that a first step loads
 FORKED_WORKER = 11 * MIB  # the pages of the interpreter that it comes to write
 WITHOUT_TORCHVISION = 0.8  # of the imports, for a spawned worker that needs no further transforms
 LEAN_CONVOLUTION = MIB // 2  # in 16 bits on a CPU: further kernels, for its products and tiles
-PINNED_BATCHES = 3  # one being received, one in use, and one whose copy is still under mode
+PINNED_BATCHES = 3  # one being received, one in use, and one whose copy is still under way
 
 
 @dataclass
