@@ -219,6 +219,17 @@ def three_lists():
         del kept
 
 
+@loop("outputs")
+def below_an_earlier_peak():
+    collections.deque(steps(STEPS // 20), 0)
+    raw = block(500_000)
+    time.sleep(1.5)
+    del raw
+    outputs = []
+    for _ in steps():
+        outputs.append(block())
+
+
 @loop("")
 def fragmentation():
     """Each block is cut down to its start, which leaves a hole too small for the later ones."""

@@ -5,6 +5,7 @@ import functools
 import heapq
 import itertools
 import sys
+import time
 import zlib
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ from running import python
 from leanloop.memory.explanations import best_for_each_part
 from leanloop.memory.probe import roots, stacks, thread
 from leanloop.memory.probe.census import Census
+from leanloop.memory.probe.growth import GROWTH, Growth
 from leanloop.memory.probe.look import variables_in
 from leanloop.memory.probe.trends import NOTICEABLE, Tick, Trends
 
@@ -241,3 +243,19 @@ def test_a_container_of_handles_is_named_if_the_memory_rises_with_it(mib_a_look,
     assert [(each["culprit"], each["gain"]) for each in found] == [
         ("pool.readers", 80 * MIB)
     ] * is_named
+
+
+@pytest.mark.parametrize(
+    ("each_second", "is_wanted"),
+    [([100, 20, 20, 20, 20, 40], True), ([100, 20, 100, 20, 100, 20, 20, 20, 20, 40], False)],
+    ids=["once", "a cycle"],
+)
+def test_growth_below_an_earlier_high_calls_for_a_look_unless_that_comes_back(
+    each_second, is_wanted
+):
+    growth, now = Growth(is_worker=False), time.time()
+    growth._began, growth._looked_at, growth._cost = now - 20, now - 10, 1
+    for second, mib in enumerate(each_second):
+        levels = dict.fromkeys(GROWTH, 0) | {"bytes": mib * MIB}
+        growth.add(Tick(now - 20 + 1.1 * second, levels, []), is_floor=True)
+    assert growth.wants_a_look(age=20) == is_wanted

@@ -141,6 +141,7 @@ def test_it_follows_the_ranks_of_torchrun():
     "name",
     [
         *("figures_beside_workers", "native", "at_each_validation", "bounded_cache"),
+        exhaustive("below_an_earlier_peak"),
         *map(exhaustive, ("fragmentation", "three_lists", "array_of_objects", "preloading")),
         *map(exhaustive, ("cache_in_a_forkservers_workers", "library_registry", "exceptions")),
         *map(exhaustive, ("cache_of_the_first_epoch", "evicting_dict", "filling_a_buffer")),

@@ -19,6 +19,7 @@ FIRST_LOOKS, AT_FIRST = 6, 0.25  # a fast leak must be named before it ends the 
 # After so many new highs that no variable explains, the libraries and the garbage are searched.
 # After the second number, the memory is taken to be native.
 UNEXPLAINED, NATIVE = 2, 6
+NEAR_A_HIGH, LEAST_HIGH_SECONDS = 0.9, 2
 
 
 class Growth:
@@ -36,6 +37,7 @@ class Growth:
         self._recent: deque[dict[str, int]] = deque(maxlen=3)  # levels, whose least is the floor
         self._highs: dict[str, int] = {}
         self._lows: dict[str, int] = {}  # since the last look
+        self._began, self._high_until = time(), dict[str, float]()
         self._heap: HeapHistory | None = None
         self._looks = self._unexplained = self._searches = 0
         self._next_search = UNEXPLAINED
@@ -48,6 +50,15 @@ class Growth:
         self._floors = {key: min(levels[key] for levels in self._recent) for key in GROWTH}
         self._highs = self._floors | self._highs
         self._lows = {key: min(n, self._lows.get(key, n)) for key, n in self._floors.items()}
+        self._forget_past_highs(now.seconds)
+
+    def _forget_past_highs(self, now: float) -> None:
+        """One that comes back is part of a cycle. One that does not would hide a leak below it."""
+        for key, floor in self._floors.items():
+            if floor >= NEAR_A_HIGH * self._highs[key]:
+                self._high_until[key] = now + max(LEAST_HIGH_SECONDS, now - self._began)
+            elif now > self._high_until[key]:
+                self._highs[key] = floor
 
     def wants_a_look(self, age: float) -> bool:
         def is_above(marks: dict[str, int]) -> bool:
