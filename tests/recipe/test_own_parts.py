@@ -212,6 +212,9 @@ def test_torchvision_starts_from_its_own_cache_and_predicts(photos, tmp_path, mo
         "Labelled 9"
         in command("predict", "out", "checkpoint=run", f"data.root={photos}/test").output
     )
+    about = command("export", "out2", "checkpoint=run", "export.onnx=false").json("model.json")
+    name, arguments = (about["architecture"][key] for key in ("name", "arguments"))
+    torchvision.models.get_model(name, **arguments, num_classes=3).load_state_dict(trained)
 
 
 def test_an_optimizers_options_reach_its_groups():

@@ -44,7 +44,8 @@ def test_a_distilled_models_embeddings_are_timms_own(photos, tmp_path):
     about = command("export", "out", "checkpoint=run", "export.onnx=false").json("model.json")
     assert "bicubic" in about["input"]
 
-    model = timm.create_model(about["architecture"]["name"], num_classes=3, img_size=32).eval()
+    name, arguments = (about["architecture"][key] for key in ("name", "arguments"))
+    model = timm.create_model(name, **arguments, num_classes=3).eval()
     model.load_state_dict(load_file("out/model.safetensors"))
     steps = about["preprocessing"]
     prepare = transforms.Compose(

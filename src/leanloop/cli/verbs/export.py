@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from leanloop.cli.verbs.trained import Trained, load_trained
+from leanloop.config.references import concealed
 from leanloop.config.schema import Config
 from leanloop.parts.model import BUILT_IN, normalizer
 from leanloop.run.guard import Guard
@@ -28,7 +29,7 @@ from leanloop.training.recipe import Recipe
 from leanloop.vision.images.colour import PixelRules
 from leanloop.vision.images.framing import Framing
 from leanloop.vision.images.normalize import is_images
-from leanloop.vision.models.densenet import ARCHITECTURES
+from leanloop.vision.models.zoo import constructor_arguments
 
 ONNX, ONNX_DATA = "model.onnx", "model.onnx.data"
 # An ONNX file is one message, which cannot pass 2 GB and is built in memory, copies and all.
@@ -104,11 +105,10 @@ def _write_onnx(program: Any, out: Path, is_large: bool) -> dict[str, str]:
 
 def _description(trained: Trained) -> dict[str, Any]:
     architecture = masked(trained.saved["architecture"])
-    if architecture["builder"] == "densenet":
-        keys = ("growth_rate", "block_config", "num_init_features")  # as torchvision names them
-        values = ARCHITECTURES[architecture["name"]]
-        architecture["arguments"] = dict(zip(keys, values, strict=True))
-    elif architecture["builder"] not in BUILT_IN:
+    if architecture["builder"] in BUILT_IN:
+        arguments = constructor_arguments(trained.cfg.model, trained.cfg.data)
+        architecture["arguments"] = concealed(trained.cfg, "model.options", arguments)
+    else:
         del architecture["name"]  # a fork's builder need not have read it
     describe = _known_input if trained.saved["input"]["center_crop"] else _unknown_input
     about = {"architecture": architecture, "classes": trained.classes}
