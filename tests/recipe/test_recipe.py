@@ -64,6 +64,8 @@ def test_early_stopping_finishes_and_stays_finished(photos):
     run = train(photos, "run", *patient)
     scores = [row["accuracy"] for row in run.rows("metrics.jsonl") if row["split"] == "val"]
     assert len(scores) == scores.index(max(scores)) + 3
+    said = f"best.pt is from step {run.summary['best_step']}: val accuracy {max(scores):.4f}"
+    assert (said in run.output) == (scores[-1] < max(scores))
     assert "has finished" in train(photos, "run", *patient).output
 
 

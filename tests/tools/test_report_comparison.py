@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from running import ROOT, leanloop, snapshot
+from running import ROOT, leanloop, snapshot, train
 from verbs import command
 
 from leanloop.cli.run_names import take_run_names
@@ -78,6 +78,24 @@ def test_folds_are_averaged_and_no_single_fold_is_the_best(undrawn):
     ]
     Path("sweep/0.1_1/summary.json").unlink()
     assert "none is named the best" in command("report", "sweep").output
+
+
+@pytest.mark.parametrize(
+    ("other", "are_alike"),
+    [("optimizer.lr=0.01", True), ("data.split_seed=1", False)],
+)
+def test_only_runs_with_the_same_val_samples_have_a_best(other, are_alike, photos, undrawn):
+    words = ["trainer.max_steps=1", "data.val_fraction=0.3"]
+    train(photos / "train", "runs/a", *words)
+    train(photos / "train", "runs/b", *words, other)
+    assert ("The highest val accuracy" in command("report", "runs").output) == are_alike
+
+
+@pytest.mark.parametrize("other", [{"val_samples": 99}, {"fingerprints": {"val": "b"}}])
+def test_either_the_count_or_the_fingerprint_tells_val_sets_apart(other, undrawn):
+    make_run("runs/a", fingerprints={"val": "a"})
+    make_run("runs/b", **other)
+    assert "not scored on the same samples" in command("report", "runs").output
 
 
 def test_scores_are_ranked_by_their_own_direction_and_never_across_metrics(undrawn):

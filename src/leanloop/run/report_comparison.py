@@ -108,6 +108,8 @@ def _verdict(groups: list[Group], keys: list[str]) -> str:
         return "The runs have different tasks or metrics, so none is named the best."
     if len({frozenset(_folds_of(group)) for group in scored}) > 1:
         return "The runs were not scored on the same folds, so none is named the best."
+    if not _are_scored_alike(scored):
+        return "The runs were not scored on the same samples, so none is named the best."
     ties = sum(mean(_final_scores(group)) == mean(scores) for group in scored[1:])
     return (
         f"The {'highest' if best.higher_is_better else 'lowest'} {'mean ' * (len(scores) > 1)}"
@@ -121,13 +123,25 @@ def _folds_of(group: Group) -> set[tuple[str, str]]:
     return {(run.settings.get(_FOLD, "0"), run.settings.get(_FOLDS, "null")) for run in finished}
 
 
+def _are_scored_alike(groups: list[Group]) -> bool:
+    """Fold by fold, as far as the runs tell."""
+    first: dict[tuple[str, str], str] = {}
+    return all(
+        first.setdefault((run.settings.get(_FOLD, "0"), key), value) == value
+        for group in groups
+        for run in group
+        if run.status == "finished"
+        for key, value in run.scored_on.items()
+    )
+
+
 def _label(group: Group, keys: list[str]) -> str:
     """Its name, with the settings that tell it from the others if they are few."""
     run, is_folds = group[0], len(group) > 1
     keys = [key for key in keys if not (is_folds and key == _FOLD)]
     pairs = [f"{key}={run.settings[key]}" for key in keys if key in run.settings]
     if not pairs or len(keys) > MOST_PRINTED_SETTINGS:
-        return f"{run.name} and its other folds" if is_folds else run.name
+        return f"the folds of {run.name}" if is_folds else run.name
     return " ".join(pairs) if is_folds else f"{run.name} ({' '.join(pairs)})"
 
 

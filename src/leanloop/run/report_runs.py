@@ -37,6 +37,7 @@ class ComparedRun:
     metric: str | None  # which picks best.pt
     higher_is_better: bool | None
     scores: dict[str, float]  # of the best weights, as in "val loss"
+    scored_on: dict[str, str]  # as much as the run tells of its val samples
     steps: float | None
     seconds: float | None
     peak_bytes: float | None
@@ -76,6 +77,7 @@ def read_run(folder: Path, name: str) -> ComparedRun:
         metric=metric,
         higher_is_better=is_higher,
         scores=scores,
+        scored_on=_scored_on(summary),
         steps=_number(summary.get("steps")) or logged_steps,
         # The summary's time is only that of the last start.
         seconds=seconds[-1] if seconds else None,
@@ -119,6 +121,11 @@ def _scores(summary: Row) -> Iterator[tuple[str, float]]:
         split, _, name = key.partition("_")
         if split in ("val", "test") and _is_score(name) and _number(value) is not None:
             yield f"{split} {name}", value
+
+
+def _scored_on(summary: Row) -> dict[str, str]:
+    known = dict(leaves(summary))
+    return {key: str(known[key]) for key in ("val_samples", "fingerprints.val") if known.get(key)}
 
 
 def _best_logged(folder: Path, metric: str, is_higher: bool | None) -> Row:

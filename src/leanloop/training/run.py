@@ -84,6 +84,7 @@ class TrainingRun(Run):
         outputs = "targets" if self.cfg.task.name == "regression" else "classes"
         log.info(f"Data: {sizes}; {len(data.classes)} {outputs}.")
         self._identity.check_data(self.cfg, data, self.resumed, self.world)
+        self.records.facts["fingerprints"] = {k: v.fingerprint for k, v in data.splits.items()}
         if self.resumed:
             if self.world.from_main(self.records.status) == "finished" and self.finished:
                 raise AlreadyFinished(f"This run has finished. {self._how_to_extend()}")
@@ -218,6 +219,8 @@ class TrainingRun(Run):
         if self.step < self.total_steps:
             stale = self.progress.stale
             log.info(f"Stopped early: no better in {stale} validations (trainer.patience).")
+        if self.best_score is not None and (best := self.progress.best_step) != self.step:
+            log.info(f"best.pt is from step {best}: val {self.best_metric} {self.best_score:.4f}")
         self.scaler.announce_skips(self.step)
 
     def explain(self, error: BaseException) -> Stop | None:
