@@ -16,7 +16,7 @@ from leanloop.run.records import refuse_foreign_files
 from leanloop.run.run_dir import claimed
 from leanloop.run.world import World, find_world
 from leanloop.store.outputs import own_names
-from leanloop.system.console import log, showing_log
+from leanloop.system.console import for_shell, log, showing_log
 from leanloop.system.errors import (
     AlreadyFinished,
     Diverged,
@@ -193,7 +193,8 @@ def _write_report(run: "Run") -> None:
     try:
         # A process that is past its limit already is evidently not killed for that.
         if 0 <= MemoryBudget.now(run.memory_limit, read_tree().held).headroom(0) < REPORT_BYTES:
-            raise UserError("too little memory is left. leanloop report writes it.")
+            command = for_shell("leanloop", "report", f"run_dir={run.folder}")
+            raise UserError(f"too little memory is left. To write it: {command}")
         from leanloop.run.report import write_report  # matplotlib would count toward the run
 
         write_report(run.folder)
