@@ -203,6 +203,21 @@ def test_a_full_container_is_level_at_once(bound, is_level):
         assert (suspect["is_level"], suspect["is_bounded"]) == (is_level, bound is not None)
 
 
+@pytest.mark.parametrize("evicted", [0, 1])
+def test_a_caches_last_few_items_are_not_taken_for_eviction(evicted):
+    cache = {}
+
+    def each_walk():
+        for length in (100, 200, 300, 301):
+            cache.update({str(n): bytes(MIB // 2) for n in range(len(cache), length)})
+            if length == 301 and evicted:
+                del cache["0"]
+            yield cache
+
+    [suspect] = suspects_after(each_walk())
+    assert suspect["is_bounded"] == bool(evicted)
+
+
 @pytest.mark.parametrize("importing, is_starting", [(5, False), (40, True)])
 def test_a_pause_ends_the_start_only_if_it_outlasts_the_imports(
     monkeypatch, importing, is_starting

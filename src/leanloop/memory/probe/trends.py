@@ -56,7 +56,8 @@ class Series:
         self.shrank, self.rises, self.checked_at = shrank, 0, 0.0
         self.longest_pause = 0.0  # between two rises
         self.has_ended = False  # it is gone, and had never shrunk before that
-        self.items, self.is_replacing = 0, False  # its items, while its size stays the same
+        self.items, self.length = 0, first.length or 0  # at the last look
+        self.is_replacing = False  # its items, while its size stays the same
         self.is_bounded = self.is_full = self.is_librarys = False
         self.name: dict[str, Any] = {}
         self.address, self.around = 0, tuple[int, ...]()
@@ -171,11 +172,13 @@ class Trends:
             if variable.name and (series.rises >= 2 or series.gain > 16 * least):
                 series.name, series.address = variable.name, variable.address
                 series.around, series.is_librarys = variable.around, variable.is_librarys
-        else:
-            series.is_replacing = variable.items != series.items
+        else:  # the last few items that fill a cache replace none
+            is_longer = (variable.length or 0) > series.length
+            series.is_replacing = variable.items != series.items and not is_longer
         if variable.capacity:
             series.is_bounded, series.is_full = True, variable.length == variable.capacity
-        series.items, series.checked_at, series.has_ended = variable.items, point.seconds, False
+        series.items, series.length = variable.items, variable.length or 0
+        series.checked_at, series.has_ended = point.seconds, False
 
     def _has_returned(self, function: str, since: float) -> bool:
         later = (tick.functions for tick in self.ticks if tick.seconds > since)
