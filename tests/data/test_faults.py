@@ -15,7 +15,7 @@ from running import command, put_text
 from leanloop import load_config
 from leanloop.data.source import Unreadable
 from leanloop.system.errors import Failure
-from leanloop.vision.images.datasets import DatasetSource
+from leanloop.vision.images.dataset_source import DatasetSource
 
 
 class ClientError(OSError):

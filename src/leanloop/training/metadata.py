@@ -15,7 +15,7 @@ from leanloop.data.source import Data
 from leanloop.parts.hardware import Hardware
 from leanloop.parts.model import choose_activations, input_statistics, is_channels_last, keeps_freed
 from leanloop.store.upgrade import HOW_TO_READ
-from leanloop.vision.images.datasets import DatasetSource
+from leanloop.vision.images.dataset_source import DatasetSource
 from leanloop.vision.images.folder import ImageFiles
 from leanloop.vision.images.questions.pixels import has_deep_images
 from leanloop.vision.images.twins import marks, step_for
