@@ -3,6 +3,9 @@
 import re
 import subprocess
 import threading
+import time
+from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import overloads
@@ -12,6 +15,8 @@ from PIL import Image
 from running import exhaustive, python, settings, slow
 
 import leanloop
+from leanloop.data.pool import WorkerKilled, WorkerPool
+from leanloop.data.workers import WorkerSettings
 from leanloop.system.errors import OutOfMemory
 from leanloop.system.signals import StopRequests
 from leanloop.training.fit.decoding import sample_decoding
@@ -75,6 +80,22 @@ class StartsAProgram(torch.utils.data.Dataset):
 
 def test_a_program_that_a_worker_starts_can_be_terminated():
     assert next(iter(leanloop.DataLoader(StartsAProgram(), num_workers=1))).item() == -15
+
+
+class RunsOut(torch.utils.data.Dataset):
+    def __getitem__(self, request):
+        if request == "slow":
+            time.sleep(1)
+            return request
+        Path(request).touch()
+        raise MemoryError
+
+
+def test_a_worker_that_has_run_out_begins_no_queued_request():
+    pool = WorkerPool(RunsOut(), WorkerSettings(2, 2, "fork"), timeout=60).start()
+    with closing(pool), pytest.raises(WorkerKilled):
+        list(pool.map(["slow", "first", "slow", "queued"]))
+    assert Path("first").exists() and not Path("queued").exists()
 
 
 def test_a_stop_for_memory_is_not_lost_in_a_finalizer():

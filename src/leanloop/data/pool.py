@@ -270,8 +270,11 @@ class _Bounded(Dataset[Any]):
     """A worker that runs out of memory is as good as killed: new or fewer ones may succeed."""
 
     dataset: Dataset[Any]
+    loss: WorkerKilled | None = None
 
     def __getitem__(self, request: Any) -> Any:
+        if self.loss:  # its bound is lifted, so it must not begin the requests that are queued
+            return self.loss
         try:
             return _load(self.dataset, request)
         except Exception as error:
@@ -279,7 +282,9 @@ class _Bounded(Dataset[Any]):
                 raise
             bounds.lift()  # sending takes memory too
             why = f" {failure}" * isinstance(failure, OverBudget)
-            return WorkerKilled(f"A worker ran out of memory{users_line(failure)}.{why}", "workers")
+            message = f"A worker ran out of memory{users_line(failure)}.{why}"
+            self.loss = WorkerKilled(message, "workers")
+            return self.loss
 
 
 def _load(dataset: Dataset[Any], request: Any) -> Any:
