@@ -28,10 +28,6 @@ aten = torch.ops.aten
 # the heap a stream of batch-sized temporaries, whose holes would double the memory.
 TILE_BYTES = 2**21
 
-IS_INTEL = hasattr(torch.cpu, "get_capabilities") and (
-    "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
-)
-
 
 def can_run_lean(block: nn.Module, closing_norm: nn.Module) -> bool:
     """Whether all the norms are plain BatchNorm in training mode, so that they share statistics."""
@@ -263,13 +259,9 @@ def _affine_backward_(
 def _is_product(kernel: Tensor) -> bool:
     """Whether to run a convolution as the matrix product that it is, with a row for each pixel.
 
-    That is faster for a 1x1 kernel in bf16, and in fp32 only with MKL on Intel's CPUs.
+    On a CPU that is as fast or faster for a 1x1 kernel, most of all on small maps.
     """
-    return (
-        kernel.is_cpu
-        and kernel.shape[2:] == (1, 1)
-        and (IS_INTEL or kernel.dtype == torch.bfloat16)
-    )
+    return kernel.is_cpu and kernel.shape[2:] == (1, 1)
 
 
 def _conv_backward(grad: Tensor, x: Tensor, kernel: Tensor) -> tuple[Tensor, Tensor]:
