@@ -215,7 +215,7 @@ def test_a_caches_last_few_items_are_not_taken_for_eviction(evicted):
             yield cache
 
     [suspect] = suspects_after(each_walk())
-    assert suspect["is_bounded"] == bool(evicted)
+    assert suspect["is_bounded"] == suspect["is_level"] == bool(evicted)
 
 
 @pytest.mark.parametrize("importing, is_starting", [(5, False), (40, True)])

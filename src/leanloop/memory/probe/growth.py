@@ -59,6 +59,8 @@ class Growth:
                 self._high_until[key] = now + max(LEAST_HIGH_SECONDS, now - self._began)
             elif now > self._high_until[key]:
                 self._highs[key] = floor
+                if key == "bytes":  # what has been freed needs no search
+                    self._unexplained = 0
 
     def wants_a_look(self, age: float) -> bool:
         def is_above(marks: dict[str, int]) -> bool:

@@ -194,7 +194,7 @@ class Trends:
 
     def _describe(self, series: Series, measure: str) -> dict[str, Any]:
         start, end = series.first, series.last_rise
-        pause = series.checked_at - end.seconds
+        has_paused = series.checked_at - end.seconds > max(1.5, 1.5 * series.longest_pause)
         return series.name | {
             "measure": measure,
             "start": start.seconds,
@@ -206,7 +206,7 @@ class Trends:
             "others": [],
             "shrank": series.shrank,
             "has_ended": series.has_ended,
-            "is_level": series.is_full or pause > max(1.5, 1.5 * series.longest_pause),
+            "is_level": series.is_full or series.is_replacing or has_paused,
             "is_bounded": series.is_bounded or series.is_replacing,
             "goes_on": self._is_still_running(start.seconds, end.seconds),
             "during": self._only_during(measure, start.seconds - series.longest_pause),
