@@ -226,7 +226,7 @@ def below_an_earlier_peak():
     time.sleep(1.5)
     del raw
     outputs = []
-    for _ in steps():
+    for _ in steps(2 * STEPS):  # the peak hides it at first
         outputs.append(block())
 
 
